@@ -1,0 +1,5 @@
+# One device.
+platform: cpu
+mesh:
+  data: 1
+  index: 1

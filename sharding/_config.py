@@ -1,0 +1,100 @@
+"""Reads and checks a YAML mesh config."""
+
+import dataclasses
+import importlib.resources
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from static_dist import _checks
+
+PLATFORMS = ("cpu", "gpu", "tpu")
+AXES = ("data", "beam", "index")  # outermost first: the last is laid on the fastest links
+MAX_CPU_DEVICES = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    platform: str
+    mesh: dict[str, int]
+    topology: str | None = None  # one TPU slice, such as v5e:4x4; only `plan` needs it
+    slices: int = 1
+
+    def __post_init__(self) -> None:
+        if self.platform not in PLATFORMS:
+            raise ValueError(f"platform must be one of {', '.join(PLATFORMS)}, not {self.platform!r}")
+        _check_keys(self.mesh, AXES, "mesh")
+        for axis, size in self.mesh.items():
+            if not _checks.is_integer(size) or not (size >= 1 or size == -1):
+                raise ValueError(f"mesh.{axis} must be a positive integer or -1, not {size!r}")
+        if list(self.mesh.values()).count(-1) > 1:
+            raise ValueError("only one mesh axis can be -1")
+        if self.platform == "cpu" and self.fixed_devices > MAX_CPU_DEVICES:
+            raise ValueError(f"at most {MAX_CPU_DEVICES} CPU devices are simulated, not {self.fixed_devices:,}")
+        if self.topology is not None and not re.fullmatch(r"\w+:[1-9]\d*(x[1-9]\d*)+", str(self.topology)):
+            raise ValueError(f"topology must look like v5e:4x4, not {self.topology!r}")
+        _checks.check_integer("slices", self.slices, 1)
+
+    @property
+    def fixed_devices(self) -> int:
+        """The devices that the axes other than a -1 need."""
+        return abs(math.prod(self.mesh.values()))
+
+    def shape(self, devices: int) -> dict[str, int]:
+        """The axes' sizes on `devices` devices. `data` and `index` are always there."""
+        sizes = {"data": 1, "index": 1} | self.mesh
+        flexible = -1 in sizes.values()
+        if devices < self.fixed_devices or (flexible and devices % self.fixed_devices):
+            needs = f"{'a multiple of ' * flexible}{self.fixed_devices}"
+            wanted = ", ".join(f"{axis}={size}" for axis, size in sizes.items())
+            raise ValueError(f"the mesh ({wanted}) needs {needs} {self.platform} devices, but there are {devices}")
+        left = devices // self.fixed_devices
+        return {axis: left if sizes[axis] == -1 else sizes[axis] for axis in AXES if axis in sizes}
+
+
+def read_config(config: str | os.PathLike[str], *, platform: str | None = None, **axes: int | None) -> Config:
+    """The config in a file, or the bundled one of that name, under the overrides that are not None."""
+    try:
+        values = yaml.load(_find(config).read_bytes(), _Loader)
+        _check_keys(values, [field.name for field in dataclasses.fields(Config)], "the config")
+        if missing := [key for key in ("platform", "mesh") if key not in values]:
+            raise ValueError(f"the key {missing[0]!r} is missing")
+        _check_keys(values["mesh"], AXES, "mesh")
+        mesh = values["mesh"] | {axis: size for axis, size in axes.items() if size is not None}
+        return Config(**values | {"mesh": mesh, "platform": platform or values["platform"]})
+    except (ValueError, yaml.YAMLError) as error:
+        raise ValueError(f"config {config}: {' '.join(str(error).split())}") from None
+
+
+def _find(config: str | os.PathLike[str]) -> Any:
+    if Path(config).is_file():
+        return Path(config)
+    files = importlib.resources.files("static_dist.configs").iterdir()
+    bundled = {file.name.removesuffix(".yaml"): file for file in files if file.name.endswith(".yaml")}
+    name = os.fspath(config).removeprefix("configs/").removesuffix(".yaml")
+    if name not in bundled:
+        raise ValueError(f"no such file, and not one of the bundled configs: {', '.join(sorted(bundled))}")
+    return bundled[name]
+
+
+def _check_keys(values: Any, known: Any, where: str) -> None:
+    if not isinstance(values, dict):
+        raise ValueError(f"{where} must be a mapping with the keys {', '.join(known)}, not {values!r:.60}")
+    for key in values:
+        if key not in known:
+            raise ValueError(f"unknown key {key!r} in {where}; the keys are {', '.join(known)}")
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML would keep the last of two equal keys in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        for number, (key, _) in enumerate(node.value):
+            if key.value in keys[:number]:
+                raise ValueError(f"line {key.start_mark.line + 1}: the key {key.value!r} is there twice")
+        return super().construct_mapping(node, deep)

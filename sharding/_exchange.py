@@ -1,0 +1,106 @@
+"""The layout on a mesh: runs the kernel on each shard and combines the answers with collectives."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import einops
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import AbstractMesh, PartitionSpec
+
+from static_dist._layout import Layout, flatten_beams
+from static_dist._vntk import Segment
+
+Axes = tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class MeshLayout(Layout):
+    mesh: AbstractMesh
+    index_axes: Axes
+    batch_axes: Axes
+    beam_axes: Axes
+
+    def size(self, axes: Axes) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in axes)
+
+    def split(self, batch: int, beams: int) -> tuple[Axes, Axes]:
+        """The axes that split [batch, beams]. Those that do not divide it hold copies, so nothing is padded."""
+        return self._dividing(self.batch_axes, batch), self._dividing(self.beam_axes, beams)
+
+    def _dividing(self, axes: Axes, count: int) -> Axes:
+        subsets = (s for n in range(len(axes), -1, -1) for s in itertools.combinations(axes, n))
+        return max((subset for subset in subsets if count % self.size(subset) == 0), key=self.size)
+
+    def over_beams(self, function: Callable[..., Any], segments: tuple[Segment, ...], *arrays: jax.Array) -> Any:
+        batch_axes, beam_axes = self.split(*arrays[0].shape[:2])
+        read = functools.partial(self._read, batch_axes + beam_axes)
+        spec = _spec(batch_axes, beam_axes)
+        held = tuple(_spec(self.index_axes if segment.sharded else ()) for segment in segments)
+        local = functools.partial(flatten_beams, function, read)
+        return _shard_map(local, (held, *[spec] * len(arrays)), spec)(segments, *arrays)
+
+    def _read(self, split: Axes, segment: Segment, kernel: Callable[..., jax.Array], *queries: jax.Array) -> Any:
+        if not segment.sharded:
+            return kernel(segment, *queries)
+        # Along some index axes the devices hold other beams; along the rest they hold the same ones.
+        axes = [axis for axis in self.index_axes if self.mesh.shape[axis] > 1]
+        other, same = tuple(a for a in axes if a in split), tuple(a for a in axes if a not in split)
+        if other:
+            queries = _gather_together(queries, other)
+        answer = kernel(segment, *queries)
+        if other:
+            answer = lax.psum_scatter(answer, other, tiled=True)
+        return lax.psum(answer, same) if same else answer
+
+    def best(self, scores: jax.Array, count: int) -> jax.Array:
+        batch_axes, beam_axes = self.split(*scores.shape[:2])
+
+        def local(scores: jax.Array) -> jax.Array:
+            if self.size(beam_axes) == 1:
+                return Layout.best(self, scores, count)
+            # Each device's best, in device order: equal scores stay in ID order, so the merge is exact.
+            flat = einops.rearrange(scores, "b k c -> b (k c)")
+            values, places = lax.top_k(flat, min(count, flat.shape[1]))
+            places += lax.axis_index(beam_axes) * flat.shape[1]
+            values, places = (lax.all_gather(x, beam_axes, axis=1, tiled=True) for x in (values, places))
+            return jnp.sort(jnp.take_along_axis(places, lax.top_k(values, count)[1], axis=1))
+
+        return _shard_map(local, _spec(batch_axes, beam_axes), _spec(batch_axes))(scores)
+
+    def partition(self, function: Callable[..., Any], batch: int, beams: int) -> Callable[..., Any]:
+        axes = self.split(batch, beams)
+        explicit = self.mesh.explicit_axes
+
+        def constrained(*args: Any) -> Any:
+            return lax.with_sharding_constraint(function(*args), _spec(*axes))
+
+        def run(*args: Any) -> Any:
+            with jax.sharding.use_abstract_mesh(self.mesh):
+                if not explicit:
+                    return constrained(*args)
+                typed = _spec(*(tuple(axis for axis in group if axis in explicit) for group in axes))
+                return jax.sharding.auto_axes(constrained, axes=explicit, out_sharding=typed)(*args)
+
+        return run
+
+
+def _spec(*axes: Axes) -> PartitionSpec:
+    return PartitionSpec(*(group or None for group in axes))
+
+
+def _shard_map(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    """On the mesh that `partition` has set, where every axis is Auto."""
+    return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+def _gather_together(queries: tuple[jax.Array, ...], axes: Axes) -> tuple[jax.Array, ...]:
+    """All-gathers arrays of 32-bit entries in one collective."""
+    packed, shapes = einops.pack([query.view(jnp.uint32) for query in queries], "n *")
+    parts = einops.unpack(lax.all_gather(packed, axes, tiled=True), shapes, "n *")
+    return tuple(part.view(query.dtype) for part, query in zip(parts, queries, strict=True))

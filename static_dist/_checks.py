@@ -1,0 +1,106 @@
+"""Checks on what users pass in, with errors that name the row and the cause."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from static_dist._format import MAX_LENGTH, MAX_VOCAB_SIZE
+
+RowName = Callable[[int], str]
+
+
+def row_number(row: int) -> str:
+    return f"row {row}"
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def check_integer(name: str, value: Any, low: int, high: int | None = None) -> int:
+    if not is_integer(value) or value < low or (high is not None and value > high):
+        span = f"of at least {low}" if high is None else f"from {low} to {high:,}"
+        raise ValueError(f"{name} must be an integer {span}, not {value!r}")
+    return int(value)
+
+
+def check_vocab_size(vocab_size: Any) -> int:
+    return check_integer("vocab_size", vocab_size, 1, MAX_VOCAB_SIZE)
+
+
+def as_table(ids: Any, name: RowName = row_number) -> np.ndarray:
+    """`ids` as a numeric [items, length] array, without reading or copying one that already is."""
+    if not hasattr(ids, "__array__") or np.asarray(ids).dtype == object:
+        ids = _stack_rows(np.asarray(ids).tolist() if hasattr(ids, "__array__") else ids, name)
+    table = np.asarray(ids)
+    if table.ndim != 2:
+        raise ValueError(f"IDs must have the shape [items, length], not {list(table.shape)}")
+    if table.dtype.kind not in "iuf":
+        raise ValueError(f"tokens must be integers, not {table.dtype}")
+    if len(table) and not 1 <= table.shape[1] <= MAX_LENGTH:
+        raise ValueError(f"{name(0)}: an ID must have 1 to {MAX_LENGTH:,} tokens, not {table.shape[1]:,}")
+    return table
+
+
+def _stack_rows(rows: Any, name: RowName) -> np.ndarray:
+    if not isinstance(rows, Sequence) or isinstance(rows, str):
+        raise ValueError(f"IDs must be an array or a list of rows, not {type(rows).__name__}")
+    if not rows:
+        return np.empty((0, 0), np.int64)
+    for number, row in enumerate(rows):
+        if not isinstance(row, list | tuple) and np.ndim(row) != 1:
+            raise ValueError(f"{name(number)}: expected a list of tokens, got {row!r:.60}")
+        if len(row) != len(rows[0]):
+            raise ValueError(f"{name(number)}: has {len(row)} tokens, but {name(0)} has {len(rows[0])}")
+        for token in row if isinstance(row, list | tuple) else np.asarray(row).tolist():
+            if type(token) is not int and not (is_integer(token) or isinstance(token, float | np.floating)):
+                raise ValueError(f"{name(number)}: token {token!r:.60} is not an integer")
+            if abs(token) >= 2**63:
+                raise ValueError(f"{name(number)}: token {token!s:.60} is too large")
+    return np.asarray(rows)
+
+
+def check_tokens(table: np.ndarray, vocab_size: int | None, name: RowName = row_number) -> int:
+    """Refuses tokens that are not codes, and returns the vocabulary: as given, or the least that fits."""
+
+    def refuse(bad: np.ndarray, cause: str) -> ValueError:
+        row, column = np.unravel_index(np.argmax(bad), bad.shape)
+        return ValueError(f"{name(int(row))}: token {table[row, column]} {cause}")
+
+    if len(table) == 0:
+        raise ValueError("the catalog has no rows")
+    if table.dtype.kind == "f" and (fractional := table != np.floor(table)).any():
+        raise refuse(fractional, "is not an integer")
+    if table.dtype.kind != "u" and table.min() < 0:
+        raise refuse(table < 0, "is negative")
+    largest = table.max().item()
+    if vocab_size is None:
+        if largest >= MAX_VOCAB_SIZE:
+            raise refuse(table >= MAX_VOCAB_SIZE, f"is past the largest vocabulary, {MAX_VOCAB_SIZE:,}")
+        return int(largest) + 1
+    if largest >= vocab_size:
+        raise refuse(table >= vocab_size, f"is outside vocab_size={vocab_size}")
+    return vocab_size
+
+
+def as_item_ids(item_ids: Any, count: int, name: RowName = row_number) -> np.ndarray:
+    """`item_ids` as 64-bit integers, or as an object array of strings."""
+    values = np.asarray(item_ids) if hasattr(item_ids, "__array__") else np.array(item_ids, dtype=object)
+    if values.shape != (count,):
+        raise ValueError(f"item_ids must have one entry for each of {count:,} rows, not shape {values.shape}")
+    if values.dtype.kind in "iu":
+        return values.astype(np.uint64 if values.dtype == np.uint64 else np.int64, copy=False)
+    entries = values.tolist()
+    text = count > 0 and isinstance(entries[0], str)
+    for row, entry in enumerate(entries):
+        if not (isinstance(entry, str) if text else is_integer(entry)):
+            raise ValueError(f"{name(row)}: item id {entry!r:.60}: use only strings or only integers")
+    if text:
+        return values.astype(object, copy=False)
+    entries = [int(entry) for entry in entries]
+    try:
+        return np.array(entries, np.int64 if max(entries, default=0) < 2**63 else np.uint64)
+    except OverflowError:
+        raise ValueError(f"item ids from {min(entries)} to {max(entries)} do not fit 64 bits") from None

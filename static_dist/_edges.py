@@ -1,0 +1,101 @@
+"""The builder's first half: from a stretch of sorted IDs to the edges that it adds at each level.
+
+A stretch needs only its two neighbours, so stretches can be done in any order, by any process.
+"""
+
+import collections
+from collections.abc import Mapping
+
+import numpy as np
+
+from static_dist import _format
+from static_dist._format import Coding
+
+_BLOCK_TOKENS = 2**20
+
+# Arrays named "<field>.<level>"; one that would be empty may be missing.
+#   tokens, links, first: one entry an edge. Links to rows and into the pool still lack their addresses.
+#   starts: the edges that open a row, counted from the piece's first at that level.
+#   pool: the long tails below the level's edges.
+Piece = Mapping[str, np.ndarray]
+
+
+def find_edges(
+    ids: np.ndarray,
+    order: np.ndarray,
+    coding: Coding,
+    *,
+    position: int,
+    dtype: np.dtype,
+    before: np.ndarray | None = None,
+    after: np.ndarray | None = None,
+) -> dict[str, np.ndarray]:
+    """The piece for `ids[order]`, whose first item is number `position` in ID order.
+
+    `before` is the previous item's ID, and `after` the next ID that differs from the stretch's last.
+    """
+    length = ids.shape[1]
+    size = max(1, _BLOCK_TOKENS // length)
+    blocks: dict[str, list[np.ndarray]] = collections.defaultdict(list)
+    edges: dict[int, int] = collections.defaultdict(int)
+    # Going backwards, each block hands the one before it what its last ID shares with the next.
+    ahead = 0 if after is None else int(np.argmin(ids[order[-1]] == after))
+    found = []
+    for start in reversed(range(0, len(order), size)):
+        columns = np.ascontiguousarray(ids.take(order[start : start + size], axis=0).T)
+        shared = _shared_tokens(columns, ids[order[start - 1]] if start else before)
+        positions = np.arange(position + start, position + start + len(shared), dtype=dtype)
+        if not (distinct := shared < length).all():
+            columns, shared, positions = columns.compress(distinct, 1), shared[distinct], positions[distinct]
+        if len(shared):
+            found.append(_block_edges(columns, shared, ahead, positions, coding))
+            ahead = int(shared[0])
+    while found:
+        for (field, level), array in found.pop().items():
+            if field == "starts":
+                array += edges[level]
+            elif field == "tokens":
+                edges[level] += len(array)
+            blocks[f"{field}.{level}"].append(array)
+    return {name: np.concatenate(blocks.pop(name)) for name in list(blocks)}
+
+
+def _shared_tokens(columns: np.ndarray, before: np.ndarray | None) -> np.ndarray:
+    """How many leading tokens each ID shares with the previous one; -1 for the very first."""
+    shared = np.zeros(columns.shape[1], np.int16)
+    same = np.ones(columns.shape[1] - 1, bool)
+    for column in columns:
+        same &= column[1:] == column[:-1]
+        if not same.any():
+            break
+        shared[1:] += same
+    shared[0] = -1 if before is None else np.cumprod(columns[:, 0] == before).sum()
+    return shared
+
+
+def _block_edges(
+    columns: np.ndarray, shared: np.ndarray, ahead: int, positions: np.ndarray, coding: Coding
+) -> dict[tuple[str, int], np.ndarray]:
+    """An ID adds an edge at each level from where it leaves the previous ID down to where its tail hangs."""
+    length = len(columns)
+    alone = np.maximum(shared, np.append(shared[1:], np.int16(ahead)))
+    hangs = [length - 1 - coding.kept_tail(length - 1 - level) for level in range(length)]
+    last = np.array(hangs, np.int16).take(alone)
+    found = {}
+    for level in range(max(0, int(shared.min())), int(last.max()) + 1):
+        owners = np.flatnonzero((shared <= level) & (level <= last))
+        if len(owners) == 0:
+            continue
+        links = (alone.take(owners) <= level).astype(np.uint64) << _format.LONE_BIT
+        ends = np.flatnonzero(last.take(owners) == level)
+        tails = columns[level + 1 :].take(owners.take(ends), axis=1)
+        if len(tails) <= coding.tail_capacity:
+            links[ends] = _format.pack_tails(tails, coding)
+        else:
+            links[ends] |= _format.pack_links(_format.POOL, len(tails), 0)
+            found["pool", level] = tails.T.ravel()
+        found["starts", level] = np.flatnonzero(shared.take(owners) < level)
+        found["tokens", level] = columns[level].take(owners)
+        found["links", level] = links
+        found["first", level] = positions.take(owners)
+    return found

@@ -1,0 +1,172 @@
+"""How the trie is encoded. The builder, the host lookup and the kernel all follow this file.
+
+The trie is a CSR matrix in level order. Slot `e` holds one edge: `tokens[e]` is its token and `links[e]`
+says what lies below it. A link is 64 bits, and is also all the state that a beam needs:
+
+    0                                                dead: nothing is allowed
+    1 | 1 above the tokens | tokens, first lowest    a tail: the one remaining ID, spelled out
+    0 | kind:2 | lone:1 | count:22 | address:38      `count` entries from `address` on
+
+A LIST row keeps its tokens in order. A MASK row keeps one bit a code, in the slots where its tokens would
+be; its n-th set bit is its n-th edge. A POOL link is a tail too long to spell out, kept in the `pool` array.
+`lone` says that exactly one ID lies below.
+
+In the dense top levels every row is a MASK, kept in a header of link slots before the row's edges. Those
+levels need no tokens, so the `tokens` array begins at the first slot after them.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+MAX_VOCAB_SIZE = 2**21
+MAX_LENGTH = 1024
+
+ADDRESS_BITS = 38
+COUNT_BITS = 22
+LONE_BIT = 60
+KIND_SHIFT = 61
+TAIL_BIT = 63
+LIST, MASK, POOL = 1, 2, 3
+
+LINK_BYTES = 8
+WORD_BITS = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Coding:
+    """The sizes that follow from the vocabulary."""
+
+    vocab_size: int
+
+    @property
+    def bits(self) -> int:
+        return max(1, (self.vocab_size - 1).bit_length())
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.min_scalar_type(self.vocab_size - 1)
+
+    @property
+    def per_word(self) -> int:
+        """Token slots in one 32-bit word."""
+        return 4 // self.dtype.itemsize
+
+    @property
+    def mask_words(self) -> int:
+        return -(-self.vocab_size // WORD_BITS)
+
+    @property
+    def mask_slots(self) -> int:
+        """Slots that a mask fills. A row with more children than this is a mask, at no extra cost."""
+        return self.mask_words * self.per_word
+
+    @property
+    def header_slots(self) -> int:
+        """Link slots that the mask of a dense row fills."""
+        return -(-self.mask_words // 2)
+
+    @property
+    def tail_capacity(self) -> int:
+        """Tokens that a link can spell out, beside its tail bit and the 1 that marks their end."""
+        return (TAIL_BIT - 1) // self.bits
+
+    def kept_tail(self, remaining: int) -> int:
+        """How many of an ID's last `remaining` tokens go in a tail. The rest become one-child rows."""
+        chained = max(0, remaining - self.tail_capacity) * (LINK_BYTES + self.dtype.itemsize)
+        pooled = remaining * self.dtype.itemsize
+        return min(remaining, self.tail_capacity) if chained <= pooled else remaining
+
+
+@dataclasses.dataclass(frozen=True)
+class Level:
+    """What one token position holds."""
+
+    rows: int
+    edges: int
+    slots: int  # the edges, and the headers of dense rows
+    widest: int
+    widest_list: int
+    mask_rows: int
+    tails: int  # edges with one ID below
+    pool_tokens: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    """An index without its arrays. Placement, `inspect` and `plan` all derive their figures from this."""
+
+    vocab_size: int
+    num_ids: int
+    num_items: int
+    dense_levels: int
+    levels: tuple[Level, ...]
+    origin: int = 0  # the first slot's address and the first item's number; tests start past 2**32
+
+    @property
+    def coding(self) -> Coding:
+        return Coding(self.vocab_size)
+
+    @property
+    def length(self) -> int:
+        return len(self.levels)
+
+    @property
+    def pool_tokens(self) -> int:
+        return sum(level.pool_tokens for level in self.levels)
+
+    @property
+    def dense_slots(self) -> int:
+        return self.slots(range(self.dense_levels))
+
+    @property
+    def root(self) -> int:
+        top = self.levels[0]
+        kind = MASK if top.mask_rows else LIST
+        return kind << KIND_SHIFT | (self.num_ids == 1) << LONE_BIT | top.edges << ADDRESS_BITS | self.origin
+
+    def slots(self, levels: Sequence[int]) -> int:
+        return sum(self.levels[level].slots for level in levels)
+
+    def level_bytes(self, level: int) -> int:
+        token_bytes = 0 if level < self.dense_levels else self.coding.dtype.itemsize
+        return self.levels[level].slots * (token_bytes + LINK_BYTES)
+
+    def device_bytes(self) -> int:
+        """Bytes of one whole copy of the arrays that the search reads."""
+        return sum(map(self.level_bytes, range(self.length))) + self.pool_tokens * self.coding.dtype.itemsize
+
+
+def choose_dense_levels(coding: Coding, length: int, num_items: int) -> int:
+    """The most levels whose masks, were every prefix in use, would take less room than a token an item."""
+    levels = 1
+    while levels < length and coding.vocab_size**levels * coding.mask_slots <= num_items:
+        levels += 1
+    return levels
+
+
+def position_dtype(end: int) -> np.dtype:
+    """The type of item numbers below `end`."""
+    return np.dtype(np.uint32 if end <= 2**32 else np.uint64)
+
+
+def pack_links(kind: np.ndarray | int, count: np.ndarray | int, address: np.ndarray | int) -> np.ndarray:
+    kind, count, address = (np.asarray(field, np.uint64) for field in (kind, count, address))
+    return kind << KIND_SHIFT | count << ADDRESS_BITS | address
+
+
+def unpack_links(links: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Kind, count and address. A tail's kind is above POOL, and its other fields mean nothing."""
+    count = (links >> ADDRESS_BITS) & (2**COUNT_BITS - 1)
+    return links >> KIND_SHIFT, count.view(np.int64), (links & (2**ADDRESS_BITS - 1)).view(np.int64)
+
+
+def pack_tails(columns: np.ndarray, coding: Coding) -> np.ndarray:
+    """Links that spell out `columns`, [tokens, IDs]."""
+    links = np.ones(columns.shape[1], np.uint64)
+    for column in columns[::-1]:
+        links <<= coding.bits
+        links |= column
+    links |= 1 << TAIL_BIT
+    return links

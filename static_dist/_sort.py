@@ -1,0 +1,63 @@
+"""A stable lexicographic sort of IDs, on NumPy's vectorized sort of plain integers."""
+
+import itertools
+
+import numpy as np
+
+from static_dist._format import Coding, position_dtype
+
+_BLOCK = 2**16
+
+
+def sort_order(ids: np.ndarray, coding: Coding) -> np.ndarray:
+    """The row numbers of `ids` in ID order, and in their own order within one ID.
+
+    A key is a row's next few tokens above its place, so sorting keys sorts rows. Rows that tie go round
+    again, in batches, on their following tokens.
+    """
+    order, tied, groups, depth = _sort_round(ids, None, 0, coding)
+    pending = _batches(tied, groups, depth)
+    while pending:
+        places, groups, depth = pending.pop()
+        rows = order[places]
+        moves, tied, groups, depth = _sort_round(ids.take(rows, axis=0), groups, depth, coding)
+        order[places] = rows[moves]
+        pending += _batches(places[tied], groups, depth)
+    return order
+
+
+def _sort_round(
+    ids: np.ndarray, groups: np.ndarray | None, depth: int, coding: Coding
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+    """Sorts within groups from token `depth` on: the order, the places still tied, their groups and depth."""
+    count, length = ids.shape
+    place_bits = (count - 1).bit_length()
+    group_bits = 0 if groups is None else int(groups[-1]).bit_length()
+    end = min(length, depth + (64 - place_bits - group_bits) // coding.bits)
+    keys = np.zeros(count, np.uint64) if groups is None else groups.astype(np.uint64)
+    for start in range(0, count, _BLOCK):
+        block = keys[start : start + _BLOCK]
+        for column in ids[start : start + _BLOCK, depth:end].T:
+            block <<= coding.bits
+            block |= column
+        block <<= place_bits
+        block |= np.arange(start, start + len(block), dtype=np.uint64)
+    keys.sort()
+    order = keys.astype(position_dtype(count))
+    order &= 2**place_bits - 1
+    keys >>= place_bits
+    repeats = np.zeros(count + 1, bool)
+    if end < length:
+        np.equal(keys[1:], keys[:-1], out=repeats[1:-1])
+    del keys, block
+    tied = np.flatnonzero(repeats[:-1] | repeats[1:])
+    return order, tied, np.cumsum(~repeats[tied], dtype=order.dtype), end
+
+
+def _batches(places: np.ndarray, groups: np.ndarray, depth: int) -> list[tuple[np.ndarray, np.ndarray, int]]:
+    """Cuts ties into one large group or a block of small ones, so that a key always has room for a token."""
+    if len(places) == 0:
+        return []
+    marks = groups[::_BLOCK]
+    cuts = np.unique([*groups.searchsorted(marks, "left"), *groups.searchsorted(marks, "right"), len(groups)])
+    return [(places[a:b], groups[a:b] - groups[a], depth) for a, b in itertools.pairwise(cuts)]
