@@ -34,7 +34,9 @@ class Config:
         if list(self.mesh.values()).count(-1) > 1:
             raise ValueError("only one mesh axis can be -1")
         if self.platform == "cpu" and self.fixed_devices > MAX_CPU_DEVICES:
-            raise ValueError(f"at most {MAX_CPU_DEVICES} CPU devices are simulated, not {self.fixed_devices:,}")
+            raise ValueError(
+                f"at most {MAX_CPU_DEVICES} CPU devices are simulated, not {self.fixed_devices:,}"
+            )
         if self.topology is not None and not re.fullmatch(r"\w+:[1-9]\d*(x[1-9]\d*)+", str(self.topology)):
             raise ValueError(f"topology must look like v5e:4x4, not {self.topology!r}")
         _checks.check_integer("slices", self.slices, 1)
@@ -44,6 +46,13 @@ class Config:
         """The devices that the axes other than a -1 need."""
         return abs(math.prod(self.mesh.values()))
 
+    @property
+    def planned_devices(self) -> int:
+        """The chips of the topology, or else the fewest devices that will do."""
+        if self.topology is None:
+            return self.fixed_devices
+        return self.slices * math.prod(map(int, self.topology.partition(":")[2].split("x")))
+
     def shape(self, devices: int) -> dict[str, int]:
         """The axes' sizes on `devices` devices. `data` and `index` are always there."""
         sizes = {"data": 1, "index": 1} | self.mesh
@@ -51,7 +60,9 @@ class Config:
         if devices < self.fixed_devices or (flexible and devices % self.fixed_devices):
             needs = f"{'a multiple of ' * flexible}{self.fixed_devices}"
             wanted = ", ".join(f"{axis}={size}" for axis, size in sizes.items())
-            raise ValueError(f"the mesh ({wanted}) needs {needs} {self.platform} devices, but there are {devices}")
+            raise ValueError(
+                f"the mesh ({wanted}) needs {needs} {self.platform} devices, but there are {devices}"
+            )
         left = devices // self.fixed_devices
         return {axis: left if sizes[axis] == -1 else sizes[axis] for axis in AXES if axis in sizes}
 

@@ -90,7 +90,9 @@ def check_cuts(cuts: list[Cut]) -> None:
     for cut in cuts:
         if cut.held > MAX_SHARD_SLOTS:
             needed = -(-cut.slots // (MAX_SHARD_SLOTS - cut.overhang))
-            raise ValueError(f"a shard holds at most 2**31 edges, so this index needs {needed} shards or more")
+            raise ValueError(
+                f"a shard holds at most 2**31 edges, so this index needs {needed} shards or more"
+            )
 
 
 def reaches(outline: Outline) -> tuple[Reach, ...]:

@@ -37,7 +37,9 @@ class MeshLayout(Layout):
         subsets = (s for n in range(len(axes), -1, -1) for s in itertools.combinations(axes, n))
         return max((subset for subset in subsets if count % self.size(subset) == 0), key=self.size)
 
-    def over_beams(self, function: Callable[..., Any], segments: tuple[Segment, ...], *arrays: jax.Array) -> Any:
+    def over_beams(
+        self, function: Callable[..., Any], segments: tuple[Segment, ...], *arrays: jax.Array
+    ) -> Any:
         batch_axes, beam_axes = self.split(*arrays[0].shape[:2])
         read = functools.partial(self._read, batch_axes + beam_axes)
         spec = _spec(batch_axes, beam_axes)
@@ -45,7 +47,9 @@ class MeshLayout(Layout):
         local = functools.partial(flatten_beams, function, read)
         return _shard_map(local, (held, *[spec] * len(arrays)), spec)(segments, *arrays)
 
-    def _read(self, split: Axes, segment: Segment, kernel: Callable[..., jax.Array], *queries: jax.Array) -> Any:
+    def _read(
+        self, split: Axes, segment: Segment, kernel: Callable[..., jax.Array], *queries: jax.Array
+    ) -> Any:
         if not segment.sharded:
             return kernel(segment, *queries)
         # Along some index axes the devices hold other beams; along the rest they hold the same ones.

@@ -18,23 +18,14 @@ def load_mesh(config: str | os.PathLike[str]) -> Mesh:
     """The mesh of a YAML file, or of a bundled config such as "cpu-8". Its axes are Auto.
 
     For `platform: cpu` this sets up the simulated devices, so call it before any other use of JAX.
-    In a job of several processes, call `jax.distributed.initialize` first.
+    In a job of several processes, call `jax.distributed.initialize` first; for CPUs, also set
+    `jax_num_cpu_devices` to each process's share.
     """
     return build_mesh(read_config(config))
 
 
-def build_mesh(config: Config, processes: int = 1) -> Mesh:
-    """`processes` is how many share the simulated devices of a CPU config."""
-    if config.platform == "cpu":
-        _simulate(-(-config.fixed_devices // processes))
-    try:
-        devices = jax.devices(config.platform)
-    except RuntimeError:
-        extra = "cuda" if config.platform == "gpu" else "tpu"
-        raise ValueError(
-            f"the config asks for platform {config.platform}, but JAX finds no such device; "
-            f"install the '{extra}' extra on a machine that has one, or use a CPU config such as cpu-8"
-        ) from None
+def build_mesh(config: Config) -> Mesh:
+    devices = select_platform(config, jax.process_count() if jax.distributed.is_initialized() else 1)
     try:
         shape = config.shape(len(devices))
     except ValueError as error:
@@ -42,17 +33,33 @@ def build_mesh(config: Config, processes: int = 1) -> Mesh:
         raise ValueError(f"{error}{hint}") from None
     needed = math.prod(shape.values())
     if needed < len(devices) and jax.process_count() > 1:
-        raise ValueError(f"the mesh has {needed} devices, but the processes have {len(devices)}; set an axis to -1")
-    return Mesh(arrange(devices[:needed], list(shape.values())), tuple(shape))
+        raise ValueError(
+            f"the mesh has {needed} devices, but the processes have {len(devices)}; set an axis to -1"
+        )
+    return mesh_over(devices, shape)
 
 
-def _simulate(devices: int) -> None:
-    """Too late once JAX has started; then the devices that it has must do."""
-    with contextlib.suppress(RuntimeError):
-        chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-        if not chosen and jax.config.values["jax_num_cpu_devices"] < devices:
-            jax.config.update("jax_num_cpu_devices", devices)
-        jax.config.update("jax_platforms", "cpu")
+def select_platform(config: Config, processes: int) -> Sequence[Any]:
+    """Starts JAX on the config's platform. `processes` share the simulated devices of a CPU config."""
+    if config.platform == "cpu":
+        with contextlib.suppress(RuntimeError):  # JAX has started, so the devices that it has must do
+            share = -(-config.fixed_devices // processes)
+            chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+            if not chosen and jax.config.values["jax_num_cpu_devices"] < share:
+                jax.config.update("jax_num_cpu_devices", share)
+            jax.config.update("jax_platforms", "cpu")
+    try:
+        return jax.devices(config.platform)
+    except RuntimeError as error:
+        raise ValueError(
+            f"the config asks for platform {config.platform}, which JAX cannot start ({error}); "
+            "install the tpu or cuda extra on a machine with that hardware, or use a CPU config such as cpu-8"
+        ) from None
+
+
+def mesh_over(devices: Sequence[Any], shape: dict[str, int]) -> Mesh:
+    sizes = list(shape.values())
+    return Mesh(arrange(devices[: math.prod(sizes)], sizes), tuple(shape))
 
 
 def arrange(devices: Sequence[Any], shape: list[int]) -> np.ndarray:

@@ -50,7 +50,9 @@ def place(
         raise ValueError(f"index must come from build_index or load_index, not be {type(index).__name__}")
     _checks.check_integer("copy_bytes", copy_bytes, 0)
     if mesh is None:
-        return assemble(index._outline, Layout(), 1, copy_bytes, lambda _, __, fill: jax.device_put(fill(index, 0)))
+        return assemble(
+            index._outline, Layout(), 1, copy_bytes, lambda _, __, fill: jax.device_put(fill(index, 0))
+        )
     layout = mesh_layout(mesh, index_axes, batch_axes, beam_axes)
 
     def make(shape: tuple[int, ...], shards: int, fill: Fill) -> jax.Array:
@@ -81,7 +83,9 @@ def assemble(outline: Outline, layout: Layout, shards: int, copy_bytes: int, mak
             name: make(shape, cut.shards, functools.partial(_read_shard, cut, name, shape))
             for name, shape in cut.shapes(outline.coding).items()
         }
-        segments.append(Segment(arrays["span"], arrays.get("words"), arrays.get("links"), cut.levels, cut.shards > 1))
+        segments.append(
+            Segment(arrays["span"], arrays.get("words"), arrays.get("links"), cut.levels, cut.shards > 1)
+        )
     root = make((2,), 1, lambda *_: np.array([outline.root], np.uint64).view(np.uint32))
     return Constraint(root, tuple(segments), _cuts.reaches(outline), outline.coding, layout)
 

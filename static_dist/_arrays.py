@@ -50,7 +50,9 @@ class ArrayWriter:
         self._file.flush()
         os.fsync(self._file.fileno())
         write_synced(self._checksum_path, checksums)
-        return Entry(self._dtype.str, self._size // self._dtype.itemsize, hashlib.sha256(checksums).hexdigest())
+        return Entry(
+            self._dtype.str, self._size // self._dtype.itemsize, hashlib.sha256(checksums).hexdigest()
+        )
 
     def close(self) -> None:
         self._file.close()

@@ -134,7 +134,12 @@ def _write_level(here: _Rows, below: _Rows, address: int, pool_address: int, app
 
 
 def _lay_out(
-    rows: _Rows, widths: np.ndarray, masked: np.ndarray, tokens: np.ndarray, links: np.ndarray, first: np.ndarray
+    rows: _Rows,
+    widths: np.ndarray,
+    masked: np.ndarray,
+    tokens: np.ndarray,
+    links: np.ndarray,
+    first: np.ndarray,
 ) -> dict[str, np.ndarray]:
     """Puts a block's masks in place: in headers if the level is dense, or else over their rows' tokens."""
     coding = rows.coding

@@ -66,7 +66,9 @@ def extend_beams(
     offsets = per_level("offsets", offsets, check_constraint(constraint).length, 0)
     levels = constraint._levels(position)
     check_logits("logits", logits, beams.scores.shape, constraint, offsets, levels)
-    rule = Rule(_checks.check_integer("beam_size", beam_size, 1, MAX_BEAM_SIZE), offsets, check_normalize(normalize))
+    rule = Rule(
+        _checks.check_integer("beam_size", beam_size, 1, MAX_BEAM_SIZE), offsets, check_normalize(normalize)
+    )
     return extend(constraint, beams, logits, position, levels, rule)
 
 
@@ -154,7 +156,9 @@ def _finish(constraint: Constraint, beams: Beams) -> SearchResult:
 
 def check_constraint(constraint: Any) -> Constraint:
     if not isinstance(constraint, Constraint):
-        raise ValueError(f"constraint must come from sharding.place(index), not be {type(constraint).__name__}")
+        raise ValueError(
+            f"constraint must come from sharding.place(index), not be {type(constraint).__name__}"
+        )
     return constraint
 
 
@@ -171,12 +175,19 @@ def per_level(name: str, value: Any, length: int, low: int, high: int | None = N
     values = np.asarray(value).tolist()
     values = values if isinstance(values, list) else [values] * length
     if len(values) != length:
-        raise ValueError(f"{name} must be one integer, or one for each of the {length} levels, not {len(values)}")
+        raise ValueError(
+            f"{name} must be one integer, or one for each of the {length} levels, not {len(values)}"
+        )
     return tuple(_checks.check_integer(name, each, low, high) for each in values)
 
 
 def check_logits(
-    name: str, logits: Any, lead: tuple[int, ...], constraint: Constraint, offsets: tuple[int, ...], levels: range
+    name: str,
+    logits: Any,
+    lead: tuple[int, ...],
+    constraint: Constraint,
+    offsets: tuple[int, ...],
+    levels: range,
 ) -> None:
     shape = getattr(logits, "shape", None)
     if shape is None or len(shape) != len(lead) + 1 or shape[:-1] != lead or 0 in shape:

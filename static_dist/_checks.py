@@ -91,7 +91,7 @@ def as_item_ids(item_ids: Any, count: int, name: RowName = row_number) -> np.nda
     if values.shape != (count,):
         raise ValueError(f"item_ids must have one entry for each of {count:,} rows, not shape {values.shape}")
     if values.dtype.kind in "iu":
-        return values.astype(np.uint64 if values.dtype == np.uint64 else np.int64, copy=False)
+        return values.astype(np.uint64 if values.max(initial=0) >= 2**63 else np.int64, copy=False)
     entries = values.tolist()
     text = count > 0 and isinstance(entries[0], str)
     for row, entry in enumerate(entries):

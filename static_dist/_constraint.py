@@ -94,7 +94,9 @@ class Constraint:
         return self._run(_follow, levels, self._reach_of(levels), state, tokens)
 
     def _segments_at(self, levels: range) -> tuple[Segment, ...]:
-        return tuple(s for s in self._segments if s.levels.start < levels.stop and levels.start < s.levels.stop)
+        return tuple(
+            s for s in self._segments if s.levels.start < levels.stop and levels.start < s.levels.stop
+        )
 
     def _run(self, step: Callable[..., Any], levels: range, reach: Reach, *arrays: jax.Array) -> Any:
         step = functools.partial(step, coding=self._coding, reach=reach)
@@ -109,7 +111,9 @@ def _checked(state: Any) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _start(constraint: Constraint, shape: tuple[int, int]) -> jax.Array:
-    return constraint._layout.partition(lambda root: jnp.broadcast_to(root, (*shape, 2)), *shape)(constraint._root)
+    return constraint._layout.partition(lambda root: jnp.broadcast_to(root, (*shape, 2)), *shape)(
+        constraint._root
+    )
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -133,7 +137,9 @@ def _forced(
     tokens, forced = _vntk.tail_token(links, coding), _vntk.on_tail(links)
     for pool in (segment for segment in segments if segment.links is None):
         pooled = _vntk.kind(links) == _format.POOL
-        tokens = jnp.where(pooled, read(pool, functools.partial(_vntk.read_pool, coding=coding), links), tokens)
+        tokens = jnp.where(
+            pooled, read(pool, functools.partial(_vntk.read_pool, coding=coding), links), tokens
+        )
         forced |= pooled
     return tokens, forced
 
@@ -183,14 +189,22 @@ def _allowed(
 
 
 def _follow(
-    read: Read, segments: tuple[Segment, ...], links: jax.Array, tokens: jax.Array, *, coding: Coding, reach: Reach
+    read: Read,
+    segments: tuple[Segment, ...],
+    links: jax.Array,
+    tokens: jax.Array,
+    *,
+    coding: Coding,
+    reach: Reach,
 ) -> jax.Array:
     token, forced = _forced(read, segments, links, coding)
     rest = _vntk.tail_rest(links, coding)
     if reach.pool:
         rest = jnp.where(_vntk.kind(links)[:, None] == _format.POOL, _vntk.pool_rest(links), rest)
     kernel = functools.partial(_vntk.follow, coding=coding, reach=reach)
-    return jnp.where((forced & (token == tokens))[:, None], rest, _read_rows(read, segments, kernel, links, tokens))
+    return jnp.where(
+        (forced & (token == tokens))[:, None], rest, _read_rows(read, segments, kernel, links, tokens)
+    )
 
 
 def bits_to_codes(masks: jax.Array, vocab_size: int) -> jax.Array:

@@ -17,9 +17,13 @@ Read = Callable[..., jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    def over_beams(self, function: Callable[..., Any], segments: tuple[Segment, ...], *arrays: jax.Array) -> Any:
+    def over_beams(
+        self, function: Callable[..., Any], segments: tuple[Segment, ...], *arrays: jax.Array
+    ) -> Any:
         """Runs `function(read, segments, *arrays)` with [B, K, ...] arrays and results flattened to [N, ...]."""
-        return flatten_beams(function, lambda segment, kernel, *queries: kernel(segment, *queries), segments, *arrays)
+        return flatten_beams(
+            function, lambda segment, kernel, *queries: kernel(segment, *queries), segments, *arrays
+        )
 
     def best(self, scores: jax.Array, count: int) -> jax.Array:
         """int32 [B, count]: the flat places of the best of `scores` [B, K, C], ascending; ties to the first."""

@@ -61,13 +61,17 @@ def reorder_default(cache: Any, parents: jax.Array) -> Any:
 def _take_flat(leaf: jax.Array, parents: jax.Array, axis: int) -> jax.Array:
     batch, shape = len(parents), jnp.shape(leaf)
     if not -len(shape) <= axis < len(shape) or shape[axis] % batch:
-        raise ValueError(f"axis {axis} of a cache leaf of shape {list(shape)} is not batch={batch} × beams long")
+        raise ValueError(
+            f"axis {axis} of a cache leaf of shape {list(shape)} is not batch={batch} × beams long"
+        )
     axis %= len(shape)
 
     def take(leaf: jax.Array, parents: jax.Array) -> jax.Array:
         # A flat gather would make XLA all-gather the cache; this one is batched over the requests.
         split = leaf.reshape(*shape[:axis], batch, shape[axis] // batch, *shape[axis + 1 :])
-        taken = jax.vmap(lambda x, chosen: jnp.take(x, chosen, axis, mode="clip"), (axis, 0), axis)(split, parents)
+        taken = jax.vmap(lambda x, chosen: jnp.take(x, chosen, axis, mode="clip"), (axis, 0), axis)(
+            split, parents
+        )
         return taken.reshape(*shape[:axis], parents.size, *shape[axis + 1 :])
 
     return _keeping_sharding(take, leaf, parents, {axis: 0})

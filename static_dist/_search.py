@@ -16,7 +16,9 @@ from static_dist._constraint import Constraint, Position
 from static_dist._reorder import Reorder, add_beam_axis, reorder_default
 from static_dist._select import Normalize
 
-StepFunction = Callable[[chex.ArrayTree, chex.ArrayTree, jax.Array, Position], tuple[jax.Array, chex.ArrayTree]]
+StepFunction = Callable[
+    [chex.ArrayTree, chex.ArrayTree, jax.Array, Position], tuple[jax.Array, chex.ArrayTree]
+]
 
 _MAX_UNROLLED = 12
 _UNROLLED_BEFORE_LOOP = 4
@@ -59,7 +61,9 @@ def beam_search(
     # Only arrays are traced, so that settings kept among the params reach `step` as they were.
     leaves, structure = jax.tree.flatten(params)
     arrays = [leaf if isinstance(leaf, jax.Array | np.ndarray) else None for leaf in leaves]
-    others = tuple(_Static(leaf) if array is None else None for leaf, array in zip(leaves, arrays, strict=True))
+    others = tuple(
+        _Static(leaf) if array is None else None for leaf, array in zip(leaves, arrays, strict=True)
+    )
     model = _Model(_Static(step), _Static(reorder), structure, others)
     return _search(model, rules, arrays, cache, constraint, first_logits)
 

@@ -92,7 +92,9 @@ def select(
     places = _best(maxima, min(width, maxima[0].size), layout)
     parents, words = jnp.divmod(places, options.shape[-1])
     codes = WORD_BITS * words[..., None] + jnp.arange(WORD_BITS, dtype=jnp.int32)[None, None]
-    logits = jax.vmap(lambda x, *at: x.at[at].get(mode="clip"))(step.logits, parents[..., None], codes + step.offset)
+    logits = jax.vmap(lambda x, *at: x.at[at].get(mode="clip"))(
+        step.logits, parents[..., None], codes + step.offset
+    )
     live = _vntk.unpack_bits(take_beams(options.reshape(len(options), -1), places))
     scores = jax.tree.map(lambda field: take_beams(field, parents), scorer)(logits)
     groups, codes, scores = _keep_best(jnp.where(live, scores, -jnp.inf), codes, width, layout)

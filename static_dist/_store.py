@@ -104,6 +104,14 @@ def read(path: str | os.PathLike[str]) -> tuple[Outline, dict[str, StoredArray],
         return Outline(**manifest["outline"] | {"levels": levels}), arrays, manifest["digest"]
 
 
+def stored_digest(folder: Path) -> str:
+    """Empty if there is no readable index."""
+    try:
+        return _read_manifest(folder)["digest"]
+    except ValueError:
+        return ""
+
+
 def _read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     if not path.is_file():

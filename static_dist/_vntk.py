@@ -79,7 +79,9 @@ def tail_token(links: jax.Array, coding: Coding) -> jax.Array:
 
 def tail_rest(links: jax.Array, coding: Coding) -> jax.Array:
     low, high = links[..., 0], links[..., 1] & (_TAIL - 1)
-    return jnp.stack([low >> coding.bits | high << (WORD_BITS - coding.bits), high >> coding.bits | U32(_TAIL)], -1)
+    return jnp.stack(
+        [low >> coding.bits | high << (WORD_BITS - coding.bits), high >> coding.bits | U32(_TAIL)], -1
+    )
 
 
 def pool_rest(links: jax.Array) -> jax.Array:

@@ -1,0 +1,3 @@
+from static_dist.launch._cli import main
+
+main()

@@ -1,0 +1,64 @@
+"""`static-dist`: picks the command, parses its flags, and turns bad input into one line."""
+
+import sys
+import textwrap
+from collections.abc import Sequence
+from types import ModuleType
+
+from absl import flags
+
+from static_dist.launch import _build, _decode, _demo, _inspect, _plan
+
+COMMANDS: dict[str, ModuleType] = {
+    "demo": _demo,
+    "build": _build,
+    "inspect": _inspect,
+    "decode": _decode,
+    "plan": _plan,
+}
+_HELP = {"--help", "-h", "--helpfull", "--helpshort"}
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: Sequence[str]) -> int:
+    if not arguments or arguments[0] in _HELP | {"help"}:
+        listed = "\n".join(f"  {name:8} {command.__doc__}" for name, command in COMMANDS.items())
+        print(f"usage: static-dist COMMAND [flags]\n\n{listed}\n\nSee static-dist COMMAND --help.")
+        return 0 if arguments else 2
+    name = arguments[0]
+    if name not in COMMANDS:
+        return _fail(f"unknown command {name!r}; the commands are {', '.join(COMMANDS)}", 2)
+    values = flags.FlagValues()
+    COMMANDS[name].define_flags(values)
+    if _HELP.intersection(arguments):
+        print(f"usage: static-dist {name} [flags]\n\n{COMMANDS[name].__doc__}\n\n{_describe(values)}")
+        return 0
+    try:
+        if extra := values(arguments)[1:]:
+            raise flags.Error(f"unexpected argument {extra[0]!r}; put a glob in quotes")
+        COMMANDS[name].run(values)
+    except flags.Error as error:
+        return _fail(f"{error} (see static-dist {name} --help)", 2)
+    except (ValueError, OSError) as error:
+        return _fail(str(error), 1)
+    except KeyboardInterrupt:
+        return _fail("interrupted", 130)
+    return 0
+
+
+def _describe(values: flags.FlagValues) -> str:
+    lines = []
+    for name in values:
+        flag = values[name]
+        text = flag.help.split(";\n")[0]  # absl's own remark on repeated flags follows the ";"
+        default = f" Default: {flag.default_unparsed}." if flag.default else ""
+        lines += [f"  --{name}", textwrap.indent(textwrap.fill(text + default, 90), " " * 6)]
+    return "\n".join(lines)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"static-dist: {message}", file=sys.stderr)
+    return status

@@ -1,0 +1,126 @@
+"""Joins the processes of one job through `jax.distributed`."""
+
+import dataclasses
+import functools
+import hashlib
+import importlib
+import os
+import socket
+from typing import Any
+
+import jax
+import numpy as np
+from absl import flags
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from static_dist.sharding._config import Config
+
+LOOPBACK = "127.0.0.1"
+MAX_LOCAL_PROCESSES = 64
+_HEARTBEAT_SECONDS = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Member:
+    """One process's arguments for joining. What is None is detected."""
+
+    coordinator: str | None = None
+    num_processes: int | None = None
+    process_id: int | None = None
+    detect: str | None = "deactivate"
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    integer = functools.partial(flags.DEFINE_integer, flag_values=values)
+    integer(
+        "local_processes", None, "Starts this many workers here, on loopback, sharing a CPU config's devices."
+    )
+    flags.DEFINE_string(
+        "coordinator", None, "HOST:PORT of process 0, for starting by hand.", flag_values=values
+    )
+    integer("num_processes", None, "With --coordinator: how many processes there are.", lower_bound=1)
+    integer("process_id", None, "With --coordinator: this one's number, from 0.", lower_bound=0)
+    integer("start_timeout", 45, "Seconds to wait for all processes to arrive.", lower_bound=1)
+    flags.DEFINE_bool("detect_cluster", True, "Joins the other hosts of a TPU slice or a Slurm step.", values)
+
+
+def members(values: flags.FlagValues, config: Config) -> list[Member]:
+    """The workers to start on this host; none if this process is the whole job."""
+    by_hand = values.coordinator, values.num_processes, values.process_id
+    if values.local_processes is not None:
+        count = values.local_processes
+        if any(value is not None for value in by_hand):
+            raise ValueError(
+                "--local_processes cannot go with --coordinator, --num_processes or --process_id"
+            )
+        if config.platform != "cpu":
+            raise ValueError(f"--local_processes needs a CPU config, not one for {config.platform}")
+        if not 1 <= count <= MAX_LOCAL_PROCESSES:
+            raise ValueError(f"--local_processes must be from 1 to {MAX_LOCAL_PROCESSES}, not {count}")
+        if config.fixed_devices % count and -1 not in config.mesh.values():
+            raise ValueError(
+                f"{count} processes cannot share the config's {config.fixed_devices} devices evenly"
+            )
+        coordinator = f"{LOOPBACK}:{free_port()}"
+        return [Member(coordinator, count, number) for number in range(count)]
+    if any(value is not None for value in by_hand):
+        if None in by_hand:
+            raise ValueError("--coordinator, --num_processes and --process_id go together")
+        if not values.coordinator.rpartition(":")[0] or not values.coordinator.rpartition(":")[2].isdigit():
+            raise ValueError(f"--coordinator must be HOST:PORT, not {values.coordinator!r}")
+        if values.process_id >= values.num_processes:
+            raise ValueError(f"--process_id must be below --num_processes={values.num_processes}")
+        return [Member(*by_hand)]
+    if values.detect_cluster and (tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
+        return [Member(num_processes=tasks, detect="slurm")]
+    return [Member(detect=None)] if values.detect_cluster and config.platform == "tpu" else []
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return probe.getsockname()[1]
+
+
+def join(member: Member, start_timeout: int) -> None:
+    local = (member.coordinator or "").rpartition(":")[0] in (LOOPBACK, "localhost")
+    if local:
+        _keep_gloo_on_loopback()
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    jax.distributed.initialize(
+        member.coordinator,
+        member.num_processes,
+        member.process_id,
+        cluster_detection_method=member.detect,
+        coordinator_bind_address=member.coordinator if local else None,
+        initialization_timeout=start_timeout,
+        heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+    )
+
+
+def _keep_gloo_on_loopback() -> None:
+    """The CPU transport binds whatever the host name resolves to, and JAX has no setting for that."""
+    native: Any = importlib.import_module("jaxlib._jax")
+    native.make_gloo_tcp_collectives = functools.partial(native.make_gloo_tcp_collectives, hostname=LOOPBACK)
+
+
+def gather(values: np.ndarray) -> np.ndarray:
+    """[processes, ...]: every process's `values`, even if their meshes differ."""
+    if jax.process_count() == 1:
+        return values[None]
+    leaders = {device.process_index: device for device in jax.devices()}
+    mesh = Mesh(np.array([leaders[number] for number in sorted(leaders)]), ("process",))
+    spread = jax.make_array_from_process_local_data(
+        NamedSharding(mesh, PartitionSpec("process")), values[None]
+    )
+    return np.asarray(jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))(spread))
+
+
+def check_agreement(job: dict[str, str]) -> None:
+    """Processes with different inputs would give wrong answers, or wait for each other for ever."""
+    seen = gather(
+        np.array([list(hashlib.sha256(value.encode()).digest()) for value in job.values()], np.int32)
+    )
+    for process, key in np.argwhere((seen != seen[:1]).any(-1))[:1]:
+        jax.distributed.shutdown()  # a barrier: every process knows the cause before the coordinator goes
+        raise ValueError(f"process {process} and process 0 differ in their {list(job)[key]}")

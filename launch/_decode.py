@@ -1,0 +1,166 @@
+"""Answer a file of requests with constrained beam search."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import get_args
+
+import jax
+import numpy as np
+from absl import flags
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from static_dist import _beams, sharding
+from static_dist._beams import SearchResult
+from static_dist._index import Index, load_index
+from static_dist._progress import progress_bar
+from static_dist._select import Normalize
+from static_dist.launch import _cluster, _flags, _requests, _supervisor, _transformer
+from static_dist.launch._answers import AnswerFile, format_answers
+from static_dist.launch._model import Model, load_model, search_prompts
+from static_dist.launch._requests import Request
+from static_dist.sharding import _mesh
+from static_dist.sharding._config import Config
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    string = functools.partial(flags.DEFINE_string, flag_values=values)
+    string("index", None, "The index's folder.")
+    string("requests", None, 'JSON Lines: {"id": "u1", "prompt": [3, 17]}.')
+    string("output", None, "JSON Lines, an answer a request. The same command resumes an interrupted run.")
+    string(
+        "model", None, "module:factory, for a static_dist.launch.Model; by default an untrained transformer."
+    )
+    flags.DEFINE_list("beam_size", "20", "The beam width, or one for each level: 20,50,20.", values)
+    flags.DEFINE_enum("normalize", "vocab", get_args(Normalize), "What scores are normalized over.", values)
+    batch = "Requests a batch, rounded up to a multiple of the devices that split them; by default 2 each."
+    flags.DEFINE_integer("batch_size", None, batch, lower_bound=1, flag_values=values)
+    _flags.define_config(values, "cpu-1")
+    _cluster.define_flags(values)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    values: flags.FlagValues
+    config: Config
+    index: Index
+    requests: list[Request]
+    widths: tuple[int, ...]
+
+    @classmethod
+    def read(cls, values: flags.FlagValues) -> "_Job":
+        _flags.require(values, "index", "requests", "output")
+        config, index = _flags.config(values), load_index(values.index)
+        requests = _requests.read_requests(values.requests)
+        if os.path.exists(values.output) and os.path.samefile(values.requests, values.output):
+            raise ValueError("--output would overwrite --requests")
+        widths = [int(width) if width.isdecimal() else width for width in values.beam_size]
+        given = widths[0] if len(widths) == 1 else np.array(widths, object)
+        checked = _beams.per_level("beam_size", given, index.length, 1, _beams.MAX_BEAM_SIZE)
+        return cls(values, config, index, requests, checked)
+
+    def identity(self) -> dict[str, str]:
+        """What fixes the answers. A run may be resumed on another mesh."""
+        return {
+            "index": self.index._digest,
+            "requests": _requests.digest(self.requests),
+            "model": repr(self.values.model),
+            "options": f"{self.widths} {self.values.normalize}",
+        }
+
+
+def run(values: flags.FlagValues) -> None:
+    if member := _supervisor.assigned_member():
+        join = functools.partial(_cluster.join, member, values.start_timeout)
+        _supervisor.serve(join, lambda: _decode(_Job.read(values), member.num_processes or 1))
+    job = _Job.read(values)
+    if members := _cluster.members(values, job.config):
+        if not os.path.isfile(values.requests):
+            raise ValueError("--requests must be a regular file, since every process reads it")
+        given = [values[name].serialize() for name in values if values[name].present]
+        _supervisor.supervise(["decode", *given], members)
+    else:
+        _decode(job, 1)
+
+
+def _decode(job: _Job, processes: int) -> None:
+    values, identity = job.values, job.identity()
+    _mesh.select_platform(job.config, processes)
+    _cluster.check_agreement(identity | {"config": repr(job.config), "batch size": str(values.batch_size)})
+    mesh, leader = _mesh.build_mesh(job.config), jax.process_index() == 0
+    if values.model:
+        model = load_model(values.model, job.index, mesh)
+    else:
+        model = _transformer.make_model(job.index.length, job.index.vocab_size)
+        if leader:
+            print(
+                "No --model: using the bundled transformer, with seeded, untrained weights.", file=sys.stderr
+            )
+    _requests.check_prompts(job.requests, values.requests, model.vocab_size)
+
+    with contextlib.ExitStack() as stack:
+        answers = stack.enter_context(AnswerFile(values.output, identity)) if leader else None
+        search, batch_size = _prepare(job, model, mesh)
+        done = int(_cluster.gather(np.array(answers.done if answers else 0, np.int32))[0])
+        if leader and done:
+            print(f"Resuming after {done:,} answers.", file=sys.stderr)
+        bar = stack.enter_context(progress_bar(leader, "decoding", len(job.requests), "requests", done))
+        # Batches begin where they would have in one run, so that a resumed run pads them alike.
+        starts = range(done - done % batch_size, len(job.requests), batch_size)
+        batches = [job.requests[start : start + batch_size] for start in starts]
+        for start, batch, result in zip(starts, batches, _one_ahead(search, batches), strict=True):
+            if answers:
+                lines = format_answers(batch, result, job.index)[answers.done - start :]
+                answers.append(lines)
+                bar.update(len(lines))
+        if answers:
+            answers.finish()
+    if leader:
+        print(f"Wrote {len(job.requests):,} answers to {values.output}.")
+
+
+def _prepare(job: _Job, model: Model, mesh: Mesh) -> tuple[Callable[[Sequence[Request]], SearchResult], int]:
+    """Places the index and the weights, and returns the search of one batch, and that batch's size."""
+    constraint = sharding.place(job.index, mesh)
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    split = NamedSharding(mesh, PartitionSpec(("data", "index")))
+    parts = mesh.shape["data"] * mesh.shape["index"]
+    size = parts * -(-(job.values.batch_size or 2 * parts) // parts)
+    params = jax.tree.map(lambda leaf: _on_mesh(leaf, everywhere), model.params)
+    options = {"beam_size": job.widths, "normalize": job.values.normalize}
+    compiled = jax.jit(functools.partial(search_prompts, model, **options), out_shardings=everywhere)
+
+    def search(batch: Sequence[Request]) -> SearchResult:
+        width = _requests.padded_width(batch)
+        lengths = np.array([len(request.prompt) for request in batch] + [0] * (size - len(batch)), np.int32)
+        # The callbacks are asked only for this process's own rows.
+        prompts = jax.make_array_from_callback(
+            (size, width), split, lambda at: _requests.pad(batch, range(size)[at[0]], width)
+        )
+        return compiled(
+            params, constraint, prompts, jax.make_array_from_callback((size,), split, lengths.__getitem__)
+        )
+
+    return search, size
+
+
+def _on_mesh(leaf: jax.Array | np.ndarray, everywhere: NamedSharding) -> jax.Array:
+    """Copies weights to every device, unless the model has placed them itself."""
+    if isinstance(leaf, jax.Array) and leaf.sharding.device_set == everywhere.device_set:
+        return leaf
+    return jax.make_array_from_callback(np.shape(leaf), everywhere, np.asarray(leaf).__getitem__)
+
+
+def _one_ahead(
+    search: Callable[[Sequence[Request]], SearchResult], batches: Sequence[Sequence[Request]]
+) -> Iterator[SearchResult]:
+    """Results on the host. The devices run the next batch while the caller writes this one."""
+    running = search(batches[0]) if batches else None
+    for following in range(1, len(batches) + 1):
+        result = jax.device_get(running)
+        if following < len(batches):
+            running = search(batches[following])
+        yield result

@@ -1,0 +1,22 @@
+"""Flags that several commands share."""
+
+from absl import flags
+
+from static_dist.sharding._config import AXES, PLATFORMS, Config, read_config
+
+
+def define_config(values: flags.FlagValues, default: str) -> None:
+    flags.DEFINE_string("config", default, "A YAML mesh config, or a bundled one's name.", flag_values=values)
+    flags.DEFINE_enum("platform", None, PLATFORMS, "Overrides the config's platform.", flag_values=values)
+    for axis in AXES:
+        flags.DEFINE_integer(f"mesh_{axis}", None, f"Overrides the config's mesh.{axis}.", flag_values=values)
+
+
+def config(values: flags.FlagValues) -> Config:
+    sizes = {axis: values[f"mesh_{axis}"].value for axis in AXES}
+    return read_config(values.config, platform=values.platform, **sizes)
+
+
+def require(values: flags.FlagValues, *names: str) -> None:
+    if missing := [f"--{name}" for name in names if not values[name].value]:
+        raise flags.Error(f"missing {' and '.join(missing)}")

@@ -1,0 +1,33 @@
+"""Beam search with no constraint, which the demo and the benchmarks compare against."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from static_dist._format import Coding
+from static_dist._layout import Layout
+from static_dist._reorder import add_beam_axis, reorder_default
+from static_dist._search import StepFunction
+from static_dist._select import Scorer, Step, select, take_beams
+
+
+@functools.partial(jax.jit, static_argnames=("step", "length", "beam_size"))
+def unconstrained_search(
+    step: StepFunction, params: Any, cache: Any, first_logits: jax.Array, *, length: int, beam_size: int
+) -> tuple[jax.Array, jax.Array]:
+    """Tokens [B, K, L] and scores [B, K], in ID order. It selects as the constrained search does."""
+    batch, vocab_size = first_logits.shape
+    logits, cache = first_logits[:, None], add_beam_axis(cache, batch)
+    scores, history = jnp.zeros((batch, 1)), jnp.zeros((batch, 1, 0), jnp.int32)
+    everything = np.packbits(np.arange(32 * Coding(vocab_size).mask_words) < vocab_size, bitorder="little")
+    for position in range(1, length + 1):
+        masks = jnp.tile(everything.view(np.uint32)[None, None], (*scores.shape, 1))
+        scorer = Scorer.over(logits, scores)
+        parents, tokens, scores = select(Step(logits, 0, vocab_size), masks, scorer, beam_size, Layout())
+        history = jnp.concatenate([take_beams(history, parents), tokens[..., None]], -1)
+        if position < length:
+            logits, cache = step(params, reorder_default(cache, parents), tokens, position)
+    return history, scores

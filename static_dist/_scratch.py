@@ -1,0 +1,109 @@
+"""The work folder of a build on disk: tasks that are each done once, by whichever process gets there first.
+
+Locks are `flock`s, which the system frees when a process dies, so a killed build needs no repair.
+"""
+
+import contextlib
+import dataclasses
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from static_dist._sizes import format_size
+from static_dist._store import WORK_FOLDER
+
+Arrays = Mapping[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class ArrayFile:
+    """A `.npy` file that is mapped only for the length of a read, so that it never adds to resident memory."""
+
+    path: Path
+
+    def mapped(self) -> np.ndarray:
+        return np.asarray(np.lib.format.open_memmap(self.path, "r"))
+
+    def __len__(self) -> int:
+        return len(self.mapped())
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        return self.mapped()[span].copy()
+
+
+class Scratch:
+    def __init__(self, folder: Path):
+        self._folder = folder
+
+    def run(self, name: str, task: Callable[[], Arrays], *, wait: bool) -> bool:
+        """Stores `task`'s arrays as `name`, unless that is done. False if another process is at it."""
+        target, draft = self._folder / name, self._folder / f"{name}.draft"
+        with (self._folder / f"{name}.claim").open("a") as claim:
+            if not _lock(claim.fileno(), wait):
+                return False
+            if not target.exists():
+                shutil.rmtree(draft, ignore_errors=True)
+                draft.mkdir()
+                for key, array in task().items():
+                    _write_array(draft / f"{key}.npy", array)
+                draft.rename(target)
+        return True
+
+    def arrays(self, name: str) -> dict[str, ArrayFile]:
+        return {path.stem: ArrayFile(path) for path in (self._folder / name).iterdir()}
+
+    def discard(self, name: str) -> None:
+        shutil.rmtree(self._folder / name)
+
+    def check_room(self, needed: int) -> None:
+        """Refuses a build that needs more than the free disk and what it has already written."""
+        room = shutil.disk_usage(self._folder).free
+        if room < needed:
+            for path in self._folder.glob("*/*"):
+                with contextlib.suppress(FileNotFoundError):  # another process has moved it
+                    room += path.stat().st_size
+        if room < needed:
+            raise ValueError(
+                f"the build needs about {format_size(needed)} of disk in {self._folder.parents[1]}, "
+                f"but {format_size(room)} is free"
+            )
+
+
+@contextlib.contextmanager
+def open_scratch(index_folder: Path, settings: str) -> Iterator[Scratch]:
+    """Joins the build in `index_folder`. The last process to leave clears up, unless a rerun can resume."""
+    folder = index_folder / WORK_FOLDER
+    with (index_folder / f"{WORK_FOLDER}-lock").open("a") as members:
+
+        def clear_if_alone() -> None:
+            fcntl.flock(members, fcntl.LOCK_UN)
+            if _lock(members.fileno(), wait=False):
+                shutil.rmtree(folder, ignore_errors=True)
+
+        if not (folder / settings).exists():
+            clear_if_alone()
+        fcntl.flock(members, fcntl.LOCK_SH)
+        (folder / settings).mkdir(parents=True, exist_ok=True)
+        yield Scratch(folder / settings)
+        clear_if_alone()
+
+
+def _lock(descriptor: int, wait: bool) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _write_array(path: Path, array: np.ndarray) -> None:
+    with path.open("wb") as file:
+        # `np.save` would report a full disk as a short write, without the cause.
+        np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
+        file.write(np.ascontiguousarray(array).data)
+        file.flush()
+        os.fsync(file.fileno())
