@@ -1,0 +1,126 @@
+"""Meshes, catalogs and a toy model that the tests share."""
+
+import json
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+from jax.sharding import Mesh
+
+import static_dist as sd
+from static_dist import sharding
+from tests import reference
+
+ROOT = Path(__file__).parents[1]
+STATES = 509
+
+
+def shared_file(name):
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"needs {name}, which is not part of the repository")
+    return path
+
+
+def make_mesh(*shape, names=("data", "index"), types=None):
+    return Mesh(np.array(jax.devices("cpu")[: np.prod(shape)]).reshape(shape), names, axis_types=types)
+
+
+def place(index, shape, **options):
+    """On the default device if `shape` is None. On a mesh, every level is sharded, however small."""
+    return sharding.place(index, shape and make_mesh(*shape), copy_bytes=0, **options)
+
+
+def catalog(kind, length=4, vocab_size=40, count=600, seed=0):
+    rng = np.random.default_rng(seed)
+    ids = rng.integers(0, vocab_size, (3 if kind == "few" else count, length))
+    if kind == "skewed":
+        ids = (rng.zipf(1.4, ids.shape) * 7) % vocab_size
+    if kind == "one prefix":
+        ids[:, : length // 2] = ids[0, : length // 2]
+    return ids
+
+
+@st.composite
+def catalogs(draw):
+    """IDs and their vocabulary, at the sizes where the encoding changes."""
+    vocab_size = draw(st.sampled_from([1, 2, 7, 33, 256, 257, 2048, 65_537]))
+    kind = draw(st.sampled_from(["uniform", "skewed", "one prefix", "few"]))
+    length, count = draw(st.sampled_from([1, 2, 3, 6, 8, 12, 70])), draw(st.sampled_from([1, 2, 50, 700]))
+    return catalog(kind, length, vocab_size, count, draw(st.integers(0, 99))), vocab_size
+
+
+def write_requests(path, prompts):
+    lines = [json.dumps({"id": number, "prompt": prompt}) + "\n" for number, prompt in enumerate(prompts)]
+    Path(path).write_text("".join(lines))
+
+
+def read_answers(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def path_step(table, path, tokens, position):
+    """A model whose logits depend on a hash of the whole path, so that a misplaced cache shows."""
+    path = (path * 31 + tokens + position) % STATES
+    return table[path], path
+
+
+class PathModel:
+    def __init__(self, columns, batch, seed=0):
+        self.table = np.random.default_rng(seed).standard_normal((STATES, columns), np.float32) * 2
+        self.paths = np.arange(batch, dtype=np.int32)
+
+    def logits_after(self, request):
+        def logits(prefix):
+            path = request
+            for position, token in enumerate(prefix, 1):
+                path = (path * 31 + token + position) % STATES
+            return self.table[path]
+
+        return logits
+
+    def search(self, constraint, **options):
+        return sd.beam_search(
+            path_step, self.table, self.paths, constraint, self.table[self.paths], **options
+        )
+
+    def compiled(self, constraint, **options):
+        def search(table, paths, constraint):
+            return sd.beam_search(path_step, table, paths, constraint, table[paths], **options)
+
+        return jax.jit(search).lower(self.table, self.paths, constraint).compile()
+
+    def check(self, result, ids, widths, **options):
+        for request in range(len(self.paths)):
+            assert_found(
+                result, reference.beam_search(ids, self.logits_after(request), widths, **options), request
+            )
+
+
+def found(result, request=0):
+    """[(ID, score)] of the valid slots, having checked the others."""
+    tokens, scores, valid = (np.asarray(x)[request] for x in (result.tokens, result.scores, result.valid))
+    assert (tokens.dtype, scores.dtype, valid.dtype) == (np.int32, np.float32, bool)
+    count = valid.sum()
+    assert valid[:count].all() and np.isfinite(scores[:count]).all()
+    assert (tokens[count:] == -1).all() and (scores[count:] == -np.inf).all()
+    return list(zip(map(tuple, tokens[:count].tolist()), scores[:count].tolist(), strict=True))
+
+
+def assert_found(result, expected, request=0):
+    got = found(result, request)
+    assert [one_id for one_id, _ in got] == [one_id for one_id, _ in expected]
+    np.testing.assert_allclose([score for _, score in got], [score for _, score in expected], 1e-5, 1e-5)
+
+
+def collectives(program):
+    """[(operation, type, elements)] for each array that a collective of a compiled program gives."""
+    operations = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
+    return [
+        (operation, dtype, int(np.prod([int(size) for size in sizes.split(",") if size])))
+        for shapes, operation in re.findall(rf" = (.*?) ({operations})(?:-start)?\(", program)
+        for dtype, sizes in re.findall(r"(\w+)\[([\d,]*)\]", shapes)
+    ]

@@ -1,0 +1,147 @@
+"""The build on disk gives the bytes of the build in memory, however it is cut, shared or interrupted."""
+
+import itertools
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import static_dist as sd
+from static_dist import _disk_build, _merge
+from tests.support import ROOT, catalog, catalogs
+
+IDS = catalog("skewed", 5, 40, 600)
+
+# Builds IDS in runs of 200 rows, and kills itself at the given call of fsync.
+WORKER = """
+import itertools, os, signal, sys
+import static_dist as sd
+from static_dist import _disk_build
+from tests.test_disk_build import IDS
+
+def build(fatal):
+    calls = itertools.count()
+    os.fsync = lambda _: next(calls) == fatal and os.kill(os.getpid(), signal.SIGKILL)
+    sd.build_index_on_disk([IDS], sys.argv[1], vocab_size=40)
+
+_disk_build._run_rows = lambda *_: 200
+for line in sys.stdin:  # forked, since importing takes longer than building
+    children = [os.fork() or os._exit(build(int(fatal)) or 0) for fatal in line.split()]
+    print(*(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children), flush=True)
+"""
+
+
+def digest(ids, vocab_size=40, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        sd.build_index(ids, vocab_size, **options).save(folder)
+        return sd.load_index(folder)._digest
+
+
+def build(chunks, path, run_rows=200, vocab_size=40, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_disk_build, "_run_rows", lambda *_: run_rows)
+        return sd.build_index_on_disk(chunks, path, vocab_size=vocab_size, **options)
+
+
+@pytest.fixture
+def forked(tmp_path):
+    """Runs a build in a process of its own for each argument, at once, and gives their exit statuses."""
+    command = [sys.executable, "-W", "ignore", "-c", WORKER, tmp_path]
+    with subprocess.Popen(
+        command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as parent:
+
+        def run(*fatal_calls):
+            print(*fatal_calls, file=parent.stdin, flush=True)
+            return [int(status) for status in parent.stdout.readline().split()]
+
+        yield run
+
+
+@settings(max_examples=25)
+@given(catalogs(), st.integers(1, 6), st.integers(1, 5), st.sampled_from([None, int, str]))
+def test_equal_to_the_build_in_memory(drawn, runs, parts, naming):
+    ids, vocab_size = drawn
+    names = naming and np.array([naming(row * 977 % 1009) for row in range(len(ids))])
+    chunks = np.array_split(ids, parts)
+    if naming:
+        chunks = zip(chunks, np.array_split(names, parts), strict=True)
+    with tempfile.TemporaryDirectory() as folder:
+        index = build(chunks, folder, -(-len(ids) // runs), vocab_size)
+    assert index._digest == digest(ids, vocab_size, item_ids=names)
+
+
+@pytest.mark.parametrize("ids", [np.zeros((2000, 3), int), np.sort(catalog("skewed", 3, 40, 2000), axis=0)])
+def test_no_skew_makes_a_stretch_too_large(ids, tmp_path, monkeypatch):
+    sizes, merge = [], _merge.merge_stretch
+
+    def measured(*arguments):
+        piece = merge(*arguments)
+        sizes.append(len(piece["rows"]))
+        return piece
+
+    monkeypatch.setattr(_merge, "merge_stretch", measured)
+    assert build([ids], tmp_path)._digest == digest(ids)
+    assert max(sizes) <= 200
+
+
+def test_items_numbered_past_32_bits(tmp_path):
+    origin = 2**32 - 300
+    chunks = _disk_build._chunks.as_chunks([IDS])
+    index = _disk_build.DiskBuild(_disk_build.Coding(40), 5, 200, None, False, origin).run(
+        chunks, tmp_path, 0
+    )
+    expected = [[origin + row for row in rows] for rows in sd.build_index(IDS).items_batch(IDS)]
+    assert index.items_batch(IDS) == expected
+
+
+def test_a_kill_at_any_point_leaves_the_old_index_and_a_rerun_finishes(tmp_path, forked):
+    old, new = digest([[1, 2]]), digest(IDS)
+    for fatal in itertools.count(0, 5):
+        sd.build_index([[1, 2]], 40).save(tmp_path)
+        if forked(fatal) == [0]:
+            break
+        assert sd.load_index(tmp_path)._digest in (old, new)
+        assert forked(-1) == [0] and sd.load_index(tmp_path)._digest == new
+        assert len(list(tmp_path.glob("data-*"))) == 1 and not (tmp_path / ".build").exists()
+    assert fatal > 50
+
+
+def test_a_rerun_repeats_no_finished_work_and_uses_none_that_is_stale(tmp_path, forked, monkeypatch):
+    assert forked(5) == [-signal.SIGKILL]  # in the third run
+    changed, sorts, sort = np.concatenate([IDS[:200], IDS[200:][::-1]]), [], _disk_build.sort_order
+    monkeypatch.setattr(_disk_build, "sort_order", lambda ids, coding: sorts.append(1) or sort(ids, coding))
+    assert build([changed], tmp_path)._digest == digest(changed)
+    assert len(sorts) == 2
+
+
+def test_processes_share_one_build(tmp_path, forked):
+    assert forked(-1, -1, -1) == [0, 0, 0]
+    assert sd.load_index(tmp_path)._digest == digest(IDS)
+
+
+def test_free_disk_is_checked_before_any_work(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda _, usage=shutil.disk_usage(tmp_path): usage._replace(free=10**6)
+    )
+    chunks = iter([IDS, IDS])
+    with pytest.raises(ValueError, match=r"needs about .* of disk .* but 1\.0 MB is free"):
+        build(chunks, tmp_path, num_items=200_000)
+    assert len(list(chunks)) == 1
+
+
+def test_a_bad_late_row_leaves_the_old_index(tmp_path):
+    old = build([IDS], tmp_path)._digest
+    with pytest.raises(ValueError, match="chunk 1, row 1: token 40 is outside"):
+        build([IDS, [[0] * 5, [40] * 5]], tmp_path)
+    with pytest.raises(ValueError, match=r"chunk 1, row 0: has 4 tokens .* earlier rows have 5"):
+        build([IDS, IDS[:, :4]], tmp_path)
+    with pytest.raises(ValueError, match=r"memory_limit must be at least 500\.0 MB"):
+        build([IDS], tmp_path, memory_limit="1MB")
+    assert sd.load_index(tmp_path)._digest == old
