@@ -26,7 +26,9 @@ def unconstrained_search(
     for position in range(1, length + 1):
         masks = jnp.tile(everything.view(np.uint32)[None, None], (*scores.shape, 1))
         scorer = Scorer.over(logits, scores)
-        parents, tokens, scores = select(Step(logits, 0, vocab_size), masks, scorer, beam_size, Layout())
+        parents, tokens, scores = select(
+            Step(logits, 0, (0,), vocab_size), masks, scorer, beam_size, Layout()
+        )
         history = jnp.concatenate([take_beams(history, parents), tokens[..., None]], -1)
         if position < length:
             logits, cache = step(params, reorder_default(cache, parents), tokens, position)

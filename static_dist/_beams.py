@@ -39,6 +39,7 @@ class SearchResult:
     scores: jax.Array  # float32 [B, K]; -inf where not valid
     valid: jax.Array  # bool [B, K]; False for slots beyond the IDs that could be reached
     saw_nan: jax.Array  # bool [B]: the model gave NaN or +inf for some beam, which was dropped
+    model_calls: jax.Array  # int32 []: how often `step` ran; L - 1 without `stop_early`
 
 
 def start_beams(constraint: Constraint, batch_size: int) -> Beams:
@@ -84,11 +85,12 @@ class Rule:
     width: int
     offsets: tuple[int, ...]
     normalize: Normalize
+    freeze: bool = False  # a request whose beams each have one ID left keeps its scores
 
-    def offset(self, position: Position, levels: range) -> Position:
-        if len({self.offsets[level] for level in levels}) == 1:
-            return self.offsets[levels.start]
-        return jnp.asarray(self.offsets, jnp.int32)[position]
+    def step(self, logits: jax.Array, position: Position, levels: range, vocab_size: int) -> Step:
+        offsets = tuple(sorted({self.offsets[level] for level in levels}))
+        offset = offsets[0] if len(offsets) == 1 else jnp.asarray(self.offsets, jnp.int32)[position]
+        return Step(logits, offset, offsets, vocab_size)
 
 
 @functools.partial(jax.jit, static_argnames=("levels", "rule"))
@@ -108,9 +110,14 @@ def keeps_order(constraint: Constraint, levels: range, width: int, new_width: in
 def _extend(
     constraint: Constraint, beams: Beams, logits: jax.Array, position: Position, *, levels: range, rule: Rule
 ) -> Beams:
-    step = Step(logits, rule.offset(position, levels), constraint.vocab_size)
+    if rule.freeze:
+        frozen = constraint._lone(beams._state).all(1)[:, None, None]
+        logits = jnp.where(frozen, 0, logits)
+    step = rule.step(logits, position, levels, constraint.vocab_size)
     options = constraint._options(beams._state, levels)
     scorer = step.scorer(options, beams.scores, rule.normalize)
+    if rule.freeze:
+        scorer = dataclasses.replace(scorer, log_total=jnp.where(frozen, 0, scorer.log_total))
     history, state = beams._codes, beams._state
     if keeps_order(constraint, levels, beams.scores.shape[1], rule.width):
         assert isinstance(options, Candidates)
@@ -121,15 +128,42 @@ def _extend(
         history, state = take_beams(history, parents), take_beams(state, parents)
     live = scores > -jnp.inf
     codes = jnp.where(live, codes, 0)  # the model is fed a real token, even for an empty slot
-    here = jnp.arange(constraint.length, dtype=jnp.int32) == position
     return Beams(
         tokens=codes + step.offset,
         parents=parents,
         scores=scores,
-        _codes=jnp.where(here[None, None], codes[..., None], history),
+        _codes=_written(history, codes, position),
         _state=jnp.where(live[..., None], constraint._follow(state, codes, levels), 0),
         _saw_nan=jnp.broadcast_to((beams._saw_nan | scorer.saw_nan()).any(1, keepdims=True), scores.shape),
     )
+
+
+def spell_out(constraint: Constraint, beams: Beams, position: jax.Array, levels: range) -> Beams:
+    """Completes beams that each have one ID left, from `position` on, with no model."""
+
+    def complete(
+        constraint: Constraint, codes: jax.Array, state: jax.Array, position: jax.Array
+    ) -> jax.Array:
+        def step(view: Constraint, carry: Any) -> Any:
+            position, codes, state = carry
+            tokens = view._only_option(state, levels).tokens[..., 0]
+            return position + 1, _written(codes, tokens, position), view._follow(state, tokens, levels)
+
+        carry = lax.while_loop(
+            lambda carry: ~constraint._past_rows(carry[2]).all(),
+            functools.partial(step, constraint),
+            (position, codes, state),
+        )
+        tails = functools.partial(step, constraint._without_rows())
+        return lax.while_loop(lambda carry: carry[0] < constraint.length, tails, carry)[1]
+
+    codes = constraint._layout.partition(complete, *beams.scores.shape)
+    return dataclasses.replace(beams, _codes=codes(constraint, beams._codes, beams._state, position))
+
+
+def _written(history: jax.Array, codes: jax.Array, position: Position) -> jax.Array:
+    here = jnp.arange(history.shape[-1], dtype=jnp.int32) == position
+    return jnp.where(here[None, None], codes[..., None], history)
 
 
 @jax.jit
@@ -151,7 +185,7 @@ def _finish(constraint: Constraint, beams: Beams) -> SearchResult:
         return jnp.where(valid[..., None], codes, -1), jnp.where(valid, scores, -jnp.inf), valid
 
     tokens, scores, valid = constraint._layout.partition(ranked, len(beams.scores), 1)(beams)
-    return SearchResult(tokens, scores, valid, beams._saw_nan.any(1))
+    return SearchResult(tokens, scores, valid, beams._saw_nan.any(1), jnp.int32(constraint.length - 1))
 
 
 def check_constraint(constraint: Any) -> Constraint:

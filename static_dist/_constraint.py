@@ -93,6 +93,22 @@ class Constraint:
     def _follow(self, state: jax.Array, tokens: jax.Array, levels: range) -> jax.Array:
         return self._run(_follow, levels, self._reach_of(levels), state, tokens)
 
+    def _lone(self, state: jax.Array) -> jax.Array:
+        """bool [B, K]: beams with at most one ID below them."""
+        return _vntk.is_lone(state) | (_vntk.kind(state) == 0)
+
+    def _past_rows(self, state: jax.Array) -> jax.Array:
+        """bool [B, K]: beams that will read no more rows, being on a tail or dead."""
+        return ~_vntk.is_row(state)
+
+    def _without_rows(self) -> "Constraint":
+        """All that beams past the rows need."""
+        return dataclasses.replace(
+            self,
+            _segments=tuple(segment for segment in self._segments if segment.links is None),
+            _reach=tuple(Reach(tails=reach.tails, pool=reach.pool) for reach in self._reach),
+        )
+
     def _segments_at(self, levels: range) -> tuple[Segment, ...]:
         return tuple(
             s for s in self._segments if s.levels.start < levels.stop and levels.start < s.levels.stop

@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -20,9 +22,6 @@ StepFunction = Callable[
     [chex.ArrayTree, chex.ArrayTree, jax.Array, Position], tuple[jax.Array, chex.ArrayTree]
 ]
 
-_MAX_UNROLLED = 12
-_UNROLLED_BEFORE_LOOP = 4
-
 
 def beam_search(
     step: StepFunction,
@@ -35,12 +34,14 @@ def beam_search(
     offsets: int | Sequence[int] = 0,
     normalize: Normalize = "vocab",
     reorder: Reorder | None = None,
+    stop_early: bool = False,
 ) -> SearchResult:
     """Exact beam search over the IDs that `constraint` allows. Ties go to the smaller ID.
 
     Args:
       step: the model, `step(params, cache, tokens, position) -> (logits, cache)`. `tokens` is int32 [batch,
-        beams], and `logits` [batch, beams, model vocabulary] is for the ID's token number `position`.
+        beams], and `logits` [batch, beams, model vocabulary] is for the ID's token number `position`, an int or
+        a traced scalar. It runs in a loop, so the cache must keep its shapes and types.
       params: passed to `step` as it is: weights, and whatever a request's beams share.
       cache: a pytree of [batch, ...] leaves, which `step` sees as [batch, beams, ...].
       constraint: from `sharding.place`.
@@ -51,6 +52,8 @@ def beam_search(
         the "allowed" tokens.
       reorder: `reorder(cache, parents) -> cache`, for a cache of any other layout; see `make_reorder`. It
         runs before each `step`, and may be skipped when no beam has moved.
+      stop_early: stops calling the model once every beam has only one ID left to become. The IDs are the same,
+        given finite logits, but a request's scores cover only the steps before its own beams came to that.
     """
     length = _beams.check_constraint(constraint).length
     offsets = _beams.per_level("offsets", offsets, length, 0)
@@ -65,7 +68,7 @@ def beam_search(
         _Static(leaf) if array is None else None for leaf, array in zip(leaves, arrays, strict=True)
     )
     model = _Model(_Static(step), _Static(reorder), structure, others)
-    return _search(model, rules, arrays, cache, constraint, first_logits)
+    return _search(model, rules, bool(stop_early), arrays, cache, constraint, first_logits)
 
 
 class _Static:
@@ -96,50 +99,78 @@ class _Model:
         return self.structure.unflatten(o.value if o else a for a, o in zip(arrays, self.others, strict=True))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _search(
     model: _Model,
     rules: tuple[Rule, ...],
+    stop_early: bool,
     arrays: list[Any],
     cache: Any,
     constraint: Constraint,
     first_logits: jax.Array,
 ) -> SearchResult:
+    """A few levels unrolled, a loop for each kind of level while beams still branch, and one for the tails."""
     params, reorder, length = model.params(arrays), model.reorder.value, constraint.length
     if reorder is None:
         reorder, cache = reorder_default, add_beam_axis(cache, len(first_logits))
 
-    def grow(beams: Beams, cache: Any, position: Position, levels: range) -> tuple[Beams, Any]:
-        rule, width = rules[levels.start], beams.scores.shape[1]
-        output = model.step.value(params, cache, beams.tokens, position)
+    def grow(
+        view: Constraint, levels: range, rule: Rule, position: Position, beams: Beams, cache: Any
+    ) -> Any:
+        output = model.step.value(params, cache, beams.tokens, levels.start if len(levels) == 1 else position)
         if not isinstance(output, tuple | list) or len(output) != 2:
             raise ValueError(f"step must return the pair (logits, cache), not {type(output).__name__}")
-        logits, cache = output
-        _beams.check_logits("step's logits", logits, beams.scores.shape, constraint, rule.offsets, levels)
+        (logits, cache), shape = output, beams.scores.shape
+        _beams.check_logits("step's logits", logits, shape, constraint, rule.offsets, levels)
         if reorder is reorder_default:
-            _check_default_cache(cache, beams.scores.shape)
-        beams = _beams.extend(constraint, beams, logits, position, levels, rule)
-        if levels.start < length - 1 and not _beams.keeps_order(constraint, levels, width, rule.width):
+            _check_default_cache(cache, shape)
+        beams = _beams.extend(view, beams, logits, position, levels, rule)
+        if levels.start < length - 1 and not _beams.keeps_order(view, levels, shape[1], rule.width):
             cache = reorder(cache, beams.parents)
-        return beams, cache
+        return position + 1, beams, cache
+
+    def loop(
+        view: Constraint, levels: range, done: Callable[[jax.Array], jax.Array] | None, carry: Any
+    ) -> Any:
+        def unfinished(carry: Any) -> jax.Array:
+            within = carry[0] < levels.stop
+            return within & ~done(carry[1]._state).all() if done else within
+
+        def body(carry: Any) -> Any:
+            grown = grow(view, levels, dataclasses.replace(rules[-1], freeze=stop_early), *carry)
+            _check_steady(carry[2], grown[2])
+            return grown
+
+        return lax.while_loop(unfinished, body, carry)
 
     beams = _beams.start_beams(constraint, len(first_logits))
     beams = _beams.extend(constraint, beams, first_logits[:, None], 0, range(1), rules[0])
     cache = reorder(cache, beams.parents)
-    rolled = _first_rolled(rules)
-    for position in range(1, rolled):
-        beams, cache = grow(beams, cache, position, range(position, position + 1))
-    if rolled < length:
-        levels = range(rolled, length)
-        beams, _ = lax.fori_loop(rolled, length, lambda i, carry: grow(*carry, i, levels), (beams, cache))
-    return _beams.finish_beams(constraint, beams)
+    # One step before the loops lets the cache take the types and sharding that `step` gives it.
+    rolled = min(length, max(_settled(rules), 1 if stop_early else 2))
+    for level in range(1, rolled):
+        _, beams, cache = grow(constraint, range(level, level + 1), rules[level], level, beams, cache)
+    carry, rest = (jnp.int32(rolled), beams, cache), range(rolled, length)
+    for levels in _branching(constraint, rest):
+        carry = loop(constraint, levels, constraint._lone if stop_early else constraint._past_rows, carry)
+    if not stop_early and (tails := [level for level in rest if constraint._reach[level].tails]):
+        carry = loop(constraint._without_rows(), range(tails[0], length), None, carry)
+    position, beams, _ = carry
+    if stop_early and rest:
+        beams = _beams.spell_out(constraint, beams, position, rest)
+    return dataclasses.replace(_beams.finish_beams(constraint, beams), model_calls=position - 1)
 
 
-def _first_rolled(rules: tuple[Rule, ...]) -> int:
-    """Long IDs share one loop body from the level where the width has settled, to keep the program small."""
-    if len(rules) <= _MAX_UNROLLED:
-        return len(rules)
-    return max(_UNROLLED_BEFORE_LOOP, _settled(rules))
+def _branching(constraint: Constraint, levels: range) -> list[range]:
+    """The levels with rows, in at most three stretches: dense ones, ones down to the last mask, and the rest."""
+    reach = constraint._reach
+    with_rows = max(
+        (level + 1 for level in levels if reach[level].masks or reach[level].list_width), default=0
+    )
+    with_masks = max((level + 1 for level in levels if reach[level].masks), default=0)
+    dense = max((segment.levels.stop for segment in constraint._segments if segment.words is None), default=0)
+    bounds = sorted({max(levels.start, min(bound, with_rows)) for bound in (0, dense, with_masks, with_rows)})
+    return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
 
 
 def _settled(rules: tuple[Rule, ...]) -> int:
@@ -156,3 +187,12 @@ def _check_default_cache(cache: Any, shape: tuple[int, ...]) -> None:
             f"step's cache must have leaves [batch={shape[0]}, beams={shape[1]}, ...], not {shapes!s:.200}; "
             "for another layout pass reorder=make_reorder(...)"
         ) from None
+
+
+def _check_steady(before: Any, after: Any) -> None:
+    was, now = (jax.tree.map(np.shape, tree) for tree in (before, after))
+    if was != now:
+        raise ValueError(
+            f"step must return its cache in the shapes that it got, {was!s:.200}, not {now!s:.200}; "
+            "allocate the cache for the whole ID"
+        )

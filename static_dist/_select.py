@@ -4,7 +4,10 @@ Logits are only reduced and gathered from, so the compiler can leave a split voc
 """
 
 import dataclasses
-from typing import Literal
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal
 
 import einops
 import jax
@@ -17,6 +20,8 @@ from static_dist._format import WORD_BITS
 from static_dist._layout import Layout
 
 Normalize = Literal["vocab", "level", "allowed"]
+
+_CPU_LIBRARY_ELEMENTS = 4096
 
 
 @jax.tree_util.register_dataclass
@@ -34,7 +39,7 @@ class Scorer:
         logits = logits.astype(jnp.float32)
         peak = logits.max(-1, keepdims=True)
         peak = jnp.where(jnp.isfinite(peak), peak, 0)
-        return cls(scores[..., None], peak, jnp.log(jnp.exp(logits - peak).sum(-1, keepdims=True)))
+        return cls(scores[..., None], peak, jnp.log(_sum_exp(logits - peak)))
 
     def __call__(self, logits: jax.Array) -> jax.Array:
         """Never NaN, and never less for a larger logit: the best logit of a group has its best score."""
@@ -46,39 +51,77 @@ class Scorer:
         return ((self.base > -jnp.inf) & ~(self.log_total < jnp.inf))[..., 0]
 
 
+def _sum_exp(shifted: jax.Array) -> jax.Array:
+    """[B, K, 1], with the same rounding however many rows a device holds.
+
+    XLA's CPU back end hands large sums to a library and does small ones itself, and the two differ in the last
+    bit. So small ones are repeated until they are large.
+    """
+
+    def plain() -> jax.Array:
+        return jnp.exp(shifted).sum(-1, keepdims=True)
+
+    def repeated() -> jax.Array:
+        copied = lax.optimization_barrier(einops.repeat(shifted, "b k m -> b k copy m", copy=copies))
+        return jnp.exp(copied).sum(-1).max(-1, keepdims=True)
+
+    rows = math.ceil(shifted[..., 0].size / max(1, jax.sharding.get_abstract_mesh().size))
+    copies = math.ceil(_CPU_LIBRARY_ELEMENTS / (rows * shifted.shape[-1]))
+    return plain() if copies == 1 else lax.platform_dependent(cpu=repeated, default=plain)
+
+
 @dataclasses.dataclass(frozen=True)
 class Step:
     """One step's logits [B, K, M], and where the level's codes lie in them."""
 
     logits: jax.Array
     offset: Position
+    offsets: tuple[int, ...]  # the values that `offset` can have, ascending
     vocab_size: int
 
-    def codes(self) -> jax.Array:
-        """[B, K, V]"""
-        if self.vocab_size == self.logits.shape[-1]:
-            return self.logits
-        if isinstance(self.offset, int):
-            return self.logits[..., self.offset : self.offset + self.vocab_size]
-        return lax.dynamic_slice_in_dim(self.logits, self.offset, self.vocab_size, axis=-1)
+    def over_codes(self, function: Callable[[jax.Array], Any]) -> Any:
+        """`function` of the level's logits [B, K, V]. A slice at a traced offset would gather a split vocabulary."""
+
+        def at(offset: int) -> Any:
+            return function(self.logits[..., offset : offset + self.vocab_size])
+
+        if len(self.offsets) == 1:
+            return at(self.offsets[0])
+        which = (jnp.asarray(self.offsets, jnp.int32) < self.offset).sum()
+        return lax.switch(which, [functools.partial(at, offset) for offset in self.offsets])
 
     def listed(self, candidates: Candidates) -> jax.Array:
         """float32 [B, K, C], -inf where not live."""
         logits = jnp.take_along_axis(self.logits, candidates.tokens + self.offset, axis=-1, mode="clip")
         return jnp.where(candidates.live, logits.astype(jnp.float32), -jnp.inf)
 
-    def masked(self, masks: jax.Array) -> jax.Array:
-        """float32 [B, K, W, 32], -inf where not allowed."""
-        codes = jnp.pad(self.codes(), ((0, 0), (0, 0), (0, -self.vocab_size % WORD_BITS)))
-        groups = einops.rearrange(codes, "b k (w bit) -> b k w bit", bit=WORD_BITS)
-        return jnp.where(_vntk.unpack_bits(masks), groups.astype(jnp.float32), -jnp.inf)
-
     def scorer(self, options: Candidates | jax.Array, scores: jax.Array, normalize: Normalize) -> Scorer:
-        if normalize != "allowed":
-            return Scorer.over(self.logits if normalize == "vocab" else self.codes(), scores)
+        if normalize == "vocab":
+            return Scorer.over(self.logits, scores)
+        if normalize == "level":
+            return self.over_codes(lambda codes: Scorer.over(codes, scores))
         if isinstance(options, Candidates):
             return Scorer.over(self.listed(options), scores)
-        return Scorer.over(einops.rearrange(self.masked(options), "b k w bit -> b k (w bit)"), scores)
+        return self.over_codes(
+            lambda codes: Scorer.over(_masked(codes, options).reshape(*scores.shape, -1), scores)
+        )
+
+
+def _masked(codes: jax.Array, masks: jax.Array) -> jax.Array:
+    """float32 [B, K, W, 32], -inf where not allowed."""
+    codes = jnp.pad(codes, ((0, 0), (0, 0), (0, -codes.shape[-1] % WORD_BITS)))
+    groups = einops.rearrange(codes, "b k (w bit) -> b k w bit", bit=WORD_BITS)
+    return jnp.where(_vntk.unpack_bits(masks), groups.astype(jnp.float32), -jnp.inf)
+
+
+def _maxima(codes: jax.Array, masks: jax.Array) -> jax.Array:
+    """float32 [B, K, W]: the best allowed logit under each word of the masks."""
+
+    def ordered(bits: jax.Array) -> jax.Array:
+        return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+    # As integers of the same order, XLA's CPU back end reduces them without first storing a masked copy.
+    return ordered(ordered(_masked(codes, masks).view(jnp.int32)).max(-1)).view(jnp.float32)
 
 
 def select(
@@ -88,7 +131,7 @@ def select(
     if isinstance(options, Candidates):
         return _keep_best(scorer(step.listed(options)), options.tokens, width, layout)
     # The best `width` continuations lie in the `width` words of the masks with the best maxima.
-    maxima = scorer(step.masked(options).max(-1))
+    maxima = scorer(step.over_codes(lambda codes: _maxima(codes, options)))
     places = _best(maxima, min(width, maxima[0].size), layout)
     parents, words = jnp.divmod(places, options.shape[-1])
     codes = WORD_BITS * words[..., None] + jnp.arange(WORD_BITS, dtype=jnp.int32)[None, None]

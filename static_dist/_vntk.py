@@ -69,6 +69,10 @@ def on_tail(links: jax.Array) -> jax.Array:
     return (links[..., 1] > U32(_TAIL)) | (links[..., 1] == U32(_TAIL)) & (links[..., 0] > 1)
 
 
+def is_row(links: jax.Array) -> jax.Array:
+    return (kind(links) == _format.LIST) | (kind(links) == _format.MASK)
+
+
 def is_lone(links: jax.Array) -> jax.Array:
     return (kind(links) > _format.POOL) | (links[..., 1] >> (_format.LONE_BIT - WORD_BITS) & 1 == 1)
 
@@ -131,10 +135,7 @@ def follow(segment: Segment, links: jax.Array, tokens: jax.Array, coding: Coding
 
 def unpack(words: jax.Array, coding: Coding, width: int) -> jax.Array:
     """int32 [N, width]: the first tokens packed in `words`."""
-    size = WORD_BITS // coding.per_word
-    shifts = size * jnp.arange(coding.per_word, dtype=U32)[None, None]
-    tokens = words[:, : math.ceil(width / coding.per_word), None] >> shifts & U32(2**size - 1)
-    return einops.rearrange(tokens, "n word token -> n (word token)")[:, :width].astype(jnp.int32)
+    return words.view(coding.dtype)[:, :width].astype(jnp.int32)
 
 
 def unpack_bits(words: jax.Array) -> jax.Array:
@@ -148,8 +149,9 @@ def pack_bits(tokens: jax.Array, live: jax.Array, coding: Coding) -> jax.Array:
     places = tokens >> 5
     if tokens.shape[1] == 1:
         return jnp.where(places == jnp.arange(coding.mask_words, dtype=jnp.int32)[None], bits, 0)
-    empty = jnp.zeros(coding.mask_words, U32)
-    return jax.vmap(lambda place, bit: empty.at[place].add(bit, mode="drop"))(places, bits)
+    places = jnp.where(live, places, 0) + coding.mask_words * lax.broadcasted_iota(jnp.int32, tokens.shape, 0)
+    masks = jnp.zeros(len(tokens) * coding.mask_words, U32).at[places].add(bits, mode="promise_in_bounds")
+    return masks.reshape(len(tokens), -1)
 
 
 def window_words(coding: Coding, reach: Reach) -> int:
@@ -161,9 +163,7 @@ def _locate(segment: Segment, links: jax.Array) -> tuple[jax.Array, jax.Array]:
     low, high = links[:, 0], links[:, 1] & (2**_ADDRESS_HIGH - 1)
     slots = low - segment.span[0]
     inside = (high == segment.span[1] + (low < segment.span[0]).astype(U32)) & (slots < segment.span[2])
-    kinds = kind(links)
-    is_pool = segment.links is None
-    owned = inside & (kinds == _format.POOL if is_pool else (kinds == _format.LIST) | (kinds == _format.MASK))
+    owned = inside & (kind(links) == _format.POOL if segment.links is None else is_row(links))
     return jnp.where(owned, slots, 0).astype(jnp.int32), owned
 
 
@@ -179,5 +179,14 @@ def _window(segment: Segment, slots: jax.Array, coding: Coding, reach: Reach) ->
 
 
 def _gather(table: jax.Array, starts: jax.Array, width: int) -> jax.Array:
-    """`width` entries from each start. This form stays one gather; slices become a serial loop on TPU."""
-    return table.at[starts[:, None] + jnp.arange(width, dtype=jnp.int32)[None]].get(mode="clip")
+    """`width` entries from each start. Slices are the faster form, but become a serial loop on TPU."""
+
+    def slices() -> jax.Array:
+        return jax.vmap(
+            lambda start: lax.dynamic_slice_in_dim(table, start, width, allow_negative_indices=False)
+        )(starts)
+
+    def entries() -> jax.Array:
+        return table.at[starts[:, None] + jnp.arange(width, dtype=jnp.int32)[None]].get(mode="clip")
+
+    return lax.platform_dependent(tpu=entries, default=slices)

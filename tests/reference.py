@@ -35,7 +35,8 @@ def beam_search(ids, logits_after, widths, *, offsets=None, normalize="vocab", v
                 among = logits[offset : offset + vocab_size]
             else:
                 among = logits if normalize == "vocab" else [logits[offset + code] for code in trie[prefix]]
-            total = max(among) + math.log(sum(math.exp(x - max(among)) for x in among))
+            peak = max(among)
+            total = peak + math.log(sum(math.exp(x - peak) for x in among))
             grown += [((*prefix, code), score + logits[offset + code] - total) for code in trie[prefix]]
         beams = sorted(grown, key=lambda beam: (-beam[1], beam[0]))[:width]
     return beams

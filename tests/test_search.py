@@ -38,6 +38,12 @@ def test_every_mesh_gives_the_reference_to_the_bit(kind, shape):
     assert exchanged == {1: set(), 3: {"all-reduce"}, 4: both, 8: both}[shape[1]]
 
 
+def test_scores_do_not_depend_on_how_many_logits_a_device_holds():
+    index, model = sd.build_index(catalog("uniform", 2, 300), 300), PathModel(300, batch=8)
+    alone, split = (model.search(place(index, shape), beam_size=5) for shape in (None, (8, 1)))
+    np.testing.assert_array_equal(alone.scores, split.scores)
+
+
 @pytest.mark.parametrize("normalize", ["vocab", "level", "allowed"])
 def test_offsets_widths_and_normalization(normalize):
     ids, model = catalog("skewed"), PathModel(170, batch=4)

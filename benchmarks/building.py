@@ -1,0 +1,47 @@
+"""The time and the peak memory of sorting and building, each method in a fresh process."""
+
+import concurrent.futures
+import multiprocessing
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import static_dist as sd
+from benchmarks import workloads
+from benchmarks.baselines import paper_code
+
+
+def measure(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    """The result of `work` in a new process, and that process's peak resident memory in GB."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_with_peak, work, *arguments).result()
+
+
+def _with_peak(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    result = work(*arguments)
+    # Unlike getrusage, this does not start from the parent's peak.
+    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return result, int(kilobytes) * 1024 / 1e9
+
+
+def _build(method: str, count: int) -> float:
+    ids, started = workloads.uniform(count), time.perf_counter()
+    if method == "static_dist":
+        sd.build_index(ids, workloads.VOCAB_SIZE)
+    else:
+        ids = ids.astype(np.int32)
+        ids = ids[np.lexsort(ids.T[::-1])]
+        paper_code.build(ids, workloads.VOCAB_SIZE)
+    return time.perf_counter() - started
+
+
+def build_rows(count: int) -> list[dict[str, Any]]:
+    rows = []
+    for method in ["static_dist", *["paper's code"] * paper_code.available()]:
+        seconds, peak = measure(_build, method, count)
+        rows.append({"setting": f"uniform {count:,}", "method": method, "seconds": seconds, "peak_gb": peak})
+    return rows
