@@ -10,7 +10,7 @@ from typing import Any
 
 from static_dist._arrays import write_synced
 from static_dist._beams import SearchResult
-from static_dist._index import Index
+from static_dist._constraint import Constraint
 from static_dist.launch._requests import Request
 
 
@@ -70,10 +70,10 @@ class AnswerFile(contextlib.ExitStack):
             self._job.unlink(missing_ok=True)
 
 
-def format_answers(requests: Sequence[Request], result: SearchResult, index: Index) -> list[str]:
+def format_answers(requests: Sequence[Request], result: SearchResult, constraint: Constraint) -> list[str]:
     """One line a request, from a result on the host whose first rows are theirs."""
-    tokens, lines = result.tokens[: len(requests)], []
-    for row, (request, items) in enumerate(zip(requests, index.items_batch(tokens), strict=True)):
+    tokens, lines = result.tokens, []
+    for row, (request, items) in enumerate(zip(requests, constraint.items(tokens), strict=False)):
         count = int(result.valid[row].sum())
         found = zip(tokens[row, :count].tolist(), result.scores[row], items, strict=False)
         # Through `str`, a float32 gets its own shortest digits, not a float64's.

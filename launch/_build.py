@@ -1,38 +1,30 @@
 """Build an index from catalog files."""
 
+import functools
+
 from absl import flags
 
-from static_dist import _catalog
 from static_dist._disk_build import build_index_on_disk
-from static_dist.launch import _flags
+from static_dist.launch import _flags, _reading
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    catalog = 'A .npy array [items, length], JSON {"item": [codes]}, or a glob of them. May be repeated.'
-    flags.DEFINE_multi_string("catalog", None, catalog, flag_values=values)
+    integer = functools.partial(flags.DEFINE_integer, default=None, flag_values=values)
+    flags.DEFINE_multi_string("catalog", None, _reading.FORMATS, flag_values=values)
     flags.DEFINE_string("output", None, "The folder for the index.", flag_values=values)
-    flags.DEFINE_integer(
-        "vocab_size", None, "Codes a level; by default the largest plus one.", flag_values=values
-    )
-    flags.DEFINE_integer(
-        "dense_levels", None, "Top levels kept as bit masks; by default chosen.", flag_values=values
-    )
-    flags.DEFINE_string("memory_limit", "4GB", "The most memory that the build may use.", flag_values=values)
+    integer("vocab_size", help="Codes a level; by default the largest plus one.")
+    integer("dense_levels", help="Top levels kept as bit masks; by default chosen.")
+    _flags.define_memory_limit(values)
+    _reading.define_flags(values)
 
 
 def run(values: flags.FlagValues) -> None:
     _flags.require(values, "catalog", "output")
-    files = _catalog.find_files(values.catalog)
-    rows, vocab_size = _catalog.survey(files, values.vocab_size)
-    index = build_index_on_disk(
-        _catalog.read_catalog(files),
-        values.output,
-        vocab_size=vocab_size,
-        memory_limit=values.memory_limit,
-        num_items=rows,
-        dense_levels=values.dense_levels,
-        progress=True,
-    )
+    catalog = _reading.catalog(values, values.catalog)
+    if catalog.num_items == 0:
+        raise ValueError("no row was kept, so there is nothing to build")
+    options = {name: values[name].value for name in ("vocab_size", "memory_limit", "dense_levels")}
+    index = build_index_on_disk(catalog, values.output, progress=True, **options)
     print(
         f"Built {values.output}: {index.num_items:,} items, {len(index):,} distinct IDs "
         f"of {index.length} tokens over {index.vocab_size:,} codes."

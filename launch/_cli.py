@@ -7,13 +7,15 @@ from types import ModuleType
 
 from absl import flags
 
-from static_dist.launch import _build, _decode, _demo, _inspect, _plan
+from static_dist.launch import _build, _compact, _decode, _demo, _inspect, _plan, _update
 
 COMMANDS: dict[str, ModuleType] = {
     "demo": _demo,
     "build": _build,
     "inspect": _inspect,
     "decode": _decode,
+    "update": _update,
+    "compact": _compact,
     "plan": _plan,
 }
 _HELP = {"--help", "-h", "--helpfull", "--helpshort"}

@@ -13,11 +13,15 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from static_dist._constraint import Constraint
+from static_dist._device_trie import Filter
 from static_dist._format import Outline
 from static_dist.launch import _transformer
 from static_dist.launch._model import search_prompts
 from static_dist.sharding import _cuts, _mesh, _place
 from static_dist.sharding._config import Config
+from static_dist.sharding._frame import Frame
+from static_dist.sharding._shards import Devices
 
 # With these, libtpu asks no metadata server and sends no telemetry.
 _OFFLINE = {
@@ -37,8 +41,9 @@ _COLLECTIVE = re.compile(
 def compile_search(outline: Outline, config: Config, batch: int, beam_size: int) -> Any:
     mesh = absent_mesh(config)
     layout = _place.mesh_layout(mesh)
-    describe = functools.partial(_place.describe, mesh, layout)
-    constraint = _place.assemble(outline, layout, mesh.shape["index"], _cuts.COPY_BYTES, describe)
+    frame = Frame.around(outline, mesh.shape["index"], _cuts.COPY_BYTES, outline.planes)
+    trie = _place.assemble(frame, frame.cuts, None, layout, Devices(mesh, layout.index_axes).describe)
+    constraint = Constraint((trie,), Filter())
     model = _transformer.make_model(outline.length, outline.vocab_size)
     everywhere = NamedSharding(mesh, PartitionSpec())
     split = NamedSharding(mesh, PartitionSpec(layout.split(batch, 1)[0] or None))

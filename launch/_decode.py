@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from static_dist import _beams, sharding
 from static_dist._beams import SearchResult
+from static_dist._constraint import Constraint
 from static_dist._index import Index, load_index
 from static_dist._progress import progress_bar
 from static_dist._select import Normalize
@@ -25,17 +26,23 @@ from static_dist.launch._requests import Request
 from static_dist.sharding import _mesh
 from static_dist.sharding._config import Config
 
+_Search = Callable[[Sequence[Request]], tuple[SearchResult, Constraint]]
+
 
 def define_flags(values: flags.FlagValues) -> None:
     string = functools.partial(flags.DEFINE_string, flag_values=values)
     string("index", None, "The index's folder.")
-    string("requests", None, 'JSON Lines: {"id": "u1", "prompt": [3, 17]}.')
+    string(
+        "requests", None, 'JSON Lines: {"id": "u1", "prompt": [3, 17]}, perhaps with "subset" and "exclude".'
+    )
     string("output", None, "JSON Lines, an answer a request. The same command resumes an interrupted run.")
     string(
         "model", None, "module:factory, for a static_dist.launch.Model; by default an untrained transformer."
     )
     flags.DEFINE_list("beam_size", "20", "The beam width, or one for each level: 20,50,20.", values)
     flags.DEFINE_enum("normalize", "vocab", get_args(Normalize), "What scores are normalized over.", values)
+    early = "Stops calling the model once the IDs are settled; scores then cover only the steps before."
+    flags.DEFINE_bool("stop_early", False, early, values)
     batch = "Requests a batch, rounded up to a multiple of the devices that split them; by default 2 each."
     flags.DEFINE_integer("batch_size", None, batch, lower_bound=1, flag_values=values)
     _flags.define_config(values, "cpu-1")
@@ -54,7 +61,7 @@ class _Job:
     def read(cls, values: flags.FlagValues) -> "_Job":
         _flags.require(values, "index", "requests", "output")
         config, index = _flags.config(values), load_index(values.index)
-        requests = _requests.read_requests(values.requests)
+        requests = _requests.read_requests(values.requests, index._contents)
         if os.path.exists(values.output) and os.path.samefile(values.requests, values.output):
             raise ValueError("--output would overwrite --requests")
         widths = [int(width) if width.isdecimal() else width for width in values.beam_size]
@@ -68,7 +75,7 @@ class _Job:
             "index": self.index._digest,
             "requests": _requests.digest(self.requests),
             "model": repr(self.values.model),
-            "options": f"{self.widths} {self.values.normalize}",
+            "options": f"{self.widths} {self.values.normalize} {self.values.stop_early}",
         }
 
 
@@ -111,9 +118,9 @@ def _decode(job: _Job, processes: int) -> None:
         # Batches begin where they would have in one run, so that a resumed run pads them alike.
         starts = range(done - done % batch_size, len(job.requests), batch_size)
         batches = [job.requests[start : start + batch_size] for start in starts]
-        for start, batch, result in zip(starts, batches, _one_ahead(search, batches), strict=True):
+        for start, batch, found in zip(starts, batches, _one_ahead(search, batches), strict=True):
             if answers:
-                lines = format_answers(batch, result, job.index)[answers.done - start :]
+                lines = format_answers(batch, *found)[answers.done - start :]
                 answers.append(lines)
                 bar.update(len(lines))
         if answers:
@@ -122,7 +129,7 @@ def _decode(job: _Job, processes: int) -> None:
         print(f"Wrote {len(job.requests):,} answers to {values.output}.")
 
 
-def _prepare(job: _Job, model: Model, mesh: Mesh) -> tuple[Callable[[Sequence[Request]], SearchResult], int]:
+def _prepare(job: _Job, model: Model, mesh: Mesh) -> tuple[_Search, int]:
     """Places the index and the weights, and returns the search of one batch, and that batch's size."""
     constraint = sharding.place(job.index, mesh)
     everywhere = NamedSharding(mesh, PartitionSpec())
@@ -130,19 +137,30 @@ def _prepare(job: _Job, model: Model, mesh: Mesh) -> tuple[Callable[[Sequence[Re
     parts = mesh.shape["data"] * mesh.shape["index"]
     size = parts * -(-(job.values.batch_size or 2 * parts) // parts)
     params = jax.tree.map(lambda leaf: _on_mesh(leaf, everywhere), model.params)
-    options = {"beam_size": job.widths, "normalize": job.values.normalize}
+    options = {
+        "beam_size": job.widths,
+        "normalize": job.values.normalize,
+        "stop_early": job.values.stop_early,
+    }
     compiled = jax.jit(functools.partial(search_prompts, model, **options), out_shardings=everywhere)
+    # Every batch gets the rules that any request uses, so that one program serves them all.
+    fields = {"subsets": "subset", "exclude": "exclude"}
+    rules = {name: f for name, f in fields.items() if any(getattr(r, f) is not None for r in job.requests)}
 
-    def search(batch: Sequence[Request]) -> SearchResult:
+    def search(batch: Sequence[Request]) -> tuple[SearchResult, Constraint]:
+        padding = [None] * (size - len(batch))
+        given = {
+            name: [getattr(request, field) for request in batch] + padding for name, field in rules.items()
+        }
+        restricted = constraint.restrict(**given) if rules else constraint
         width = _requests.padded_width(batch)
         lengths = np.array([len(request.prompt) for request in batch] + [0] * (size - len(batch)), np.int32)
         # The callbacks are asked only for this process's own rows.
         prompts = jax.make_array_from_callback(
             (size, width), split, lambda at: _requests.pad(batch, range(size)[at[0]], width)
         )
-        return compiled(
-            params, constraint, prompts, jax.make_array_from_callback((size,), split, lengths.__getitem__)
-        )
+        counts = jax.make_array_from_callback((size,), split, lengths.__getitem__)
+        return compiled(params, restricted, prompts, counts), restricted
 
     return search, size
 
@@ -155,12 +173,12 @@ def _on_mesh(leaf: jax.Array | np.ndarray, everywhere: NamedSharding) -> jax.Arr
 
 
 def _one_ahead(
-    search: Callable[[Sequence[Request]], SearchResult], batches: Sequence[Sequence[Request]]
-) -> Iterator[SearchResult]:
+    search: _Search, batches: Sequence[Sequence[Request]]
+) -> Iterator[tuple[SearchResult, Constraint]]:
     """Results on the host. The devices run the next batch while the caller writes this one."""
-    running = search(batches[0]) if batches else None
+    running = [search(batch) for batch in batches[:1]]
     for following in range(1, len(batches) + 1):
-        result = jax.device_get(running)
-        if following < len(batches):
-            running = search(batches[following])
-        yield result
+        result, constraint = running.pop()
+        result = jax.device_get(result)
+        running += [search(batch) for batch in batches[following : following + 1]]
+        yield result, constraint

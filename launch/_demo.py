@@ -8,7 +8,7 @@ import numpy as np
 from absl import flags
 
 from static_dist import sharding
-from static_dist._build import build_index
+from static_dist._index import build_index
 from static_dist._sizes import format_size
 from static_dist.launch import _flags, _transformer
 from static_dist.launch._model import search_prompts

@@ -12,6 +12,10 @@ def define_config(values: flags.FlagValues, default: str) -> None:
         flags.DEFINE_integer(f"mesh_{axis}", None, f"Overrides the config's mesh.{axis}.", flag_values=values)
 
 
+def define_memory_limit(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("memory_limit", "4GB", "The most memory that the build may use.", flag_values=values)
+
+
 def config(values: flags.FlagValues) -> Config:
     sizes = {axis: values[f"mesh_{axis}"].value for axis in AXES}
     return read_config(values.config, platform=values.platform, **sizes)

@@ -1,8 +1,13 @@
 """Show what an index holds, and verify its checksums."""
 
+from collections.abc import Iterable
+
+import numpy as np
 from absl import flags
 
-from static_dist._index import Index, load_index
+from static_dist._arrays import Array
+from static_dist._contents import Contents
+from static_dist._index import load_index
 from static_dist._progress import progress_bar
 from static_dist._sizes import format_size
 from static_dist.launch import _flags
@@ -18,17 +23,33 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     _flags.require(values, "index")
     index = load_index(values.index)
-    stored = sum(len(array) * array.dtype.itemsize for array in index._arrays.values())
+    contents, outline = index._contents, index._outline
+    arrays = contents.built.trie.arrays
+    stored = sum(len(array) * array.dtype.itemsize for array in arrays.values())
     if values.verify:
-        _verify(index, stored)
-    outline = index._outline
-    item_ids = "strings" if "item_text" in index._arrays else "integers"
+        _verify(arrays.values(), stored)
+    item_ids = (
+        "strings" if contents.has_text_ids else "integers" if contents.next_row is None else "row numbers"
+    )
     print(f"items       {index.num_items:,}")
     print(f"IDs         {len(index):,} distinct, of {index.length} tokens over {index.vocab_size:,} codes")
     print(f"collisions  {index.num_items - len(index):,} items repeat an earlier item's ID")
-    print(f"item ids    {item_ids if {'item_text', 'item_ids'} & set(index._arrays) else 'row numbers'}")
+    print(f"item ids    {item_ids}")
+    some = np.linspace(0, outline.num_items - 1, min(3, outline.num_items), dtype=np.int64)
+    some = some[contents.built.item_sets(some) != 0]
+    for item, one_id in zip(
+        contents.built.trie.item_ids(some).tolist(), contents.built.trie.ids(some), strict=True
+    ):
+        print(f"example     {item!r:.40} is {one_id.tolist()!s:.80}")
+    for (name, rule), count in zip(outline.subsets, _subset_sizes(contents), strict=True):
+        print(f"subset      {name}: {count:,} items{f' where {rule}' if rule else ''}")
+    if contents.pending:
+        moved = len(contents.built.items.keys) - contents.num_removed
+        print(
+            f"pending     {contents.num_added:,} added, {contents.num_removed:,} removed, {moved:,} with new subsets"
+        )
     for place, size in (("on devices", outline.device_bytes()), ("on disk", stored)):
-        print(f"{place:11} {format_size(size)}, {size / index.num_items:.1f} bytes an item")
+        print(f"{place:11} {format_size(size)}, {size / outline.num_items:.1f} bytes an item")
     print(f"checksums   {'verified' if values.verify else 'not read'}; digest {index._digest[:16]}\n")
     print(f"level  form   {'rows':>14} {'edges':>14} {'fan-out':>8} {'widest':>7} {'tails':>14} {'bytes':>9}")
     for number, level in enumerate(outline.levels):
@@ -42,8 +63,18 @@ def run(values: flags.FlagValues) -> None:
         print(f"\n{outline.pool_tokens:,} tokens of long tails are in the pool.")
 
 
-def _verify(index: Index, size: int) -> None:
+def _subset_sizes(contents: Contents) -> list[int]:
+    sizes = [0] * len(contents.outline.subsets)
+    for part in contents.tries if sizes else ():
+        count = part.trie.outline.num_items
+        for start in range(0, count, _VERIFY_ENTRIES):
+            words = part.item_sets(np.arange(start, min(count, start + _VERIFY_ENTRIES)))
+            sizes = [size + int(np.count_nonzero(words & 2 << n)) for n, size in enumerate(sizes)]
+    return sizes
+
+
+def _verify(arrays: Iterable[Array], size: int) -> None:
     with progress_bar(True, "verifying", size, "bytes") as bar:
-        for array in index._arrays.values():
+        for array in arrays:
             for start in range(0, len(array), _VERIFY_ENTRIES):
                 bar.update(array[start : start + _VERIFY_ENTRIES].nbytes)

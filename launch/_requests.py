@@ -1,4 +1,4 @@
-"""Reads a file of requests: one {"id": ..., "prompt": [tokens]} a line."""
+"""Reads a file of requests: one {"id": ..., "prompt": [tokens]} a line, perhaps with "subset" and "exclude"."""
 
 import dataclasses
 import hashlib
@@ -8,10 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from static_dist._catalog import unique_keys
+from static_dist import _restriction
+from static_dist._contents import Contents
+from static_dist._readers._plain import unique_keys
 
 MAX_PROMPT_TOKENS = 2**13
-_KEYS = ("id", "prompt")
+_KEYS = ("id", "prompt", "subset", "exclude")
 _LEAST_WIDTH = 16
 
 
@@ -20,16 +22,18 @@ class Request:
     id: str | int
     prompt: np.ndarray
     line: int
+    subset: str | None
+    exclude: np.ndarray | None
 
 
-def read_requests(path: str) -> list[Request]:
+def read_requests(path: str, contents: Contents) -> list[Request]:
     """All of them, so that a bad line is reported before any work."""
     requests = []
     with Path(path).open(encoding="utf-8-sig") as file:
         try:
             for number, line in enumerate(file, 1):
                 if line.strip():
-                    requests.append(_parse(line, number))
+                    requests.append(_parse(line, number, contents))
         except UnicodeDecodeError:
             raise ValueError(f"{path} is not UTF-8 text") from None
         except ValueError as error:
@@ -37,7 +41,7 @@ def read_requests(path: str) -> list[Request]:
     return requests
 
 
-def _parse(line: str, number: int) -> Request:
+def _parse(line: str, number: int, contents: Contents) -> Request:
     try:
         fields = json.loads(line, object_pairs_hook=unique_keys)
     except (json.JSONDecodeError, RecursionError) as error:
@@ -48,7 +52,7 @@ def _parse(line: str, number: int) -> Request:
         raise ValueError(f'expected {{"id": ..., "prompt": [...]}}, got {fields!r:.60}')
     if unknown := [key for key in fields if key not in _KEYS]:
         raise ValueError(f"unknown key {unknown[0]!r:.60}; the keys are {', '.join(_KEYS)}")
-    if missing := [key for key in _KEYS if key not in fields]:
+    if missing := [key for key in _KEYS[:2] if key not in fields]:
         raise ValueError(f"the key {missing[0]!r} is missing")
     if type(fields["id"]) not in (str, int):
         raise ValueError(f"id must be a string or an integer, not {fields['id']!r:.60}")
@@ -59,7 +63,12 @@ def _parse(line: str, number: int) -> Request:
     for token in prompt:
         if type(token) not in (int, float) or not 0 <= token < 2**31 or token % 1:
             raise ValueError(f"prompt token {token!r:.60} is not an integer from 0 to 2**31 - 1")
-    return Request(fields["id"], np.array(prompt, np.int32), number)
+    if (subset := fields.get("subset")) is not None:
+        contents.outline.plane(subset)
+    if not isinstance(exclude := fields.get("exclude"), list | None):
+        raise ValueError(f"exclude must be a list of item ids, not {exclude!r:.60}")
+    excluded = _restriction.check_exclude("exclude", exclude, contents) if exclude else None
+    return Request(fields["id"], np.array(prompt, np.int32), number, subset, excluded)
 
 
 def check_prompts(requests: Sequence[Request], path: str, vocab_size: int) -> None:
@@ -73,7 +82,11 @@ def check_prompts(requests: Sequence[Request], path: str, vocab_size: int) -> No
 def digest(requests: Sequence[Request]) -> str:
     total = hashlib.sha256()
     for request in requests:
-        total.update(json.dumps([request.id, len(request.prompt)]).encode() + request.prompt.tobytes())
+        excluded = None if request.exclude is None else request.exclude.tolist()
+        total.update(
+            json.dumps([request.id, request.subset, excluded, len(request.prompt)]).encode()
+            + request.prompt.tobytes()
+        )
     return total.hexdigest()
 
 

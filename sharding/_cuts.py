@@ -10,10 +10,10 @@ import itertools
 import numpy as np
 
 from static_dist._format import Coding, Outline
-from static_dist._vntk import Reach
+from static_dist._vntk import Reach, plane_words
 
 COPY_BYTES = 4_000_000
-MAX_SHARD_SLOTS = 2**31 - 1
+MAX_SHARD_SLOTS = 2**31 - 2**22  # the planes' padding must stay within int32 too
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Cut:
     tokens: str | None  # the stored array that holds its tokens
     tokens_start: int
     has_links: bool
+    room: int = 0  # slots that a device has space for, if more than it needs
+    planes: int = 0
 
     @property
     def owned(self) -> int:
@@ -35,7 +37,12 @@ class Cut:
 
     @property
     def held(self) -> int:
-        return self.owned + self.overhang
+        return max(self.room, self.owned + self.overhang)
+
+    def range(self, shard: int) -> tuple[int, int]:
+        """The slots that a shard holds, counted from `start`."""
+        begin = min(shard * self.owned, self.slots)
+        return begin, min(begin + self.held, self.slots)
 
     def shapes(self, coding: Coding) -> dict[str, tuple[int, ...]]:
         """The uint32 arrays on one device."""
@@ -44,6 +51,8 @@ class Cut:
             shapes["words"] = (-(-self.held // coding.per_word),)
         if self.has_links:
             shapes["links"] = (self.held, 2)
+        if self.planes:
+            shapes["planes"] = (self.planes * plane_words(self.held, coding),)
         return shapes
 
     def device_bytes(self, coding: Coding) -> int:
@@ -52,36 +61,44 @@ class Cut:
 
 def cut_index(outline: Outline, shards: int, copy_bytes: int = COPY_BYTES) -> list[Cut]:
     """The top levels are copied while they total at most `copy_bytes`, and so are the bottom ones."""
-    coding = outline.coding
     levels = [level for level in range(outline.length) if outline.levels[level].slots]
     sizes = np.array([outline.level_bytes(level) for level in levels])
     large = (np.cumsum(sizes) > copy_bytes) & (np.cumsum(sizes[::-1])[::-1] > copy_bytes) & (shards > 1)
     cuts = []
-    for (dense, sharded), group in itertools.groupby(levels, lambda n: (n < outline.dense_levels, large[n])):
+    for (_, sharded), group in itertools.groupby(levels, lambda n: (n < outline.dense_levels, large[n])):
         members = list(group)
-        span, start = range(members[0], members[-1] + 1), outline.slots(range(members[0]))
-        widest = max(outline.levels[level].widest for level in span) + dense * coding.header_slots
-        cuts.append(
-            Cut(
-                levels=span,
-                start=start,
-                slots=outline.slots(span),
-                overhang=(widest if sharded else 0) + _read_ahead(coding),
-                shards=shards if sharded else 1,
-                tokens=None if dense else "tokens",
-                tokens_start=start - outline.dense_slots,
-                has_links=True,
-            )
-        )
+        cuts.append(cut_rows(outline, range(members[0], members[-1] + 1), shards if sharded else 1))
     if outline.pool_tokens:
         first = next(level for level, reach in enumerate(reaches(outline)) if reach.pool)
-        sharded = outline.pool_tokens * coding.dtype.itemsize > copy_bytes
-        span, overhang = range(first, outline.length), _read_ahead(coding)
-        cuts.append(Cut(span, 0, outline.pool_tokens, overhang, shards if sharded else 1, "pool", 0, False))
+        sharded = outline.pool_tokens * outline.coding.dtype.itemsize > copy_bytes
+        cuts.append(cut_pool(outline, range(first, outline.length), shards if sharded else 1))
     return cuts
 
 
-def _read_ahead(coding: Coding) -> int:
+def cut_rows(outline: Outline, levels: range, shards: int) -> Cut:
+    coding, dense, start = (
+        outline.coding,
+        levels.start < outline.dense_levels,
+        outline.slots(range(levels.start)),
+    )
+    widest = max(outline.levels[level].widest for level in levels) + dense * coding.header_slots
+    return Cut(
+        levels=levels,
+        start=start,
+        slots=outline.slots(levels),
+        overhang=(widest if shards > 1 else 0) + read_ahead(coding),
+        shards=shards,
+        tokens=None if dense else "tokens",
+        tokens_start=start - outline.dense_slots,
+        has_links=True,
+    )
+
+
+def cut_pool(outline: Outline, levels: range, shards: int) -> Cut:
+    return Cut(levels, 0, outline.pool_tokens, read_ahead(outline.coding), shards, "pool", 0, False)
+
+
+def read_ahead(coding: Coding) -> int:
     """Slots that the kernel may read, and ignore, past a row's first."""
     return coding.mask_slots + 2 * coding.per_word
 

@@ -37,9 +37,7 @@ class MeshLayout(Layout):
         subsets = (s for n in range(len(axes), -1, -1) for s in itertools.combinations(axes, n))
         return max((subset for subset in subsets if count % self.size(subset) == 0), key=self.size)
 
-    def over_beams(
-        self, function: Callable[..., Any], segments: tuple[Segment, ...], *arrays: jax.Array
-    ) -> Any:
+    def over_beams(self, function: Callable[..., Any], segments: tuple[Segment, ...], *arrays: Any) -> Any:
         batch_axes, beam_axes = self.split(*arrays[0].shape[:2])
         read = functools.partial(self._read, batch_axes + beam_axes)
         spec = _spec(batch_axes, beam_axes)

@@ -1,28 +1,28 @@
 """Puts an index on devices, one shard at a time."""
 
-import collections
+import dataclasses
 import functools
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
-from static_dist import _checks
-from static_dist._constraint import Constraint
-from static_dist._format import Outline
+from static_dist import _checks, _format
+from static_dist._constraint import Constraint, Host
+from static_dist._device_trie import DeviceTrie, Filter
+from static_dist._edits import EditedTrie, Overlay
 from static_dist._index import Index
 from static_dist._layout import Layout
+from static_dist._trie import Trie
 from static_dist._vntk import Segment
-from static_dist.sharding import _cuts
-from static_dist.sharding._cuts import Cut
+from static_dist.sharding import _cuts, _shards
 from static_dist.sharding._exchange import Axes, MeshLayout
+from static_dist.sharding._frame import Frame
 
 AxisNames = str | Sequence[str]
-# make(shape of one shard, shards, fill) is a device array; fill(index, shard) is what a shard of it holds.
-Fill = Callable[[Index, int], np.ndarray]
-Make = Callable[[tuple[int, ...], int, Fill], Any]
+MAX_HEADROOM = 10
 
 
 def place(
@@ -33,6 +33,8 @@ def place(
     batch_axes: AxisNames | None = None,
     beam_axes: AxisNames | None = None,
     copy_bytes: int = _cuts.COPY_BYTES,
+    spare: int | None = None,
+    headroom: float = 0,
 ) -> Constraint:
     """Places `index` on `mesh`, or on the default device. Each process reads only its own devices' shards.
 
@@ -45,62 +47,91 @@ def place(
       beam_axes: the axes that split one request's beams; by default "beam", if the mesh has it.
       copy_bytes: the top levels are copied to every device, and need no exchange, while they total at most
         this; so are the bottom ones. 0 shards every level.
+      spare: makes the constraint live, with room for this many pending additions. With 0, `update` can only
+        remove items and move them between subsets.
+      headroom: by how much an index given to `swap` may be larger, such as 0.2.
     """
-    if not isinstance(index, Index):
-        raise ValueError(f"index must come from build_index or load_index, not be {type(index).__name__}")
+    contents = _checked(index)._contents
     _checks.check_integer("copy_bytes", copy_bytes, 0)
-    if mesh is None:
-        return assemble(
-            index._outline, Layout(), 1, copy_bytes, lambda _, __, fill: jax.device_put(fill(index, 0))
-        )
-    layout = mesh_layout(mesh, index_axes, batch_axes, beam_axes)
-
-    def make(shape: tuple[int, ...], shards: int, fill: Fill) -> jax.Array:
-        whole = describe(mesh, layout, shape, shards)
-        holders = collections.defaultdict(list)
-        for device, (rows, *_) in whole.sharding.addressable_devices_indices_map(whole.shape).items():
-            holders[(rows.start or 0) // shape[0]].append(device)
-        parts = []
-        for shard, devices in holders.items():  # the host holds one shard at a time
-            parts += jax.block_until_ready(jax.device_put([fill(index, shard)] * len(devices), devices))
-        return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, parts, dtype=whole.dtype)
-
-    return assemble(index._outline, layout, layout.size(layout.index_axes), copy_bytes, make)
+    if not isinstance(headroom, numbers.Real) or not 0 <= headroom <= MAX_HEADROOM:
+        raise ValueError(f"headroom must be a number from 0 to {MAX_HEADROOM}, not {headroom!r}")
+    if spare is None and contents.pending:
+        spare = contents.num_added
+    if spare is not None:
+        spare = _checks.check_integer("spare", spare, 0, _format.MAX_ADDED)
+    layout, devices, shards = Layout(), _shards.Devices(None), 1
+    if mesh is not None:
+        layout = spread = mesh_layout(mesh, index_axes, batch_axes, beam_axes)
+        devices, shards = _shards.Devices(mesh, spread.index_axes), spread.size(spread.index_axes)
+    outline, planes = contents.outline, contents.outline.planes or int(spare is not None)
+    frame = Frame.around(outline, shards, copy_bytes, planes, headroom)
+    added = Frame.for_additions(outline.coding, outline.length, spare, planes) if spare else None
+    return _Placement(layout, devices, frame, added, spare).replace(None, index)
 
 
-def describe(mesh: Mesh, layout: MeshLayout, shape: tuple[int, ...], shards: int, *_: Any) -> Any:
-    """The global array whose shards have `shape`. They are joined on axis 0, which a TPU does not pad."""
-    sharding = NamedSharding(mesh, PartitionSpec(layout.index_axes) if shards > 1 else PartitionSpec())
-    return jax.ShapeDtypeStruct((shards * shape[0], *shape[1:]), np.uint32, sharding=sharding)
+@dataclasses.dataclass(frozen=True)
+class _Placement:
+    layout: Layout
+    devices: _shards.Devices
+    frame: Frame
+    added: Frame | None
+    spare: int | None
+
+    def replace(self, old: Constraint | None, index: Index) -> Constraint:
+        """Only what differs from `old` is sent to the devices."""
+        contents, make = _checked(index)._contents, self.devices.make
+        if self.spare is None and contents.pending:
+            raise ValueError("the constraint cannot take pending changes: place the index with spare=")
+        if contents.num_added > (self.spare or 0):
+            raise ValueError(
+                f"{contents.num_added:,} additions would be pending, and the constraint has spare={self.spare}; "
+                "nothing was changed. Swap in a compacted index, or place this one with more spare"
+            )
+        cuts = self.frame.fit(contents.outline)
+        if old is not None and (before := old.index._contents.built).trie is contents.built.trie:
+            tries = [self._edited(old._tries[0], cuts, before.edges, contents.built)]
+        else:
+            fresh = assemble(self.frame, cuts, contents.built.trie, self.layout, make)
+            tries = [self._edited(fresh, cuts, Overlay(), contents.built)]
+        if self.added:
+            trie = contents.tries[1].trie if contents.added else None
+            cuts = self.added.fit(trie.outline) if trie else list(self.added.cuts)
+            tries.append(assemble(self.added, cuts, trie, self.layout, make))
+        plane = None if self.spare is None else self.devices.put(np.zeros((), np.int32))
+        return Constraint(tuple(tries), Filter(plane), Host(index, self.devices.put, self.replace))
+
+    def _edited(
+        self, trie: DeviceTrie, cuts: list[_cuts.Cut], shown: Overlay, edited: EditedTrie
+    ) -> DeviceTrie:
+        """A live constraint is patched even with no edits, so that its first update compiles nothing."""
+        segments = list(trie.segments)
+        for number, (segment, cut) in enumerate(zip(trie.segments, cuts, strict=True)):
+            if self.spare is not None and segment.planes is not None:
+                planes = _shards.patch_planes(self.devices, segment.planes, cut, shown, edited)
+                segments[number] = dataclasses.replace(segment, planes=planes)
+        return dataclasses.replace(trie, segments=tuple(segments))
 
 
-def assemble(outline: Outline, layout: Layout, shards: int, copy_bytes: int, make: Make) -> Constraint:
-    cuts = _cuts.cut_index(outline, shards, copy_bytes)
-    _cuts.check_cuts(cuts)
+def assemble(
+    frame: Frame, cuts: Sequence[_cuts.Cut], trie: Trie | None, layout: Layout, make: Callable[..., Any]
+) -> DeviceTrie:
+    """`make` is as `Devices.make`. Without a trie, nothing is allowed."""
     segments = []
     for cut in cuts:
         arrays = {
-            name: make(shape, cut.shards, functools.partial(_read_shard, cut, name, shape))
-            for name, shape in cut.shapes(outline.coding).items()
+            name: make(shape, cut.shards, functools.partial(_shards.read_shard, trie, cut, name, shape))
+            for name, shape in cut.shapes(frame.coding).items()
         }
-        segments.append(
-            Segment(arrays["span"], arrays.get("words"), arrays.get("links"), cut.levels, cut.shards > 1)
-        )
-    root = make((2,), 1, lambda *_: np.array([outline.root], np.uint64).view(np.uint32))
-    return Constraint(root, tuple(segments), _cuts.reaches(outline), outline.coding, layout)
+        words, links, planes = map(arrays.get, ("words", "links", "planes"))
+        segments.append(Segment(arrays["span"], words, links, planes, cut.levels, cut.shards > 1))
+    root = np.array([trie.outline.root if trie else 0], np.uint64).view(np.uint32)
+    return DeviceTrie(make((2,), 1, lambda _: root), tuple(segments), frame.reach, frame.coding, layout)
 
 
-def _read_shard(cut: Cut, name: str, shape: tuple[int, ...], index: Index, shard: int) -> np.ndarray:
-    begin = min(shard * cut.owned, cut.slots)
-    if name == "span":
-        high, low = divmod(index._outline.origin + cut.start + begin, 2**32)
-        return np.array([low, high, min(cut.owned, cut.slots - begin)], np.uint32)
-    source, start = (cut.tokens, cut.tokens_start) if name == "words" else ("links", cut.start)
-    assert source is not None
-    entries = index._arrays[source][start + begin : start + min(begin + cut.held, cut.slots)]
-    padded = np.zeros(shape, np.uint32)
-    padded.reshape(-1).view(entries.dtype)[: len(entries)] = entries
-    return padded
+def _checked(index: Any) -> Index:
+    if not isinstance(index, Index):
+        raise ValueError(f"index must come from build_index or load_index, not be {type(index).__name__}")
+    return index
 
 
 def mesh_layout(

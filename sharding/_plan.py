@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from static_dist import _format, _vntk
+from static_dist import _format
 from static_dist._format import Coding, Level, Outline
 from static_dist.sharding import _cuts
 
@@ -14,7 +14,11 @@ MAX_SHARDS = 2**16
 
 
 def bytes_a_device(outline: Outline, shards: int) -> int:
-    return sum(cut.device_bytes(outline.coding) for cut in _cuts.cut_index(outline, shards))
+    cuts = [
+        dataclasses.replace(cut, planes=outline.planes * cut.has_links)
+        for cut in _cuts.cut_index(outline, shards)
+    ]
+    return sum(cut.device_bytes(outline.coding) for cut in cuts)
 
 
 def fewest_shards(outline: Outline, budget: int) -> int | None:
@@ -35,7 +39,7 @@ def exchanged_bytes(outline: Outline, shards: int, beams_a_request: int, request
     for level, reach in enumerate(_cuts.reaches(outline)):
         reads = follows = 0
         for cut in (cut for cut in sharded if level in cut.levels):
-            reads += link + (4 * _vntk.window_words(outline.coding, reach) if cut.has_links else token)
+            reads += link + (4 * reach.window_words(outline.coding) if cut.has_links else token)
             follows += link + token + (link if cut.has_links else 0)
         sizes.append(requests * (reads * (beams_a_request if level else 1) + follows * beams_a_request))
     return sizes

@@ -1,12 +1,13 @@
 """Sharded, exact constrained decoding for generative retrieval."""
 
 from static_dist._beams import Beams, SearchResult, extend_beams, finish_beams, start_beams
-from static_dist._build import build_index
 from static_dist._constraint import Constraint
 from static_dist._disk_build import build_index_on_disk
-from static_dist._index import Index, load_index
+from static_dist._index import Index, build_index, load_index
+from static_dist._readers import read_catalog
 from static_dist._reorder import make_reorder
 from static_dist._search import beam_search
+from static_dist._stored_changes import compact_index, update_index
 
 __all__ = [
     "Beams",
@@ -16,9 +17,12 @@ __all__ = [
     "beam_search",
     "build_index",
     "build_index_on_disk",
+    "compact_index",
     "extend_beams",
     "finish_beams",
     "load_index",
     "make_reorder",
+    "read_catalog",
     "start_beams",
+    "update_index",
 ]

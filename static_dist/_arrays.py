@@ -5,6 +5,7 @@ import hashlib
 import os
 import zlib
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -62,7 +63,7 @@ class StoredArray:
     """A memory-mapped array that offers slices and `take`."""
 
     def __init__(self, folder: Path, name: str, entry: Entry):
-        self._path = folder / f"{name}.bin"
+        self.folder, self.entry, self._path = folder, entry, folder / f"{name}.bin"
         if entry.dtype not in _DTYPES:
             raise DamagedIndexError(self._path, f"is said to hold the unknown type {entry.dtype!r}")
         self.dtype = np.dtype(entry.dtype)
@@ -96,6 +97,26 @@ class StoredArray:
             if zlib.crc32(data.data) != self._checksums[block]:
                 raise DamagedIndexError(self._path, f"fails its checksum at byte {block * BLOCK_BYTES:,}")
             self._verified[block] = True
+
+
+Array = np.ndarray | StoredArray
+
+
+def search(
+    array: Array, values: np.ndarray, start: int, stop: int, side: Literal["left", "right"]
+) -> np.ndarray:
+    """`searchsorted` in a stretch of `array`. The entries on both sides of an answer prove it, so only they are verified."""
+    data = array._data if isinstance(array, StoredArray) else array
+    places = start + data[start:stop].searchsorted(values.astype(array.dtype), side)
+    if isinstance(array, StoredArray):
+        array.take(np.clip(np.concatenate([places - 1, places]), start, stop - 1))
+    return places
+
+
+def spans(begins: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """`arange(begin, end)` for each pair, joined."""
+    sizes = ends - begins
+    return np.arange(sizes.sum()) + np.repeat(ends - np.cumsum(sizes), sizes)
 
 
 def write_synced(path: Path, data: bytes) -> None:

@@ -1,6 +1,7 @@
 """The builder's second half: joins pieces into the index's arrays, in one pass and in bounded memory."""
 
 import bisect
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -8,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from static_dist import _format
-from static_dist._format import Coding, Level, Outline
+from static_dist._format import Coding, Level, Outline, Subsets
 
 _BLOCK = 2**18
 
@@ -32,8 +33,13 @@ def assemble(
     num_items: int,
     dense_levels: int | None,
     origin: int,
+    subsets: Subsets,
+    unclaimed: Any,
 ) -> Outline:
-    """Appends the arrays `tokens`, `links`, `first` and `pool`, however the IDs were cut into pieces."""
+    """Appends the arrays `tokens`, `links`, `first` and `pool`, however the IDs were cut into pieces.
+
+    With subsets it also appends `edge_sets`, and uses up `unclaimed`, a copy of `item_sets`.
+    """
     if dense_levels is None:
         dense_levels = _format.choose_dense_levels(coding, length, num_items)
     rows = [_Rows(pieces, level, coding, level < dense_levels) for level in range(length + 1)]
@@ -43,13 +49,14 @@ def assemble(
         append(name, np.empty(0, coding.dtype))
     for here, below in itertools.pairwise(rows):
         address += sum(int(here.slots(np.diff(bounds)).sum()) for bounds in here.blocks())
-        levels.append(_write_level(here, below, address, pool_address, append))
+        claim = functools.partial(_claim_sets, unclaimed, origin) if subsets else None
+        levels.append(_write_level(here, below, address, pool_address, append, claim))
         pool_address += levels[-1].pool_tokens
     num_ids = sum(level.tails for level in levels)
-    return Outline(coding.vocab_size, num_ids, num_items, dense_levels, tuple(levels), origin)
+    return Outline(coding.vocab_size, num_ids, num_items, dense_levels, tuple(levels), origin, subsets)
 
 
-class _Joined:
+class Joined:
     """One array of every piece, end to end, each with its own shift added."""
 
     def __init__(self, pieces: Sequence[Mapping[str, Sliceable]], name: str, shifts: Sequence[int] = ()):
@@ -77,9 +84,9 @@ class _Rows:
     def __init__(self, pieces: Sequence[Mapping[str, Sliceable]], level: int, coding: Coding, dense: bool):
         self.coding, self.dense = coding, dense
         self.tokens, self.links, self.first, self.pool = (
-            _Joined(pieces, f"{field}.{level}") for field in ("tokens", "links", "first", "pool")
+            Joined(pieces, f"{field}.{level}") for field in ("tokens", "links", "first", "pool")
         )
-        self._starts = _Joined(pieces, f"starts.{level}", self.tokens.offsets)
+        self._starts = Joined(pieces, f"starts.{level}", self.tokens.offsets)
         self.count = self._starts.size
 
     def bounds(self, row: int, count: int) -> np.ndarray:
@@ -102,7 +109,14 @@ class _Rows:
         return widths > (0 if self.dense else self.coding.mask_slots)
 
 
-def _write_level(here: _Rows, below: _Rows, address: int, pool_address: int, append: Append) -> Level:
+def _write_level(
+    here: _Rows,
+    below: _Rows,
+    address: int,
+    pool_address: int,
+    append: Append,
+    claim: Callable[..., np.ndarray] | None,
+) -> Level:
     """The n-th edge of this level that has no tail leads to the n-th row of the next, at `address` on."""
     child = slots = widest = widest_list = mask_rows = 0
     for bounds in here.blocks():
@@ -121,7 +135,11 @@ def _write_level(here: _Rows, below: _Rows, address: int, pool_address: int, app
 
         widths = np.diff(bounds)
         masked = here.masked(widths)
-        for name, array in _lay_out(here, widths, masked, tokens, links, first).items():
+        edges = {"links": links, "first": first}
+        if claim:
+            following = here.first.read(bounds[-1] - 1, bounds[-1] + 1)[1:]
+            edges["edge_sets"] = claim(first, following, kinds != 0)
+        for name, array in _lay_out(here, widths, masked, tokens, edges).items():
             append(name, array)
         slots += int(here.slots(widths).sum())
         widest = max(widest, int(widths.max()))
@@ -129,8 +147,27 @@ def _write_level(here: _Rows, below: _Rows, address: int, pool_address: int, app
         mask_rows += int(masked.sum())
     for start in range(0, here.pool.size, _BLOCK):
         append("pool", here.pool.read(start, start + _BLOCK))
-    edges = here.tokens.size
-    return Level(here.count, edges, slots, widest, widest_list, mask_rows, edges - child, here.pool.size)
+    count = here.tokens.size
+    return Level(here.count, count, slots, widest, widest_list, mask_rows, count - child, here.pool.size)
+
+
+def _claim_sets(
+    unclaimed: Any, origin: int, first: np.ndarray, following: np.ndarray, tails: np.ndarray
+) -> np.ndarray:
+    """The OR of the words from each edge's first item to the next edge's.
+
+    Items in between that are not below the edge belong to tails further up, which have zeroed their words.
+    """
+    first = first.astype(np.int64) - origin
+    end = int(following[0]) - origin if len(following) else len(unclaimed)
+    words = np.zeros(len(first), unclaimed[:0].dtype)
+    for start in range(first[0], end, 16 * _BLOCK):
+        stop = min(end, start + 16 * _BLOCK)
+        edges = slice(first.searchsorted(start, "right") - 1, first.searchsorted(stop))
+        part, cuts = unclaimed[start:stop], np.maximum(first[edges] - start, 0)
+        words[edges] |= np.bitwise_or.reduceat(part, cuts)
+        unclaimed[start:stop] = part * np.repeat(~tails[edges], np.diff(cuts, append=len(part)))
+    return words
 
 
 def _lay_out(
@@ -138,8 +175,7 @@ def _lay_out(
     widths: np.ndarray,
     masked: np.ndarray,
     tokens: np.ndarray,
-    links: np.ndarray,
-    first: np.ndarray,
+    edges: dict[str, np.ndarray],
 ) -> dict[str, np.ndarray]:
     """Puts a block's masks in place: in headers if the level is dense, or else over their rows' tokens."""
     coding = rows.coding
@@ -149,12 +185,13 @@ def _lay_out(
         if masked.any():
             masks = _masks(tokens[np.repeat(masked, widths)], widths[masked], coding.mask_slots, coding.dtype)
             tokens[starts[masked, None] + np.arange(coding.mask_slots)] = masks
-        return {"tokens": tokens, "links": links, "first": first}
+        return {"tokens": tokens, **edges}
     is_edge = np.ones(sizes.sum(), bool)
     is_edge[starts[:, None] + np.arange(coding.header_slots)] = False
-    arrays = {"links": np.empty(len(is_edge), links.dtype), "first": np.zeros(len(is_edge), first.dtype)}
-    arrays["links"][is_edge], arrays["first"][is_edge] = links, first
-    arrays["links"][~is_edge] = _masks(tokens, widths, coding.header_slots, links.dtype).ravel()
+    # A header repeats its row's first edge, which keeps `first` ascending.
+    sources = np.cumsum(is_edge) - is_edge
+    arrays = {name: array[sources] for name, array in edges.items()}
+    arrays["links"][~is_edge] = _masks(tokens, widths, coding.header_slots, np.dtype(np.uint64)).ravel()
     return arrays
 
 

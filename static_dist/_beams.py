@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 
 from static_dist import _checks
-from static_dist._constraint import Candidates, Constraint, Position
+from static_dist._constraint import Constraint, Position
+from static_dist._device_trie import Candidates
 from static_dist._select import Normalize, Step, select, take_beams
 
 MAX_BEAM_SIZE = 2**16

@@ -1,12 +1,12 @@
 """Checks on what users pass in, with errors that name the row and the cause."""
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from static_dist._format import MAX_LENGTH, MAX_VOCAB_SIZE
+from static_dist._format import MAX_LENGTH, MAX_SUBSETS, MAX_VOCAB_SIZE
 
 RowName = Callable[[int], str]
 
@@ -28,6 +28,18 @@ def check_integer(name: str, value: Any, low: int, high: int | None = None) -> i
 
 def check_vocab_size(vocab_size: Any) -> int:
     return check_integer("vocab_size", vocab_size, 1, MAX_VOCAB_SIZE)
+
+
+def check_subset_names(subsets: Any) -> list[str]:
+    """Sorted, so that their order makes no difference to the index."""
+    if not isinstance(subsets, Mapping):
+        raise ValueError(f"subsets must be a mapping from names, not {type(subsets).__name__}")
+    if len(subsets) > MAX_SUBSETS:
+        raise ValueError(f"an index has at most {MAX_SUBSETS} subsets, not {len(subsets):,}")
+    for name in subsets:
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"a subset's name must be a string that is not empty, not {name!r:.60}")
+    return sorted(subsets)
 
 
 def as_table(ids: Any, name: RowName = row_number) -> np.ndarray:
@@ -95,7 +107,7 @@ def as_item_ids(item_ids: Any, count: int, name: RowName = row_number) -> np.nda
     entries = values.tolist()
     text = count > 0 and isinstance(entries[0], str)
     for row, entry in enumerate(entries):
-        if not (isinstance(entry, str) if text else is_integer(entry)):
+        if not (isinstance(entry, str) if text else type(entry) is int or is_integer(entry)):
             raise ValueError(f"{name(row)}: item id {entry!r:.60}: use only strings or only integers")
     if text:
         return values.astype(object, copy=False)

@@ -1,40 +1,107 @@
 """A catalog as a stream of chunks, checked and regrouped into batches of one size."""
 
+import abc
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from static_dist import _checks
+from static_dist import _checks, _item_ids
 from static_dist._checks import RowName
-from static_dist._format import Coding
+from static_dist._format import Coding, Subsets, sets_dtype
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Chunk:
     ids: np.ndarray  # [rows, length]; its tokens are not checked yet
     item_ids: np.ndarray | None
-    name: RowName
+    name: RowName = _checks.row_number
+    subsets: Subsets = ()
+    sets: np.ndarray | None = None  # a word a row: bit 0, and bit n for the n-th subset
 
     @classmethod
-    def of(cls, ids: Any, item_ids: Any, name: RowName) -> "Chunk":
+    def of(
+        cls, ids: Any, item_ids: Any = None, subsets: Any = None, *, name: RowName = _checks.row_number
+    ) -> "Chunk":
         table = _checks.as_table(ids, name)
-        return cls(table, None if item_ids is None else _checks.as_item_ids(item_ids, len(table), name), name)
+        chunk = cls(
+            table, None if item_ids is None else _checks.as_item_ids(item_ids, len(table), name), name
+        )
+        return chunk if subsets is None else chunk.within(subsets)
 
-    def part(self, start: int, stop: int) -> "Chunk":
-        item_ids = None if self.item_ids is None else self.item_ids[start:stop]
-        return Chunk(self.ids[start:stop], item_ids, functools.partial(_shifted, self.name, start))
+    def within(self, members: Mapping[str, Any], rules: Mapping[str, str] | None = None) -> "Chunk":
+        """This chunk, with its rows in these subsets."""
+        names = _checks.check_subset_names(members)
+        sets = np.ones(len(self.ids), sets_dtype(len(names)))
+        for plane, name in enumerate(names, 1):
+            flags = np.asarray(members[name])
+            if flags.shape != sets.shape or (flags.dtype != bool and flags.size):
+                raise ValueError(
+                    f"subset {name!r} must be one boolean for each of {len(sets):,} rows, "
+                    f"not {flags.dtype}{list(flags.shape)}"
+                )
+            sets |= flags.astype(sets.dtype) << plane
+        subsets = tuple((name, (rules or {}).get(name, "")) for name in names)
+        return dataclasses.replace(self, subsets=subsets, sets=sets if names else None)
+
+    def part(self, rows: range | np.ndarray) -> "Chunk":
+        chosen = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+        item_ids, sets = (None if array is None else array[chosen] for array in (self.item_ids, self.sets))
+        return Chunk(
+            self.ids[chosen], item_ids, functools.partial(_name_in, self.name, rows), self.subsets, sets
+        )
 
     @property
     def form(self) -> str:
         named = "no" if self.item_ids is None else "string" if self.item_ids.dtype == object else "integer"
-        return f"{self.ids.shape[1]} tokens and {named} item ids"
+        subsets = f", in the subsets {', '.join(name for name, _ in self.subsets)}" if self.subsets else ""
+        return f"{self.ids.shape[1]} tokens and {named} item ids{subsets}"
 
 
-def _shifted(name: RowName, start: int, row: int) -> str:
-    return name(start + row)
+def _name_in(name: RowName, rows: range | np.ndarray, row: int) -> str:
+    return name(int(rows[row]))
+
+
+class ChunkSource(abc.ABC):
+    """A catalog that has been surveyed, and can be read again."""
+
+    num_items: int
+    vocab_size: int
+
+    @abc.abstractmethod
+    def __iter__(self) -> Iterator[Chunk]: ...
+
+
+def whole(ids: Any, item_ids: Any, subsets: Any) -> Chunk:
+    """A caller's catalog as one chunk."""
+    if not isinstance(ids, ChunkSource):
+        return Chunk.of(ids, item_ids, subsets)
+    if item_ids is not None or subsets is not None:
+        raise ValueError("a catalog from read_catalog brings its own item ids and subsets")
+    chunks = list(as_chunks(ids))
+    return joined(chunks) if chunks else Chunk.of([])
+
+
+def joined(chunks: Sequence[Chunk]) -> Chunk:
+    item_ids, sets = (
+        [c.item_ids for c in chunks if c.item_ids is not None],
+        [c.sets for c in chunks if c.sets is not None],
+    )
+    starts, names = np.cumsum([0, *(len(chunk.ids) for chunk in chunks)]), [chunk.name for chunk in chunks]
+
+    def name(row: int) -> str:
+        number = int(starts.searchsorted(row, "right")) - 1
+        return names[number](row - int(starts[number]))
+
+    return Chunk(
+        np.concatenate([chunk.ids for chunk in chunks]),
+        _item_ids.join(item_ids) if item_ids else None,
+        name,
+        chunks[0].subsets,
+        np.concatenate(sets) if sets else None,
+    )
 
 
 def as_chunks(chunks: Iterable[Any]) -> Iterator[Chunk]:
@@ -44,8 +111,8 @@ def as_chunks(chunks: Iterable[Any]) -> Iterator[Chunk]:
     form = None
     for number, chunk in enumerate(chunks):
         if not isinstance(chunk, Chunk):
-            ids, item_ids = chunk if isinstance(chunk, tuple) and len(chunk) == 2 else (chunk, None)
-            chunk = Chunk.of(ids, item_ids, f"chunk {number}, row {{}}".format)
+            parts = chunk if isinstance(chunk, tuple) and len(chunk) in (2, 3) else (chunk,)
+            chunk = Chunk.of(*parts, name=f"chunk {number}, row {{}}".format)
         if len(chunk.ids):
             form = form or chunk.form
             if chunk.form != form:
@@ -53,49 +120,30 @@ def as_chunks(chunks: Iterable[Any]) -> Iterator[Chunk]:
             yield chunk
 
 
-def batches(
-    chunks: Iterable[Chunk], coding: Coding, size: int
-) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
-    """IDs and item ids, `size` rows at a time. Rows are copied, so a producer may reuse its buffer."""
-    tables: list[np.ndarray] = []
-    names: list[np.ndarray] = []
+def batches(chunks: Iterable[Chunk], coding: Coding, size: int) -> Iterator[Chunk]:
+    """`size` checked rows at a time. Rows are copied, so a producer may reuse its buffer."""
+    parts: list[Chunk] = []
     room = size
 
-    def flush() -> tuple[np.ndarray, np.ndarray | None]:
-        dtype = common_item_dtype(names)
-        batch = (
-            np.concatenate(tables),
-            np.concatenate(names, dtype=dtype, casting="unsafe") if names else None,
-        )
-        tables.clear()
-        names.clear()
+    def flush() -> Chunk:
+        batch = joined(parts)
+        parts.clear()
         return batch
 
     for chunk in chunks:
         start = 0
         while start < len(chunk.ids):
-            part = chunk.part(start, start + room)
+            part = chunk.part(range(start, start + room))
             _checks.check_tokens(part.ids, coding.vocab_size, part.name)
-            tables.append(part.ids.astype(coding.dtype, order="C"))
-            names += [] if part.item_ids is None else [part.item_ids.copy()]
+            item_ids = None if part.item_ids is None else part.item_ids.copy()
+            parts.append(
+                Chunk(
+                    part.ids.astype(coding.dtype, order="C"), item_ids, subsets=part.subsets, sets=part.sets
+                )
+            )
             start, room = start + len(part.ids), room - len(part.ids)
             if room == 0:
                 yield flush()
                 room = size
-    if tables:
+    if parts:
         yield flush()
-
-
-def common_item_dtype(parts: Iterable[np.ndarray]) -> np.dtype:
-    """The type that holds all these item ids. NumPy would join int64 and uint64 as floats."""
-    dtype, negative = np.dtype(np.int64), False
-    for part in parts:
-        if part.dtype == np.int64:
-            negative |= bool(part.min() < 0)
-        else:
-            dtype = part.dtype
-    if negative and dtype == np.uint64:
-        raise ValueError(
-            "item ids include negative ones and ones of 2**63 or more, so they do not fit 64 bits"
-        )
-    return dtype

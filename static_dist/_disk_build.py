@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from static_dist import _checks, _chunks, _merge, _store
-from static_dist._assemble import assemble
-from static_dist._format import LINK_BYTES, Coding, position_dtype
-from static_dist._index import Index, encode_item_ids, load_index
+from static_dist import _checks, _chunks, _item_ids, _merge, _store
+from static_dist._assemble import Joined, assemble
+from static_dist._contents import NEXT_ROW
+from static_dist._format import LINK_BYTES, Coding, Subsets, position_dtype, sets_dtype
+from static_dist._index import Index, load_index
 from static_dist._progress import progress_bar
 from static_dist._scratch import Scratch, open_scratch
 from static_dist._sizes import format_size, parse_size
@@ -29,7 +30,7 @@ def build_index_on_disk(
     chunks: Iterable[Any],
     path: str | os.PathLike[str],
     *,
-    vocab_size: int,
+    vocab_size: int | None = None,
     memory_limit: int | str = "4GB",
     num_items: int | None = None,
     dense_levels: int | None = None,
@@ -41,30 +42,38 @@ def build_index_on_disk(
     arguments and a common file system, share the work.
 
     Args:
-      chunks: arrays [rows, length], or tuples `(ids, item_ids)`. Without item ids, rows are numbered through.
+      chunks: what `read_catalog` gives; or arrays [rows, length], or tuples `(ids, item_ids)` or `(ids, item_ids,
+        subsets)`, as in `build_index`. Without item ids, rows are numbered through.
       path: the folder for the index. One already there stays whole until this one is.
-      vocab_size: codes a level.
+      vocab_size: codes a level. Only a catalog from `read_catalog` knows its own.
       memory_limit: for the whole process, apart from the chunk in hand: bytes, or a size such as "2GB".
       num_items: about how many rows will come, so that free disk is checked before any work.
       dense_levels: as in `build_index`.
       progress: whether to show progress bars.
     """
+    if isinstance(chunks, _chunks.ChunkSource):
+        vocab_size = chunks.vocab_size if vocab_size is None else vocab_size
+        num_items = chunks.num_items
     coding = Coding(_checks.check_vocab_size(vocab_size))
+    expected = 0 if num_items is None else _checks.check_integer("num_items", num_items, 0)
+    stream = _chunks.as_chunks(chunks)
+    if (first := next(stream, None)) is None:
+        raise ValueError("the catalog has no rows")
+    build = plan_build(coding, first.ids.shape[1], memory_limit, dense_levels, progress)
+    return build.run(itertools.chain([first], stream), path, expected)
+
+
+def plan_build(
+    coding: Coding, length: int, memory_limit: int | str, dense_levels: int | None, progress: bool
+) -> "DiskBuild":
     memory = parse_size("memory_limit", memory_limit)
     if memory < MIN_MEMORY:
         raise ValueError(
             f"memory_limit must be at least {format_size(MIN_MEMORY)}, not {format_size(memory)}"
         )
-    if num_items is not None:
-        num_items = _checks.check_integer("num_items", num_items, 0)
-    stream = _chunks.as_chunks(chunks)
-    if (first := next(stream, None)) is None:
-        raise ValueError("the catalog has no rows")
-    length = first.ids.shape[1]
     if dense_levels is not None:
         dense_levels = _checks.check_integer("dense_levels", dense_levels, 0, length)
-    build = DiskBuild(coding, length, _run_rows(memory, coding, length), dense_levels, progress)
-    return build.run(itertools.chain([first], stream), path, num_items or 0)
+    return DiskBuild(coding, length, _run_rows(memory, coding, length), dense_levels, progress)
 
 
 def _run_rows(memory: int, coding: Coding, length: int) -> int:
@@ -72,12 +81,16 @@ def _run_rows(memory: int, coding: Coding, length: int) -> int:
     return min(_MAX_RUN_ROWS, (memory - _PROCESS_BYTES) // (48 + length * (12 + 3 * coding.dtype.itemsize)))
 
 
-def disk_bytes(coding: Coding, length: int, items: int) -> int:
-    """About the most that a build has on disk at once, for IDs with five edges to four items."""
-    token, position = coding.dtype.itemsize, position_dtype(items).itemsize
+def disk_bytes(coding: Coding, sample: _chunks.Chunk, items: int) -> int:
+    """About the most that a build has on disk at once, for rows like `sample`'s and five edges to four items."""
+    token, position, length = coding.dtype.itemsize, position_dtype(items).itemsize, sample.ids.shape[1]
     pooled = length * token if length > coding.tail_capacity + 3 else 0
-    index = 1.25 * (token + LINK_BYTES + position) + position + pooled
-    return int(items * (index + 2 + max(index, length * token + 4)))
+    index = 1.25 * (token + LINK_BYTES + position) + 2 * position + pooled
+    extras = 5 * sets_dtype(len(sample.subsets)).itemsize if sample.subsets else 0
+    if sample.item_ids is not None:
+        named = sample.item_ids[:1000]
+        extras += 12 + 2 * sum(array.nbytes for array in _item_ids.encode(named).values()) // len(named)
+    return int(items * (index + 6 + max(index, length * token) + extras))
 
 
 class DiskBuild:
@@ -94,18 +107,24 @@ class DiskBuild:
         self._dense_levels, self._origin = dense_levels, origin
         self._bar = functools.partial(progress_bar, progress)
 
-    def run(self, chunks: Iterator[_chunks.Chunk], path: str | os.PathLike[str], expected: int) -> Index:
+    def run(
+        self,
+        chunks: Iterator[_chunks.Chunk],
+        path: str | os.PathLike[str],
+        expected: int,
+        next_row: int | None = None,
+    ) -> Index:
         folder = _store.prepare_folder(path)
         settings = (
             f"v{_store.VERSION}-{self._coding.vocab_size}-{self._length}-{self._run_rows}-{self._origin}"
         )
         with open_scratch(folder, settings) as scratch:
-            runs, count = self._sort_runs(scratch, chunks, expected)
+            runs, count, subsets = self._sort_runs(scratch, chunks, expected)
             # Tasks are named by their input, so a rerun on a changed catalog cannot pick up stale work.
             job = hashlib.sha256(" ".join(runs).encode()).hexdigest()[:32]
             pieces = self._merge_runs(scratch, job, runs, count)
-            write = functools.partial(self._write, scratch, folder, runs, pieces, count)
-            task = f"index-{job}-{self._dense_levels}"
+            write = functools.partial(self._write, scratch, folder, runs, pieces, count, subsets, next_row)
+            task = f"index-{job}-{self._dense_levels}-{next_row}"
             scratch.run(task, write, wait=True)
             if scratch.arrays(task)["digest"][:].tobytes() != _store.stored_digest(folder).encode():
                 write()  # an interrupted build had got this far, and its index has been replaced since
@@ -113,48 +132,54 @@ class DiskBuild:
 
     def _sort_runs(
         self, scratch: Scratch, chunks: Iterator[_chunks.Chunk], expected: int
-    ) -> tuple[list[str], int]:
+    ) -> tuple[list[str], int, Subsets]:
         names: list[str] = []
-        count = 0
-        self._check_limits(scratch, expected)
+        count, chunks = 0, (chunk for chunk in chunks if len(chunk.ids))
+        first = next(chunks)
+        self._check_limits(scratch, first, expected)
         with self._bar("sorting", expected or None) as bar:
-            for ids, item_ids in _chunks.batches(chunks, self._coding, self._run_rows):
-                count += len(ids)
-                self._check_limits(scratch, count)
-                named = {} if item_ids is None else encode_item_ids(item_ids)
-                digest = hashlib.sha256(ids.data)
-                for array in named.values():
+            for batch in _chunks.batches(itertools.chain([first], chunks), self._coding, self._run_rows):
+                count += len(batch.ids)
+                self._check_limits(scratch, first, count)
+                named = _item_ids.encode(batch.item_ids)
+                digest = hashlib.sha256(batch.ids.data)
+                digest.update(repr(batch.subsets).encode())
+                for array in [*named.values(), *([] if batch.sets is None else [batch.sets])]:
                     digest.update(array.dtype.str.encode() + array.tobytes())
                 names.append(f"run-{len(names)}-{digest.hexdigest()[:32]}")
-                scratch.run(names[-1], functools.partial(self._sorted, ids, named), wait=False)
-                bar.update(len(ids))
-                del ids, item_ids, named
+                scratch.run(names[-1], functools.partial(self._sorted, batch, named), wait=False)
+                bar.update(len(batch.ids))
+                del batch, named
         for name in names:
             scratch.run(name, _abandoned, wait=True)
-        return names, count
+        return names, count, first.subsets
 
-    def _check_limits(self, scratch: Scratch, count: int) -> None:
+    def _check_limits(self, scratch: Scratch, sample: _chunks.Chunk, count: int) -> None:
         if count > MAX_RUNS * self._run_rows:
             raise ValueError(f"this memory_limit allows {MAX_RUNS * self._run_rows:,} items; raise it")
-        scratch.check_room(disk_bytes(self._coding, self._length, count))
+        scratch.check_room(disk_bytes(self._coding, sample, count))
 
-    def _sorted(self, ids: np.ndarray, named: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        order = sort_order(ids, self._coding)
-        return {"ids": ids.take(order, axis=0), "rows": order, **named}
+    def _sorted(self, batch: _chunks.Chunk, named: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        order = sort_order(batch.ids, self._coding)
+        run = {"ids": batch.ids.take(order, axis=0), "rows": order, **named}
+        if batch.item_ids is not None:
+            run["item_hashes"] = _item_ids.hashes(batch.item_ids)
+        if batch.subsets and batch.sets is not None:
+            run["sets"] = batch.sets.astype(sets_dtype(len(batch.subsets)))[order]
+        return run
 
     def _merge_runs(self, scratch: Scratch, job: str, names: list[str], count: int) -> list[str]:
         @functools.cache
         def runs() -> list[_merge.Run]:
             stored = [scratch.arrays(name) for name in names]
-            if spent := [
-                name for name, run in zip(names, stored, strict=True) if not {"ids", "rows"} <= set(run)
-            ]:
+            if spent := [name for name, run in zip(names, stored, strict=True) if "ids" not in run]:
                 for name in spent:
                     scratch.discard(name)
                 raise ValueError("the catalog has changed since this build was interrupted; run it once more")
             firsts = itertools.count(self._origin, self._run_rows)
             return [
-                _merge.Run(run["ids"], run["rows"], first) for run, first in zip(stored, firsts, strict=False)
+                _merge.Run(run["ids"], run["rows"], run.get("sets"), first)
+                for run, first in zip(stored, firsts, strict=False)
             ]
 
         def merge(number: int) -> dict[str, np.ndarray]:
@@ -171,13 +196,19 @@ class DiskBuild:
                     if scratch.run(name, functools.partial(merge, number), wait=wait):
                         bar.update(len(scratch.arrays(pending.pop(number))["rows"]))
         for name in names:  # makes room for the index
-            for key, array in scratch.arrays(name).items():
-                if key in ("ids", "rows"):
-                    array.path.unlink(missing_ok=True)
+            if (ids := scratch.arrays(name).get("ids")) is not None:
+                ids.path.unlink(missing_ok=True)
         return pieces
 
     def _write(
-        self, scratch: Scratch, folder: Path, runs: list[str], names: list[str], count: int
+        self,
+        scratch: Scratch,
+        folder: Path,
+        runs: list[str],
+        names: list[str],
+        count: int,
+        subsets: Subsets,
+        next_row: int | None,
     ) -> dict[str, np.ndarray]:
         pieces = [scratch.arrays(name) for name in names]
         edges = sum(len(array) for piece in pieces for key, array in piece.items() if key.startswith("links"))
@@ -195,17 +226,37 @@ class DiskBuild:
                 num_items=count,
                 dense_levels=self._dense_levels,
                 origin=self._origin,
+                subsets=subsets,
+                unclaimed=scratch.join("sets", [piece["item_sets"] for piece in pieces]) if subsets else None,
             )
-            for piece in pieces:
-                writer.copy("rows", piece["rows"])
-            _copy_item_ids([scratch.arrays(name) for name in runs], writer)
+            for piece, name in itertools.product(pieces, ("rows", "item_sets") if subsets else ("rows",)):
+                writer.copy(name, piece[name])
+            stored = [scratch.arrays(name) for name in runs]
+            _copy_positions(stored, pieces, writer)
+            _copy_item_ids(stored, count, writer)
+            if next_row is not None:
+                writer.append(NEXT_ROW, np.array([next_row], np.int64))
             writer.commit(outline)
         return {"digest": np.frombuffer(_store.stored_digest(folder).encode(), np.uint8)}
 
 
-def _copy_item_ids(runs: list[dict[str, Any]], writer: _store.Writer) -> None:
+def _copy_positions(runs: list[dict[str, Any]], pieces: list[dict[str, Any]], writer: _store.Writer) -> None:
+    shares = [piece["shares"][:] for piece in pieces]
+    for number, run in enumerate(runs):
+        parts = [
+            piece["positions"][at[number] : at[number + 1]] for piece, at in zip(pieces, shares, strict=True)
+        ]
+        positions = np.empty(len(run["rows"]), parts[0].dtype)
+        positions[run["rows"][:]] = np.concatenate(parts)
+        writer.append("positions", positions)
+
+
+def _copy_item_ids(runs: list[dict[str, Any]], count: int, writer: _store.Writer) -> None:
+    if "item_hashes" in runs[0]:
+        for block in _item_ids.lookup_blocks(Joined(runs, "item_hashes").read, count):
+            writer.append("item_lookup", block)
     if "item_ids" in runs[0]:
-        dtype = _chunks.common_item_dtype(run["item_ids"][:] for run in runs)
+        dtype = _item_ids.common_dtype(run["item_ids"][:] for run in runs)
         for run in runs:
             writer.append("item_ids", run["item_ids"][:].view(dtype))
     elif "item_text" in runs[0]:

@@ -22,6 +22,9 @@ import numpy as np
 
 MAX_VOCAB_SIZE = 2**21
 MAX_LENGTH = 1024
+MAX_SUBSETS = 31
+MAX_ADDED = 2**22
+ADDED_ORIGIN = 2**37  # the trie of added items has addresses of its own
 
 ADDRESS_BITS = 38
 COUNT_BITS = 22
@@ -32,6 +35,8 @@ LIST, MASK, POOL = 1, 2, 3
 
 LINK_BYTES = 8
 WORD_BITS = 32
+
+Subsets = tuple[tuple[str, str], ...]  # each name, with the SQL rule that it came from or ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +108,7 @@ class Outline:
     dense_levels: int
     levels: tuple[Level, ...]
     origin: int = 0  # the first slot's address and the first item's number; tests start past 2**32
+    subsets: Subsets = ()
 
     @property
     def coding(self) -> Coding:
@@ -126,12 +132,23 @@ class Outline:
         kind = MASK if top.mask_rows else LIST
         return kind << KIND_SHIFT | (self.num_ids == 1) << LONE_BIT | top.edges << ADDRESS_BITS | self.origin
 
+    @property
+    def planes(self) -> int:
+        """Bits on each edge: whether any item lies below it, and whether any of each subset does."""
+        return len(self.subsets) + 1 if self.subsets else 0
+
+    def plane(self, subset: str) -> int:
+        names = [name for name, _ in self.subsets]
+        if not isinstance(subset, str) or subset not in names:
+            raise ValueError(f"unknown subset {subset!r:.60}; the index has {', '.join(names) or 'none'}")
+        return names.index(subset) + 1
+
     def slots(self, levels: Sequence[int]) -> int:
         return sum(self.levels[level].slots for level in levels)
 
     def level_bytes(self, level: int) -> int:
         token_bytes = 0 if level < self.dense_levels else self.coding.dtype.itemsize
-        return self.levels[level].slots * (token_bytes + LINK_BYTES)
+        return self.levels[level].slots * (8 * (token_bytes + LINK_BYTES) + self.planes) // 8
 
     def device_bytes(self) -> int:
         """Bytes of one whole copy of the arrays that the search reads."""
@@ -149,6 +166,14 @@ def choose_dense_levels(coding: Coding, length: int, num_items: int) -> int:
 def position_dtype(end: int) -> np.dtype:
     """The type of item numbers below `end`."""
     return np.dtype(np.uint32 if end <= 2**32 else np.uint64)
+
+
+def sets_dtype(subsets: int) -> np.dtype:
+    return np.min_scalar_type(2 ** (subsets + 1) - 1)
+
+
+def is_row(links: np.ndarray) -> np.ndarray:
+    return (links >> KIND_SHIFT == LIST) | (links >> KIND_SHIFT == MASK)
 
 
 def pack_links(kind: np.ndarray | int, count: np.ndarray | int, address: np.ndarray | int) -> np.ndarray:

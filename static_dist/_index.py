@@ -1,33 +1,28 @@
-"""The index on the host, and the way from an ID back to its items.
+"""The index on the host: building, loading, saving, changing, and the way from an ID back to its items."""
 
-Beside the trie (see `_format`) it holds:
-  rows                    every item's row in the catalog, in ID order
-  first                   for each slot, where in `rows` the items below that edge begin
-  item_ids                each row's item id, if they are integers
-  item_text, item_ends    the same for strings: their UTF-8 bytes, and where each one ends
-"""
-
-import itertools
+import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from static_dist import _format, _store
-from static_dist._arrays import StoredArray
-from static_dist._format import Outline
-
-_WINDOW_SLOTS = 2**21  # read at a time, in a batched lookup
+from static_dist import _checks, _chunks, _store, _update
+from static_dist._build import build_trie
+from static_dist._contents import Contents
+from static_dist._format import Coding, Outline
 
 
 class Index:
-    """A set of IDs, and the items that have them. Made by `build_index` or `load_index`."""
+    """A set of IDs, and the items that have them. Made by `build_index` or `load_index`, and never changed."""
 
-    def __init__(self, outline: Outline, arrays: Mapping[str, np.ndarray | StoredArray], digest: str = ""):
-        self._outline = outline
-        self._arrays = arrays
+    def __init__(self, contents: Contents, digest: str = ""):
+        self._contents = contents
         self._digest = digest  # of the stored form, for an index that was loaded
+
+    @property
+    def _outline(self) -> Outline:
+        return self._contents.outline
 
     @property
     def length(self) -> int:
@@ -40,11 +35,16 @@ class Index:
 
     @property
     def num_items(self) -> int:
-        return self._outline.num_items
+        return self._contents.num_items
+
+    @property
+    def subsets(self) -> tuple[str, ...]:
+        """The subsets' names."""
+        return tuple(name for name, _ in self._outline.subsets)
 
     def __len__(self) -> int:
         """The number of distinct IDs."""
-        return self._outline.num_ids
+        return self._contents.num_ids
 
     def __repr__(self) -> str:
         sizes = f"{len(self):,} IDs, {self.num_items:,} items"
@@ -53,8 +53,8 @@ class Index:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Stores the index in the folder `path`. An index already there stays whole until this one is."""
         with _store.Writer(path) as writer:
-            for name, array in self._arrays.items():
-                writer.copy(name, array)
+            for name, array in {**self._contents.built.trie.arrays, **self._contents.changes()}.items():
+                writer.keep_or_copy(name, array)
             writer.commit(self._outline)
 
     def items(self, one_id: Any) -> list[Any]:
@@ -65,102 +65,84 @@ class Index:
 
     def items_batch(self, ids: Any) -> list[Any]:
         """`items` for each ID of [..., length], as nested lists. Takes `result.tokens` as it is."""
-        ids = np.asarray(ids)
-        if ids.shape[-1:] != (self.length,) or ids.dtype.kind not in "iu":
-            raise ValueError(f"an ID is {self.length} integers; got {ids.dtype} of shape {list(ids.shape)}")
-        flat = ids.reshape(-1, self.length).astype(np.int64)
-        found = np.empty(len(flat), object)
-        size = max(1, _WINDOW_SLOTS // self._outline.coding.mask_slots)
-        for start in range(0, len(flat), size):
-            begins, ends = self._item_ranges(flat[start : start + size])
-            items = iter(self._item_ids(self._arrays["rows"].take(_ranges(begins, ends))))
-            for number, count in enumerate(ends - begins, start):
-                found[number] = list(itertools.islice(items, count))
-        return found.reshape(ids.shape[:-1]).tolist()
+        flat, shape = flatten_ids(ids, self.length)
+        return nested(self._contents.items(flat), shape)
 
-    def _item_ranges(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Walks all IDs down the trie at once, narrowing each one's range of `rows`."""
-        outline, coding, origin = self._outline, self._outline.coding, self._outline.origin
-        begins, ends = np.zeros((2, len(ids)), np.int64)
-        walking = np.flatnonzero(((ids >= 0) & (ids < self.vocab_size)).all(axis=1))
-        links = np.full(len(walking), outline.root, np.uint64)
-        limits = np.full(len(walking), self.num_items, np.int64)
-        for level in range(self.length):
-            kinds, counts, addresses = _format.unpack_links(links)
-            slots, tokens = addresses - origin, ids[walking, level]
-            if level < outline.dense_levels:
-                masks = self._arrays["links"].take(slots[:, None] + np.arange(coding.header_slots))
-                slots, (ranks, found) = slots + coding.header_slots, _find_in_masks(masks, tokens)
-            else:
-                ranks, found = self._find(kinds, counts, slots - outline.dense_slots, tokens)
-            slots, last = (slots + ranks)[found], (ranks + 1 == counts)[found]
-            walking, limits, links = walking[found], limits[found], self._arrays["links"].take(slots)
-            limits[~last] = self._arrays["first"].take(slots[~last] + 1) - origin
+    def update(
+        self,
+        *,
+        add: Any = None,
+        item_ids: Any = None,
+        subsets: Mapping[str, Any] | None = None,
+        remove: Any = (),
+        join: Mapping[str, Any] | None = None,
+        leave: Mapping[str, Any] | None = None,
+    ) -> "Index":
+        """An index with these changes, which shares this one's arrays. They apply in the order below.
 
-            kinds, _, addresses = _format.unpack_links(links)
-            rest = ids[walking, level + 1 :]
-            if rest.shape[1] <= coding.tail_capacity:
-                arrived = links == _format.pack_tails(rest.T.astype(np.uint64), coding)
-            else:
-                arrived = kinds == _format.POOL
-                places = addresses[arrived, None] - origin + np.arange(rest.shape[1])
-                arrived[arrived.copy()] = (self._arrays["pool"].take(places) == rest[arrived]).all(axis=1)
-            begins[walking[arrived]] = self._arrays["first"].take(slots[arrived]) - origin
-            ends[walking[arrived]] = limits[arrived]
-            walking, links, limits = (array[kinds < _format.POOL] for array in (walking, links, limits))
-            if len(walking) == 0:
-                break
-        return begins, ends
+        Args:
+          remove: item ids, which must be in the index.
+          add: IDs, with `item_ids` and `subsets` as in `build_index`. An item id that is already in the index
+            loses its old ID and subsets. Items that are numbered by row get the next numbers.
+          join: for a subset's name, the item ids that enter it.
+          leave: the same, for those that leave it.
+        """
+        if add is None and (item_ids is not None or subsets):
+            raise ValueError("item_ids and subsets describe added items, so they need add")
+        added = None if add is None else _chunks.whole(add, item_ids, subsets)
+        return Index(_update.updated(self._contents, added, remove, join or {}, leave or {}))
 
-    def _find(
-        self, kinds: np.ndarray, counts: np.ndarray, slots: np.ndarray, tokens: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Each token's place in its row, and whether it is there at all."""
-        masked = kinds == _format.MASK
-        sizes = np.where(masked, self._outline.coding.mask_slots, counts)[:, None]
-        steps = np.arange(sizes.max(initial=1))
-        window = self._arrays["tokens"].take(slots[:, None] + np.minimum(steps, sizes - 1))
-        hits = window == tokens[:, None]
-        ranks, found = hits.argmax(axis=1), hits.any(axis=1)
-        if masked.any():
-            ranks[masked], found[masked] = _find_in_masks(window[masked], tokens[masked])
-        return ranks, found
+    def compact(self) -> "Index":
+        """The same items, rebuilt in memory, so that no change is pending."""
+        check_not_empty(self)
+        catalog = _chunks.joined(list(self._contents.chunks()))
+        built = Contents.of(build_trie(catalog, self._outline.coding, self._outline.dense_levels))
+        return Index(dataclasses.replace(built, next_row=self._contents.next_row))
 
-    def _item_ids(self, rows: np.ndarray) -> list[Any]:
-        places = rows.astype(np.int64) - self._outline.origin
-        if "item_ids" in self._arrays:
-            return self._arrays["item_ids"].take(places).tolist()
-        if "item_text" not in self._arrays:
-            return rows.tolist()
-        ends = self._arrays["item_ends"].take(places)
-        begins = np.where(places > 0, self._arrays["item_ends"].take(np.maximum(places - 1, 0)), 0)
-        text = self._arrays["item_text"].take(_ranges(begins, ends)).tobytes()
-        return [text[a:b].decode() for a, b in itertools.pairwise([0, *np.cumsum(ends - begins).tolist()])]
+
+def build_index(
+    ids: Any,
+    vocab_size: int | None = None,
+    *,
+    item_ids: Any = None,
+    subsets: Mapping[str, Any] | None = None,
+    dense_levels: int | None = None,
+) -> Index:
+    """Builds the index of a catalog that fits in memory.
+
+    Args:
+      ids: integers [items, length], in any order, or what `read_catalog` gives. Items may share an ID.
+      vocab_size: codes a level; by default, the largest token plus one.
+      item_ids: a string or a 64-bit integer for each row; by default, the row numbers.
+      subsets: for each subset's name, booleans [items] that say which rows are in it.
+      dense_levels: top levels that keep every row as a bit mask; by default, chosen from the catalog's size.
+    """
+    if vocab_size is not None:
+        vocab_size = _checks.check_vocab_size(vocab_size)
+    catalog = _chunks.whole(ids, item_ids, subsets)
+    coding = Coding(_checks.check_tokens(catalog.ids, vocab_size, catalog.name))
+    if dense_levels is not None:
+        dense_levels = _checks.check_integer("dense_levels", dense_levels, 0, catalog.ids.shape[1])
+    return Index(Contents.of(build_trie(catalog, coding, dense_levels)))
 
 
 def load_index(path: str | os.PathLike[str]) -> Index:
     """Opens a stored index. Its arrays are memory-mapped, and each block is verified when first read."""
-    return Index(*_store.read(path))
+    outline, arrays, digest = _store.read(path)
+    return Index(Contents.from_stored(outline, arrays), digest)
 
 
-def encode_item_ids(item_ids: np.ndarray) -> dict[str, np.ndarray]:
-    """The arrays that hold checked item ids."""
-    if item_ids.dtype != object:
-        return {"item_ids": item_ids.copy()}
-    encoded = [item_id.encode() for item_id in item_ids]
-    ends = np.cumsum([len(item_id) for item_id in encoded], dtype=np.int64)
-    return {"item_text": np.frombuffer(b"".join(encoded), np.uint8), "item_ends": ends}
+def check_not_empty(index: Index) -> None:
+    if index.num_items == 0:
+        raise ValueError("every item has been removed, and an index cannot be rebuilt from none")
 
 
-def _find_in_masks(masks: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    words = masks.view(np.uint32)
-    place, bit = np.divmod(tokens, _format.WORD_BITS)
-    word = words[np.arange(len(words)), place]
-    earlier = np.bitwise_count(words).sum(1, np.int64, where=np.arange(words.shape[1]) < place[:, None])
-    return earlier + np.bitwise_count(word & ((1 << bit) - 1)), word >> bit & 1 == 1
+def flatten_ids(ids: Any, length: int) -> tuple[np.ndarray, tuple[int, ...]]:
+    ids = np.asarray(ids)
+    if ids.shape[-1:] != (length,) or ids.dtype.kind not in "iu":
+        raise ValueError(f"an ID is {length} integers; got {ids.dtype} of shape {list(ids.shape)}")
+    return ids.reshape(-1, length).astype(np.int64), ids.shape[:-1]
 
 
-def _ranges(begins: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """`arange(begin, end)` for each pair, joined."""
-    sizes = ends - begins
-    return np.arange(sizes.sum()) + np.repeat(ends - np.cumsum(sizes), sizes)
+def nested(lists: list[list[Any]], shape: tuple[int, ...]) -> list[Any]:
+    return np.fromiter(lists, object, len(lists)).reshape(shape).tolist()

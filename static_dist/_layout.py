@@ -17,9 +17,7 @@ Read = Callable[..., jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    def over_beams(
-        self, function: Callable[..., Any], segments: tuple[Segment, ...], *arrays: jax.Array
-    ) -> Any:
+    def over_beams(self, function: Callable[..., Any], segments: tuple[Segment, ...], *arrays: Any) -> Any:
         """Runs `function(read, segments, *arrays)` with [B, K, ...] arrays and results flattened to [N, ...]."""
         return flatten_beams(
             function, lambda segment, kernel, *queries: kernel(segment, *queries), segments, *arrays
@@ -34,6 +32,8 @@ class Layout:
         return function
 
 
-def flatten_beams(function: Callable[..., Any], read: Read, segments: Any, *arrays: jax.Array) -> Any:
-    results = function(read, segments, *(einops.rearrange(x, "b k ... -> (b k) ...") for x in arrays))
+def flatten_beams(function: Callable[..., Any], read: Read, segments: Any, *arrays: Any) -> Any:
+    results = function(
+        read, segments, *jax.tree.map(lambda x: einops.rearrange(x, "b k ... -> (b k) ..."), arrays)
+    )
     return jax.tree.map(lambda x: einops.rearrange(x, "(b k) ... -> b k ...", b=arrays[0].shape[0]), results)

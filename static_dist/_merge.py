@@ -9,7 +9,7 @@ import numpy as np
 from static_dist._edges import find_edges
 from static_dist._format import Coding
 from static_dist._scratch import ArrayFile
-from static_dist._sort import sort_order
+from static_dist._sort import inverse, sort_order
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Run:
 
     ids: ArrayFile
     rows: ArrayFile  # each ID's row within the batch
+    sets: ArrayFile | None
     first_row: int
 
 
@@ -39,7 +40,7 @@ def choose_splitters(runs: Sequence[Run], coding: Coding, size: int) -> dict[str
 def merge_stretch(
     runs: Sequence[Run], splitters: dict[str, np.ndarray], number: int, coding: Coding, dtype: np.dtype
 ) -> dict[str, np.ndarray]:
-    """The piece for stretch `number`, with its items' `rows`."""
+    """The piece for stretch `number`, with its items' `rows` and `item_sets`, and each run's share of `positions`."""
     starts, stops = _cut(runs, splitters, number), _cut(runs, splitters, number + 1)
     spans = list(zip(runs, starts, stops, strict=True))
     ids = np.concatenate([run.ids[start:stop] for run, start, stop in spans])
@@ -48,17 +49,21 @@ def merge_stretch(
     before = [run.ids[start - 1 : start][0].tolist() for run, start, _ in spans if start]
     beyond = [(run, _search(run, last, "right")) for run in runs]
     after = [row for run, place in beyond for row in run.ids[place : place + 1].tolist()]
+    position = runs[0].first_row + sum(starts)
     piece = find_edges(
         ids,
         order,
         coding,
-        position=runs[0].first_row + sum(starts),
+        position=position,
         dtype=dtype,
         before=np.array(max(before)) if before else None,
         after=np.array(min(after)) if after else None,
     )
     rows = np.concatenate([run.rows[start:stop].astype(dtype) + run.first_row for run, start, stop in spans])
-    return piece | {"rows": rows[order]}
+    if sets := [run.sets[start:stop] for run, start, stop in spans if run.sets is not None]:
+        piece["item_sets"] = np.concatenate(sets)[order]
+    shares = np.cumsum([0, *np.subtract(stops, starts)])
+    return piece | {"rows": rows[order], "positions": inverse(order, position, dtype), "shares": shares}
 
 
 def _cut(runs: Sequence[Run], splitters: dict[str, np.ndarray], number: int) -> list[int]:

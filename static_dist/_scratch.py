@@ -8,7 +8,7 @@ import dataclasses
 import fcntl
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +34,9 @@ class ArrayFile:
     def __getitem__(self, span: slice) -> np.ndarray:
         return self.mapped()[span].copy()
 
+    def __setitem__(self, span: slice, entries: np.ndarray) -> None:
+        np.lib.format.open_memmap(self.path, "r+")[span] = entries
+
 
 class Scratch:
     def __init__(self, folder: Path):
@@ -55,6 +58,15 @@ class Scratch:
 
     def arrays(self, name: str) -> dict[str, ArrayFile]:
         return {path.stem: ArrayFile(path) for path in (self._folder / name).iterdir()}
+
+    def join(self, name: str, parts: Sequence[ArrayFile]) -> ArrayFile:
+        """A copy of `parts`, end to end, for one process to work on."""
+        path, count = self._folder / f"{name}.npy", sum(map(len, parts))
+        with path.open("wb") as file:
+            header = np.lib.format.header_data_from_array_1_0(parts[0][:0])
+            np.lib.format.write_array_header_1_0(file, header | {"shape": (count,)})
+            file.writelines(part.mapped().data for part in parts)
+        return ArrayFile(path)
 
     def discard(self, name: str) -> None:
         shutil.rmtree(self._folder / name)

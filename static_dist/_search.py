@@ -153,7 +153,9 @@ def _search(
     carry, rest = (jnp.int32(rolled), beams, cache), range(rolled, length)
     for levels in _branching(constraint, rest):
         carry = loop(constraint, levels, constraint._lone if stop_early else constraint._past_rows, carry)
-    if not stop_early and (tails := [level for level in rest if constraint._reach[level].tails]):
+    if not stop_early and (
+        tails := [level for level in rest if constraint._reach_of(range(level, level + 1)).tails]
+    ):
         carry = loop(constraint._without_rows(), range(tails[0], length), None, carry)
     position, beams, _ = carry
     if stop_early and rest:
@@ -163,13 +165,11 @@ def _search(
 
 def _branching(constraint: Constraint, levels: range) -> list[range]:
     """The levels with rows, in at most three stretches: dense ones, ones down to the last mask, and the rest."""
-    reach = constraint._reach
-    with_rows = max(
-        (level + 1 for level in levels if reach[level].masks or reach[level].list_width), default=0
-    )
+    reach = {level: constraint._reach_of(range(level, level + 1)) for level in levels}
+    with_rows = max((level + 1 for level in levels if reach[level].rows), default=0)
     with_masks = max((level + 1 for level in levels if reach[level].masks), default=0)
-    dense = max((segment.levels.stop for segment in constraint._segments if segment.words is None), default=0)
-    bounds = sorted({max(levels.start, min(bound, with_rows)) for bound in (0, dense, with_masks, with_rows)})
+    stops = 0, constraint._dense_levels, with_masks, with_rows
+    bounds = sorted({max(levels.start, min(stop, with_rows)) for stop in stops})
     return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
 
 

@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from static_dist import _vntk
-from static_dist._constraint import Candidates, Position
+from static_dist import _bits
+from static_dist._constraint import Position
+from static_dist._device_trie import Candidates, Options
 from static_dist._format import WORD_BITS
 from static_dist._layout import Layout
 
@@ -95,7 +96,7 @@ class Step:
         logits = jnp.take_along_axis(self.logits, candidates.tokens + self.offset, axis=-1, mode="clip")
         return jnp.where(candidates.live, logits.astype(jnp.float32), -jnp.inf)
 
-    def scorer(self, options: Candidates | jax.Array, scores: jax.Array, normalize: Normalize) -> Scorer:
+    def scorer(self, options: Options, scores: jax.Array, normalize: Normalize) -> Scorer:
         if normalize == "vocab":
             return Scorer.over(self.logits, scores)
         if normalize == "level":
@@ -111,7 +112,7 @@ def _masked(codes: jax.Array, masks: jax.Array) -> jax.Array:
     """float32 [B, K, W, 32], -inf where not allowed."""
     codes = jnp.pad(codes, ((0, 0), (0, 0), (0, -codes.shape[-1] % WORD_BITS)))
     groups = einops.rearrange(codes, "b k (w bit) -> b k w bit", bit=WORD_BITS)
-    return jnp.where(_vntk.unpack_bits(masks), groups.astype(jnp.float32), -jnp.inf)
+    return jnp.where(_bits.unpack(masks), groups.astype(jnp.float32), -jnp.inf)
 
 
 def _maxima(codes: jax.Array, masks: jax.Array) -> jax.Array:
@@ -125,7 +126,7 @@ def _maxima(codes: jax.Array, masks: jax.Array) -> jax.Array:
 
 
 def select(
-    step: Step, options: Candidates | jax.Array, scorer: Scorer, width: int, layout: Layout
+    step: Step, options: Options, scorer: Scorer, width: int, layout: Layout
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The parents, codes and scores, each [B, width], of the best continuations, in ID order."""
     if isinstance(options, Candidates):
@@ -138,7 +139,7 @@ def select(
     logits = jax.vmap(lambda x, *at: x.at[at].get(mode="clip"))(
         step.logits, parents[..., None], codes + step.offset
     )
-    live = _vntk.unpack_bits(take_beams(options.reshape(len(options), -1), places))
+    live = _bits.unpack(take_beams(options.reshape(len(options), -1), places))
     scores = jax.tree.map(lambda field: take_beams(field, parents), scorer)(logits)
     groups, codes, scores = _keep_best(jnp.where(live, scores, -jnp.inf), codes, width, layout)
     return take_beams(parents, groups), codes, scores

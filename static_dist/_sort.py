@@ -61,3 +61,12 @@ def _batches(places: np.ndarray, groups: np.ndarray, depth: int) -> list[tuple[n
     marks = groups[::_BLOCK]
     cuts = np.unique([*groups.searchsorted(marks, "left"), *groups.searchsorted(marks, "right"), len(groups)])
     return [(places[a:b], groups[a:b] - groups[a], depth) for a, b in itertools.pairwise(cuts)]
+
+
+def inverse(order: np.ndarray, start: int, dtype: np.dtype) -> np.ndarray:
+    """Each row's place in `order`, counted from `start`."""
+    places = np.empty(len(order), dtype)
+    for at in range(0, len(order), _BLOCK):
+        rows = order[at : at + _BLOCK]
+        places[rows] = np.arange(start + at, start + at + len(rows), dtype=dtype)
+    return places

@@ -1,4 +1,4 @@
-"""The stored index: a manifest that names one folder of arrays. Replacing the manifest commits a write."""
+"""The stored index: a manifest that names the folder of each array. Replacing the manifest commits a write."""
 
 import contextlib
 import dataclasses
@@ -9,6 +9,8 @@ import os
 import re
 import secrets
 import shutil
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,6 +27,7 @@ WORK_FOLDER = ".build"
 _LOCK = ".write-lock"
 _DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
 _COPY_ENTRIES = 2**21
+_held = threading.local()
 
 
 def prepare_folder(path: str | os.PathLike[str]) -> Path:
@@ -40,6 +43,20 @@ def prepare_folder(path: str | os.PathLike[str]) -> Path:
     return folder
 
 
+@contextlib.contextmanager
+def locked(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Keeps other writers out of an index's folder. A thread that has the lock may take it again."""
+    held, folder = vars(_held).setdefault("folders", []), Path(path).resolve()
+    with (folder / _LOCK).open("a") as lock:
+        if folder not in held:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        held.append(folder)
+        try:
+            yield
+        finally:
+            held.remove(folder)
+
+
 class Writer(contextlib.ExitStack):
     """Writes an index beside the one in a folder. Without `commit`, the old one stays."""
 
@@ -48,9 +65,10 @@ class Writer(contextlib.ExitStack):
         self._folder = prepare_folder(path)
         self._data = self._folder / f"data-{secrets.token_hex(8)}"
         self._arrays: dict[str, ArrayWriter] = {}
+        self._kept: dict[str, StoredArray] = {}
 
     def __enter__(self) -> Self:
-        fcntl.flock(self.enter_context((self._folder / _LOCK).open("a")), fcntl.LOCK_EX)
+        self.enter_context(locked(self._folder))
         self._remove_unused()
         self.callback(self._remove_unused)
         self._data.mkdir()
@@ -66,10 +84,21 @@ class Writer(contextlib.ExitStack):
         for start in range(0, max(1, len(array)), _COPY_ENTRIES):
             self.append(name, array[start : start + _COPY_ENTRIES])
 
+    def keep_or_copy(self, name: str, array: Sliceable) -> None:
+        """An array that is already stored in this index's folder is only named in the manifest."""
+        here = isinstance(array, StoredArray) and array.folder.parent == self._folder.resolve()
+        if isinstance(array, StoredArray) and here and array.folder.exists():
+            self._kept[name] = array
+        else:
+            self.copy(name, array)
+
     def commit(self, outline: Outline) -> None:
         arrays = {name: dataclasses.asdict(array.finish()) for name, array in self._arrays.items()}
+        folders = dict.fromkeys(arrays, self._data.name)
+        for name, array in self._kept.items():
+            arrays[name], folders[name] = dataclasses.asdict(array.entry), array.folder.name
         content = {"outline": dataclasses.asdict(outline), "arrays": arrays}
-        header = {"format": FORMAT, "version": VERSION, "data": self._data.name, "digest": _digest(content)}
+        header = {"format": FORMAT, "version": VERSION, "digest": _digest(content), "folders": folders}
         write_synced(self._data / MANIFEST, json.dumps(header | content, indent=1).encode())
         _sync_folder(self._data)
         (self._data / MANIFEST).replace(self._folder / MANIFEST)
@@ -77,14 +106,14 @@ class Writer(contextlib.ExitStack):
 
     def _remove_unused(self) -> None:
         """Removes the arrays of replaced indexes and of writes that failed."""
-        current = None
+        current = []
         if (self._folder / MANIFEST).exists():
             try:
-                current = _read_manifest(self._folder)["data"]
+                current = list(_read_manifest(self._folder)["folders"].values())
             except ValueError:  # which arrays a damaged or newer index uses is unknown: leave them all
                 return
         for entry in self._folder.iterdir():
-            if _DATA_FOLDER.fullmatch(entry.name) and entry.name != current:
+            if _DATA_FOLDER.fullmatch(entry.name) and entry.name not in current:
                 shutil.rmtree(entry, ignore_errors=True)  # NFS keeps files that a reader has open
 
 
@@ -93,15 +122,22 @@ def read(path: str | os.PathLike[str]) -> tuple[Outline, dict[str, StoredArray],
     folder = Path(path)
     while True:
         manifest = _read_manifest(folder)
-        entries = manifest["arrays"].items()
+        entries, homes = manifest["arrays"].items(), manifest["folders"]
         try:
-            arrays = {name: StoredArray(folder / manifest["data"], name, Entry(**e)) for name, e in entries}
+            arrays = {
+                name: StoredArray(folder.resolve() / homes[name], name, Entry(**e)) for name, e in entries
+            }
         except FileNotFoundError as error:
             if _read_manifest(folder) == manifest:
                 raise DamagedIndexError(Path(error.filename), "is missing") from None
             continue  # a writer replaced the index meanwhile
         levels = tuple(Level(**level) for level in manifest["outline"]["levels"])
-        return Outline(**manifest["outline"] | {"levels": levels}), arrays, manifest["digest"]
+        subsets = tuple(map(tuple, manifest["outline"]["subsets"]))
+        return (
+            Outline(**manifest["outline"] | {"levels": levels, "subsets": subsets}),
+            arrays,
+            manifest["digest"],
+        )
 
 
 def stored_digest(folder: Path) -> str:
@@ -129,8 +165,9 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
             "upgrade static-dist"
         )
     content = {key: manifest.get(key) for key in ("outline", "arrays")}
-    named = _DATA_FOLDER.fullmatch(str(manifest.get("data")))
-    if version != VERSION or not named or manifest.get("digest") != _digest(content):
+    homes = manifest["folders"] if isinstance(manifest.get("folders"), dict) else {}
+    intact = version == VERSION and manifest.get("digest") == _digest(content)
+    if not intact or not all(_DATA_FOLDER.fullmatch(str(homes.get(name))) for name in manifest["arrays"]):
         raise DamagedIndexError(path, "fails its checksum")
     return manifest
 

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from static_dist import _format
+from static_dist import _bits, _format
 from static_dist._format import WORD_BITS, Coding
 
 _ADDRESS_HIGH = _format.ADDRESS_BITS - WORD_BITS
@@ -42,6 +42,18 @@ class Reach:
     def __or__(self, other: "Reach") -> "Reach":
         return Reach(*map(max, dataclasses.astuple(self), dataclasses.astuple(other)))
 
+    @property
+    def rows(self) -> bool:
+        return self.masks or self.list_width > 0
+
+    def window_words(self, coding: Coding) -> int:
+        """Words that hold any row's tokens."""
+        return coding.mask_words if self.masks else math.ceil(self.list_width / coding.per_word)
+
+    def edge_words(self, coding: Coding) -> int:
+        """Words that hold a bit for each edge of any row."""
+        return coding.mask_words if self.masks else math.ceil(self.list_width / WORD_BITS)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +63,14 @@ class Segment:
     span: jax.Array  # uint32 [3]: the first address held (low, high), and how many from there are owned
     words: jax.Array | None  # uint32 [slots / per_word]: the tokens; None for dense levels
     links: jax.Array | None  # uint32 [slots, 2]; None for the pool
+    planes: jax.Array | None  # uint32 [planes * plane_words]: a bit a slot; see `Outline.planes`
     levels: range = static()
     sharded: bool = static()
+
+
+def plane_words(slots: int, coding: Coding) -> int:
+    """With room to read a whole row's bits from the last slot."""
+    return slots // WORD_BITS + coding.mask_words + 2
 
 
 def kind(links: jax.Array) -> jax.Array:
@@ -71,6 +89,15 @@ def on_tail(links: jax.Array) -> jax.Array:
 
 def is_row(links: jax.Array) -> jax.Array:
     return (kind(links) == _format.LIST) | (kind(links) == _format.MASK)
+
+
+def same_row(links: jax.Array, others: jax.Array) -> jax.Array:
+    differences = links ^ others
+    return (
+        is_row(links)
+        & is_row(others)
+        & (differences[..., 0] | differences[..., 1] & (2**_ADDRESS_HIGH - 1) == 0)
+    )
 
 
 def is_lone(links: jax.Array) -> jax.Array:
@@ -96,10 +123,18 @@ def pool_rest(links: jax.Array) -> jax.Array:
     return jnp.stack([jnp.where(more, low, 1), jnp.where(more, high, U32(_TAIL))], -1)
 
 
-def read_rows(segment: Segment, links: jax.Array, coding: Coding, reach: Reach) -> jax.Array:
-    """uint32 [N, words]: each row's mask, or its packed list and whatever follows it."""
+def read_rows(
+    segment: Segment, links: jax.Array, plane: jax.Array | None = None, *, coding: Coding, reach: Reach
+) -> jax.Array:
+    """uint32 [N, words]: each row's mask, or its packed list and whatever follows it; then its edges' bits."""
     slots, owned = _locate(segment, links)
-    return jnp.where(owned[:, None], _window(segment, slots, coding, reach), 0)
+    window = _window(segment, slots, coding, reach)
+    if plane is not None:
+        bits = _edge_bits(
+            segment, plane, _first_edges(segment, slots, coding), coding, reach.edge_words(coding)
+        )
+        window = jnp.concatenate([window, bits], 1)
+    return jnp.where(owned[:, None], window, 0)
 
 
 def read_pool(segment: Segment, links: jax.Array, coding: Coding) -> jax.Array:
@@ -108,8 +143,20 @@ def read_pool(segment: Segment, links: jax.Array, coding: Coding) -> jax.Array:
     return jnp.where(owned, unpack(_window(segment, slots, coding, Reach(1)), coding, 1)[:, 0], 0)
 
 
-def follow(segment: Segment, links: jax.Array, tokens: jax.Array, coding: Coding, reach: Reach) -> jax.Array:
-    """uint32 [N, 2]: the link below each row's edge for `tokens`; dead where the row has no such edge."""
+def follow(
+    segment: Segment,
+    links: jax.Array,
+    tokens: jax.Array,
+    plane: jax.Array | None = None,
+    *,
+    coding: Coding,
+    reach: Reach,
+    with_rank: bool,
+) -> jax.Array:
+    """uint32 [N, 2]: the link below each row's edge for `tokens`, and then its rank if asked for.
+
+    The link is dead where the row has no such edge, or the edge's bit in `plane` is clear.
+    """
     assert segment.links is not None
     slots, owned = _locate(segment, links)
     window = _window(segment, slots, coding, reach)
@@ -129,33 +176,18 @@ def follow(segment: Segment, links: jax.Array, tokens: jax.Array, coding: Coding
         masked = kind(links) == _format.MASK
         ranks = jnp.where(masked, (tally >> 1).astype(jnp.int32), ranks)
         found = jnp.where(masked, tally & 1 == 1, found)
-    header = coding.header_slots if segment.words is None else 0
-    return jnp.where((owned & found)[:, None], segment.links.at[slots + header + ranks].get(mode="clip"), 0)
+    edges = _first_edges(segment, slots, coding) + jnp.where(found, ranks, 0)
+    if plane is not None:
+        found &= _edge_bits(segment, plane, edges, coding, 1)[:, 0] & 1 == 1
+    below = segment.links.at[edges].get(mode="clip")
+    if with_rank:
+        below = jnp.concatenate([below, ranks.astype(U32)[:, None]], 1)
+    return jnp.where((owned & found)[:, None], below, 0)
 
 
 def unpack(words: jax.Array, coding: Coding, width: int) -> jax.Array:
     """int32 [N, width]: the first tokens packed in `words`."""
     return words.view(coding.dtype)[:, :width].astype(jnp.int32)
-
-
-def unpack_bits(words: jax.Array) -> jax.Array:
-    """bool [..., 32]: the bits of each word."""
-    return words[..., None] >> lax.broadcasted_iota(U32, (*words.shape, WORD_BITS), words.ndim) & 1 == 1
-
-
-def pack_bits(tokens: jax.Array, live: jax.Array, coding: Coding) -> jax.Array:
-    """uint32 [N, W]: masks with the bits of the live `tokens` [N, C] set."""
-    bits = live.astype(U32) << (tokens & (WORD_BITS - 1)).astype(U32)
-    places = tokens >> 5
-    if tokens.shape[1] == 1:
-        return jnp.where(places == jnp.arange(coding.mask_words, dtype=jnp.int32)[None], bits, 0)
-    places = jnp.where(live, places, 0) + coding.mask_words * lax.broadcasted_iota(jnp.int32, tokens.shape, 0)
-    masks = jnp.zeros(len(tokens) * coding.mask_words, U32).at[places].add(bits, mode="promise_in_bounds")
-    return masks.reshape(len(tokens), -1)
-
-
-def window_words(coding: Coding, reach: Reach) -> int:
-    return coding.mask_words if reach.masks else math.ceil(reach.list_width / coding.per_word)
 
 
 def _locate(segment: Segment, links: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -172,10 +204,21 @@ def _window(segment: Segment, slots: jax.Array, coding: Coding, reach: Reach) ->
         assert segment.links is not None
         header = _gather(segment.links, slots, coding.header_slots)
         return einops.rearrange(header, "n slot word -> n (slot word)")[:, : coding.mask_words]
-    # A row may begin within a word, so read one word more and shift. XLA shifts by 32 to zero.
-    words = _gather(segment.words, slots >> (coding.per_word // 2), window_words(coding, reach) + 1)
-    shift = ((slots & (coding.per_word - 1)) * (WORD_BITS // coding.per_word)).astype(U32)[:, None]
-    return words[:, :-1] >> shift | words[:, 1:] << (WORD_BITS - shift)
+    # A row may begin within a word, so read one word more and shift.
+    words = _gather(segment.words, slots >> (coding.per_word // 2), reach.window_words(coding) + 1)
+    shift = ((slots & (coding.per_word - 1)) * (WORD_BITS // coding.per_word))[:, None]
+    return _bits.shifted(words[:, :-1], words[:, 1:], shift)
+
+
+def _first_edges(segment: Segment, slots: jax.Array, coding: Coding) -> jax.Array:
+    return slots + coding.header_slots if segment.words is None else slots
+
+
+def _edge_bits(segment: Segment, plane: jax.Array, edges: jax.Array, coding: Coding, width: int) -> jax.Array:
+    """uint32 [N, width]: each link's plane, from these edges on."""
+    assert segment.planes is not None and segment.links is not None
+    words = _gather(segment.planes, plane * plane_words(len(segment.links), coding) + (edges >> 5), width + 1)
+    return _bits.shifted(words[:, :-1], words[:, 1:], edges[:, None] & (WORD_BITS - 1))
 
 
 def _gather(table: jax.Array, starts: jax.Array, width: int) -> jax.Array:

@@ -90,9 +90,39 @@ def test_plan(cli):
     assert "exchanged        nothing" in cli("plan --index=index")
 
 
+def test_rules_updates_and_compaction_reach_the_answers(cli, tmp_path):
+    files = {
+        "shop.csv": "item,sid,stock,age\n007,1 2,5,1\n8,1 2,5,30\n9,3 4,0,1\n10,5 6,2,2\n11,7 7,1,1\n",
+        "new.csv": "item,sid,age\n12,0 1,3\n8,6 6,40\n",
+        "gone.txt": "11\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert "Kept 4 of 5 rows" in cli(
+        "build --catalog=shop.csv --output=index --where=stock>0 --subset=fresh=age<7"
+    )
+    assert "1 items removed and 2 added" in cli("update --index=index --add=new.csv --remove=gone.txt")
+    assert "'11' is not in the index" in cli("update --index=index --remove=gone.txt", fails=True)
+    report = cli("inspect --index=index")
+    assert "fresh: 3 items where age<7" in report and "2 added, 2 removed" in report
+    rules = [{}, {"subset": "fresh"}, {"exclude": [10, "007"]}, {"subset": "fresh", "exclude": ["12", "x"]}]
+    (tmp_path / "in.jsonl").write_text(
+        "\n".join(json.dumps({"id": 0, "prompt": []} | rule) for rule in rules)
+    )
+    for _ in range(2):
+        cli(f"{DECODE} --model=tests.models:toy --config=cpu-2x4 --mesh_data=1 --mesh_index=3 --batch_size=3")
+        items = [{i for r in a["results"] for i in r["items"]} for a in support.read_answers("out.jsonl")]
+        assert items == [{"007", "8", "10", "12"}, {"007", "10", "12"}, {"8", "12"}, {"007", "10"}]
+        assert "4 items" in cli("compact --index=index")
+    assert "pending" not in cli("inspect --index=index")
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
+        ('{"id": 1, "prompt": [], "subset": "jp"}', "unknown subset 'jp'"),
+        ('{"id": 1, "prompt": [], "exclude": 5}', "exclude must be a list"),
+        ('{"id": 1, "prompt": [], "exclude": [1.5]}', "item id 1.5"),
         ('{"id": 1, "prompt": [1,', "not a JSON object"),
         ("[1]", "expected {"),
         ('{"id": 1}', "'prompt' is missing"),

@@ -65,16 +65,24 @@ def forked(tmp_path):
 
 
 @settings(max_examples=25)
-@given(catalogs(), st.integers(1, 6), st.integers(1, 5), st.sampled_from([None, int, str]))
-def test_equal_to_the_build_in_memory(drawn, runs, parts, naming):
+@given(
+    catalogs(),
+    st.integers(1, 6),
+    st.integers(1, 5),
+    st.sampled_from([None, int, str]),
+    st.sampled_from([0, 2, 31]),
+)
+def test_equal_to_the_build_in_memory(drawn, runs, parts, naming, subset_count):
     ids, vocab_size = drawn
     names = naming and np.array([naming(row * 977 % 1009) for row in range(len(ids))])
-    chunks = np.array_split(ids, parts)
-    if naming:
-        chunks = zip(chunks, np.array_split(names, parts), strict=True)
+    subsets = {f"s{n}": np.random.default_rng(n).random(len(ids)) < 0.1 for n in range(subset_count)}
+    chunks = [
+        (ids[rows], naming and names[rows], {name: flags[rows] for name, flags in subsets.items()})
+        for rows in np.array_split(np.arange(len(ids)), parts)
+    ]
     with tempfile.TemporaryDirectory() as folder:
         index = build(chunks, folder, -(-len(ids) // runs), vocab_size)
-    assert index._digest == digest(ids, vocab_size, item_ids=names)
+    assert index._digest == digest(ids, vocab_size, item_ids=names, subsets=subsets)
 
 
 @pytest.mark.parametrize("ids", [np.zeros((2000, 3), int), np.sort(catalog("skewed", 3, 40, 2000), axis=0)])
@@ -127,9 +135,8 @@ def test_processes_share_one_build(tmp_path, forked):
 
 
 def test_free_disk_is_checked_before_any_work(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        shutil, "disk_usage", lambda _, usage=shutil.disk_usage(tmp_path): usage._replace(free=10**6)
-    )
+    usage = shutil.disk_usage(tmp_path)._replace(free=10**6)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     chunks = iter([IDS, IDS])
     with pytest.raises(ValueError, match=r"needs about .* of disk .* but 1\.0 MB is free"):
         build(chunks, tmp_path, num_items=200_000)

@@ -7,7 +7,9 @@ from jax.sharding import AxisType
 
 import static_dist as sd
 from static_dist import sharding
-from static_dist._build import build_checked
+from static_dist._build import build_trie
+from static_dist._chunks import Chunk
+from static_dist._contents import Contents
 from static_dist._format import Coding
 from tests import reference
 from tests.support import PathModel, catalog, make_mesh, place
@@ -53,7 +55,7 @@ def test_copied_and_sharded_levels_together_on_an_explicit_mesh():
     ids = catalog("uniform", 5, 20, 2000)
     mesh = make_mesh(2, 4, types=(AxisType.Explicit,) * 2)
     constraint = sharding.place(sd.build_index(ids, 20), mesh, copy_bytes=5000)
-    assert [segment.sharded for segment in constraint._segments] == [False, True, False]
+    assert [segment.sharded for segment in constraint._tries[0].segments] == [False, True, False]
     check_walk(constraint, ids, paths_through(ids, 20))
 
 
@@ -61,7 +63,7 @@ def test_copied_and_sharded_levels_together_on_an_explicit_mesh():
 def test_numbering_from_high_offsets(origin):
     """Slots, pooled tokens and items are all numbered across the boundary."""
     ids, model = catalog("skewed", 16, 40, 600), PathModel(40, batch=2)
-    index = build_checked(ids.astype(np.uint8), Coding(40), {}, None, origin)
+    index = sd.Index(Contents.of(build_trie(Chunk.of(ids), Coding(40), None, origin)))
     assert index._outline.pool_tokens > 300
     constraint = place(index, (1, 4))
     check_walk(constraint, ids, paths_through(ids, 40))

@@ -1,0 +1,57 @@
+"""Rows of bits, packed in uint32 words with the first bit lowest."""
+
+import einops
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from static_dist._format import WORD_BITS
+
+U32 = jnp.uint32
+_DISTANCES = (1, 2, 4, 8, 16)
+
+
+def unpack(words: jax.Array) -> jax.Array:
+    """bool [..., 32]: the bits of each word."""
+    return words[..., None] >> lax.broadcasted_iota(U32, (*words.shape, WORD_BITS), words.ndim) & 1 == 1
+
+
+def first(words: jax.Array, count: int) -> jax.Array:
+    """bool [..., count]: the first bits of each row."""
+    return einops.rearrange(unpack(words[..., : -(-count // WORD_BITS)]), "... w bit -> ... (w bit)")[
+        ..., :count
+    ]
+
+
+def pack(places: jax.Array, live: jax.Array, words: int) -> jax.Array:
+    """uint32 [N, words], with bits set at the live `places` [N, C], which differ within a row."""
+    bits = live.astype(U32) << (places & (WORD_BITS - 1)).astype(U32)
+    if places.shape[1] == 1:
+        return jnp.where(places >> 5 == jnp.arange(words, dtype=jnp.int32)[None], bits, 0)
+    flat = jnp.where(live, places >> 5, 0) + words * lax.broadcasted_iota(jnp.int32, places.shape, 0)
+    return jnp.zeros(len(places) * words, U32).at[flat].add(bits, mode="promise_in_bounds").reshape(-1, words)
+
+
+def shifted(low: jax.Array, high: jax.Array, shift: jax.Array) -> jax.Array:
+    """The 32 bits that begin `shift` bits into `low`. XLA shifts by 32 to zero."""
+    return low >> shift.astype(U32) | high << (WORD_BITS - shift.astype(U32))
+
+
+def deposit(bits: jax.Array, masks: jax.Array) -> jax.Array:
+    """Keeps each row's n-th set bit of `masks` [N, W] only if its n-th of `bits` [N, W] is set."""
+    counts = lax.population_count(masks).astype(jnp.int32)
+    starts = counts.cumsum(1) - counts
+    low, high = (jnp.take_along_axis(bits, (starts >> 5) + more, axis=1, mode="clip") for more in (0, 1))
+    bits = shifted(low, high, starts & (WORD_BITS - 1))
+    # Packing a mask moves each set bit down by the zeros below it: one move for each binary digit of that
+    # distance. The same moves, backwards, spread `bits` out.
+    moves, packed, gaps = [], masks, ~masks << 1
+    for distance in _DISTANCES:
+        odd = gaps
+        for span in _DISTANCES:
+            odd ^= odd << span
+        moves.append(odd & packed)
+        packed, gaps = packed ^ moves[-1] | moves[-1] >> distance, gaps & ~odd
+    for distance, moving in reversed(list(zip(_DISTANCES, moves, strict=True))):
+        bits = bits & ~moving | bits << distance & moving
+    return bits & masks

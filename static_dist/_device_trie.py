@@ -1,0 +1,196 @@
+"""One trie on the devices: what its links allow and where tokens lead, over all its segments."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from static_dist import _bits, _format, _vntk
+from static_dist._format import Coding
+from static_dist._layout import Layout, Read
+from static_dist._vntk import Reach, Segment, static
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Candidates:
+    """Each beam's allowed tokens, ascending, as a short list."""
+
+    tokens: jax.Array  # int32 [B, K, C]
+    live: jax.Array  # bool [B, K, C]
+
+
+Options = Candidates | jax.Array  # the latter are masks, uint32 [B, K, W]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Filter:
+    """Which edges each request may take. What is None costs nothing."""
+
+    plane: jax.Array | None = None  # int32 [B], or [] for all alike: an edge needs its bit in this plane
+    closed: jax.Array | None = (
+        None  # uint32 [B, E, 2]: excluded edges, as links to rows with a rank for a count
+    )
+
+    def for_beams(self, batch: int, beams: int) -> "Filter":
+        plane = None if self.plane is None else jnp.broadcast_to(self.plane[..., None], (batch, beams))
+        return Filter(plane, None if self.closed is None else jnp.repeat(self.closed[:, None], beams, axis=1))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DeviceTrie:
+    root: jax.Array  # uint32 [2]
+    segments: tuple[Segment, ...]
+    reach: tuple[Reach, ...] = static()
+    coding: Coding = static()
+    layout: Layout = static()
+
+    def reach_of(self, levels: range) -> Reach:
+        return functools.reduce(operator.or_, (self.reach[level] for level in levels))
+
+    def options(self, links: jax.Array, levels: range, rules: Filter, *, as_masks: bool = False) -> Options:
+        """What each link allows: candidates if every row here is short, or else masks."""
+        step = _masks if as_masks else _options
+        return self._run(step, levels, self.reach_of(levels), links, rules.for_beams(*links.shape[:2]))
+
+    def only_option(self, links: jax.Array, levels: range) -> Candidates:
+        """The one token that each link allows, for links with one ID below them."""
+        dense = any(segment.words is None for segment in self._segments_at(levels))
+        reach = self.reach_of(levels)
+        reach = dataclasses.replace(reach, list_width=min(1, reach.list_width), masks=dense)
+        return self._run(_only_option, levels, reach, links)
+
+    def follow(self, links: jax.Array, tokens: jax.Array, levels: range, rules: Filter) -> jax.Array:
+        return self._run(
+            _follow, levels, self.reach_of(levels), links, tokens, rules.for_beams(*tokens.shape)
+        )
+
+    def without_rows(self) -> "DeviceTrie":
+        """All that links past the rows need."""
+        return dataclasses.replace(
+            self,
+            segments=tuple(segment for segment in self.segments if segment.links is None),
+            reach=tuple(Reach(tails=reach.tails, pool=reach.pool) for reach in self.reach),
+        )
+
+    def _segments_at(self, levels: range) -> tuple[Segment, ...]:
+        return tuple(
+            s for s in self.segments if s.levels.start < levels.stop and levels.start < s.levels.stop
+        )
+
+    def _run(self, step: Callable[..., Any], levels: range, reach: Reach, *arrays: Any) -> Any:
+        step = functools.partial(step, coding=self.coding, reach=reach)
+        return self.layout.over_beams(step, self._segments_at(levels), *arrays)
+
+
+# The functions below run on each device, on its own N links.
+
+
+def _forced(
+    read: Read, segments: tuple[Segment, ...], links: jax.Array, coding: Coding
+) -> tuple[jax.Array, jax.Array]:
+    """The next token of beams on a tail, spelled out or pooled, and which beams those are."""
+    tokens, forced = _vntk.tail_token(links, coding), _vntk.on_tail(links)
+    for pool in (segment for segment in segments if segment.links is None):
+        pooled = _vntk.kind(links) == _format.POOL
+        tokens = jnp.where(
+            pooled, read(pool, functools.partial(_vntk.read_pool, coding=coding), links), tokens
+        )
+        forced |= pooled
+    return tokens, forced
+
+
+def _read_rows(read: Read, segments: tuple[Segment, ...], kernel: Any, *queries: jax.Array | None) -> Any:
+    """At most one segment holds a beam's row; the others give zeros."""
+    given = [query for query in queries if query is not None]
+    return sum(read(segment, kernel, *given) for segment in segments if segment.links is not None)
+
+
+def _closed_ranks(links: jax.Array, closed: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each [N, E]: the ranks of the excluded edges, and which of them lie in the link's own row."""
+    return _vntk.count(closed), _vntk.same_row(links[:, None], closed)
+
+
+def _options(
+    read: Read,
+    segments: tuple[Segment, ...],
+    links: jax.Array,
+    rules: Filter,
+    *,
+    coding: Coding,
+    reach: Reach,
+) -> Options:
+    token, forced = (x[:, None] for x in _forced(read, segments, links, coding))
+    if not reach.rows:
+        return Candidates(token, forced)
+    kernel = functools.partial(_vntk.read_rows, coding=coding, reach=reach)
+    window, opened = jnp.split(
+        _read_rows(read, segments, kernel, links, rules.plane), [reach.window_words(coding)], 1
+    )
+    if rules.closed is not None:
+        unclosed = ~_bits.pack(*_closed_ranks(links, rules.closed), reach.edge_words(coding))
+        opened = unclosed if rules.plane is None else opened & unclosed
+    kinds = _vntk.kind(links)[:, None]
+    tokens, live = token, forced
+    if reach.list_width:
+        counts = jnp.where(kinds == _format.LIST, _vntk.count(links)[:, None], forced.astype(jnp.int32))
+        tokens = jnp.where(forced, token, _vntk.unpack(window, coding, reach.list_width))
+        live = jnp.arange(reach.list_width, dtype=jnp.int32)[None] < counts
+        if opened.size:
+            live &= forced | _bits.first(opened, reach.list_width)
+    if not reach.masks:
+        return Candidates(tokens, live)
+    masks = _bits.deposit(opened, window) if opened.size else window
+    if reach == Reach(masks=True):
+        return masks
+    return jnp.where(kinds == _format.MASK, masks, _bits.pack(tokens, live, coding.mask_words))
+
+
+def _masks(*arguments: Any, coding: Coding, reach: Reach) -> jax.Array:
+    options = _options(*arguments, coding=coding, reach=reach)
+    return (
+        _bits.pack(options.tokens, options.live, coding.mask_words)
+        if isinstance(options, Candidates)
+        else options
+    )
+
+
+def _only_option(
+    read: Read, segments: tuple[Segment, ...], links: jax.Array, *, coding: Coding, reach: Reach
+) -> Candidates:
+    options = _options(read, segments, links, Filter(), coding=coding, reach=reach)
+    if isinstance(options, Candidates):
+        return options
+    allowed = _bits.first(options, coding.vocab_size)
+    return Candidates(allowed.argmax(-1, keepdims=True).astype(jnp.int32), allowed.any(-1, keepdims=True))
+
+
+def _follow(
+    read: Read,
+    segments: tuple[Segment, ...],
+    links: jax.Array,
+    tokens: jax.Array,
+    rules: Filter,
+    *,
+    coding: Coding,
+    reach: Reach,
+) -> jax.Array:
+    token, forced = _forced(read, segments, links, coding)
+    rest, below = _vntk.tail_rest(links, coding), jnp.zeros_like(links)
+    if reach.pool:
+        rest = jnp.where(_vntk.kind(links)[:, None] == _format.POOL, _vntk.pool_rest(links), rest)
+    if reach.rows:
+        kernel = functools.partial(
+            _vntk.follow, coding=coding, reach=reach, with_rank=rules.closed is not None
+        )
+        below = _read_rows(read, segments, kernel, links, tokens, rules.plane)
+    if reach.rows and rules.closed is not None:
+        (below, rank), (ranks, here) = jnp.split(below, [2], 1), _closed_ranks(links, rules.closed)
+        below = jnp.where((here & (ranks == rank.astype(jnp.int32))).any(1, keepdims=True), 0, below)
+    return jnp.where((forced & (token == tokens))[:, None], rest, below)

@@ -1,0 +1,242 @@
+"""A catalog in one file or many: surveyed once, so that bad rows show before any work, and then streamed."""
+
+import dataclasses
+import itertools
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from static_dist import _checks, _chunks, _item_ids
+from static_dist._chunks import Chunk
+from static_dist._progress import progress_bar
+from static_dist._readers import _columns, _files, _plain, _table, _table_rows
+from static_dist._readers._options import Options, Rows
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+_INTEGER_LINES = re.compile(rf"(?:(?:{_item_ids.INTEGER})\n)*+", re.ASCII)
+
+
+def read_catalog(
+    paths: Paths,
+    *,
+    id_columns: str | Sequence[str] = (),
+    item_column: str | None = None,
+    level_offsets: int | Sequence[int] = 0,
+    drop_padding: bool = False,
+    where: str | None = None,
+    subsets: Mapping[str, str] | None = None,
+    header: bool | None = None,
+    skip_lines: int | None = None,
+    progress: bool = False,
+) -> "Catalog":
+    """Checks catalog files, and gives them in a form that `build_index`, `build_index_on_disk` and `add=` take.
+
+    Args:
+      paths: files or globs: Parquet, CSV, TSV, JSON Lines, JSON or `.npy`, compressed or not.
+      id_columns: the column of the ID, or one for each level; by default, the only likely one.
+      item_column: the column of the item ids, or "" for row numbers; by default, the only likely one.
+      level_offsets: subtracted from the tokens: one for all levels, or one for each.
+      drop_padding: drops the first row, whose tokens must all be equal.
+      where: an SQL condition that rows must meet.
+      subsets: for each subset's name, the SQL condition for being in it.
+      header: whether a CSV file's first line names its columns; by default, detected.
+      skip_lines: lines above that one; by default, detected.
+      progress: whether to show a progress bar.
+    """
+    subsets = {name: (subsets or {})[name] for name in _checks.check_subset_names(subsets or {})}
+    if skip_lines is not None:
+        skip_lines = _checks.check_integer("skip_lines", skip_lines, 0)
+    columns = (id_columns,) if isinstance(id_columns, str) else tuple(id_columns)
+    options, files = (
+        Options(columns, item_column, header, skip_lines, where, subsets),
+        _files.find_files(paths),
+    )
+    for rule in options.rules:
+        if not isinstance(rule, str):
+            raise ValueError(f"a rule must be SQL text, not {rule!r:.60}")
+        if len(files) > 1 and _table_rows.COMPARES_ROWS.search(rule):
+            raise ValueError(f"the rule {rule!r} compares rows, which needs the catalog in one file")
+    offsets = [
+        _checks.check_integer("level_offsets", n, 0, 2**62) for n in np.array(level_offsets, object).ravel()
+    ]
+    return Catalog(files, options, np.array(offsets, np.int64), drop_padding, progress)
+
+
+class Catalog(_chunks.ChunkSource):
+    """Made by `read_catalog`. Printed, it says how the files were read."""
+
+    def __init__(
+        self, files: list[Path], options: Options, offsets: np.ndarray, drop_padding: bool, progress: bool
+    ):
+        self._files, self._options, self._offsets, self._drop_padding = files, options, offsets, drop_padding
+        self._readings: dict[str, None] = {}
+        self._rows = self.num_items = 0
+        self._members = dict.fromkeys(options.subsets, 0)
+        self._integers = True  # whether item ids that come as text are integers in every file
+        ranges, shapes = [], {}
+        with progress_bar(progress, "reading", None, "rows") as bar:
+            for rows in self._read():
+                self._count(rows)
+                bar.update(len(rows.kept))
+                if len((chunk := rows.chunk).ids):
+                    _checks.check_tokens(chunk.ids, None, chunk.name)
+                    if shapes.setdefault("length", chunk.ids.shape[1]) != chunk.ids.shape[1]:
+                        raise ValueError(
+                            f"{chunk.name(0)}: has {chunk.ids.shape[1]} tokens, but earlier rows have {shapes['length']}"
+                        )
+                    ranges.append(_level_ranges(chunk.ids))
+        if not self._rows:
+            raise ValueError(f"{files[0]}: the catalog has no rows")
+        self._lowest = np.min([low for low, _ in ranges], axis=0) if ranges else np.zeros(0, int)
+        self._highest = np.max([high for _, high in ranges], axis=0) if ranges else np.zeros(0, int)
+        self.vocab_size = int(self._highest.max(initial=0)) + 1
+
+    def __iter__(self) -> Iterator[Chunk]:
+        for rows in self._read():
+            chunk = rows.chunk
+            if rows.untyped and self._integers and chunk.item_ids is not None:
+                chunk = dataclasses.replace(chunk, item_ids=_as_integers(chunk.item_ids))
+            yield chunk
+
+    def __str__(self) -> str:
+        spans = ", ".join(
+            f"{low}-{high}" for low, high in zip(self._lowest[:16], self._highest, strict=False)
+        )
+        lines = [
+            f"Read {self._rows:,} rows: {' / '.join(self._readings)}.",
+            f"Codes at each level: {spans or 'none'}.",
+        ]
+        if (
+            len(self._lowest) > 1
+            and (self._lowest[2:] > self._highest[1:-1]).all()
+            and self._lowest[-1] > self._highest[0]
+        ):
+            lines.append(
+                "Each level has a range of its own. If those are a model's tokens, set level_offsets."
+            )
+        if self.num_items < self._rows:
+            lines.append(f"Kept {self.num_items:,} of {self._rows:,} rows.")
+        return "\n".join(lines + [f"Subset {name}: {count:,} rows." for name, count in self._members.items()])
+
+    def _count(self, rows: Rows) -> None:
+        chunk = rows.chunk
+        self._readings[rows.reading] = None
+        self._rows, self.num_items = self._rows + len(rows.kept), self.num_items + len(chunk.ids)
+        for plane, name in enumerate(self._members, 1):
+            assert chunk.sets is not None
+            self._members[name] += int(np.count_nonzero(chunk.sets & 1 << plane))
+        if chunk.item_ids is not None and chunk.item_ids.dtype == object and self._integers:
+            self._integers = rows.untyped and _as_integers(chunk.item_ids) is not None
+
+    def _read(self) -> Iterator[Rows]:
+        start = 0
+        for path in self._files:
+            for rows in _read_file(path, self._options, start):
+                chunk, kept = rows.chunk, rows.kept
+                if chunk.item_ids is None and (self._options.where is not None or self._drop_padding):
+                    chunk = dataclasses.replace(chunk, item_ids=start + np.flatnonzero(kept))
+                if self._drop_padding and start == 0 and kept[:1].any():
+                    if len(set(chunk.ids[0].tolist())) > 1:
+                        raise ValueError(
+                            f"{chunk.name(0)}: {chunk.ids[0].tolist()} is no padding row: its tokens differ"
+                        )
+                    chunk = chunk.part(range(1, len(chunk.ids)))
+                start += len(kept)
+                yield dataclasses.replace(rows, chunk=self._without_offsets(chunk))
+
+    def _without_offsets(self, chunk: Chunk) -> Chunk:
+        if not self._offsets.any() or len(chunk.ids) == 0:
+            return chunk
+        if len(self._offsets) not in (1, length := chunk.ids.shape[1]):
+            raise ValueError(f"level_offsets must be one integer, or one for each of the {length} levels")
+        ids = chunk.ids - self._offsets
+        if (ids < 0).any():
+            row = int((ids < 0).any(1).argmax())
+            raise ValueError(
+                f"{chunk.name(row)}: {chunk.ids[row].tolist()} lies below level_offsets; if it is a padding row, set drop_padding"
+            )
+        return dataclasses.replace(chunk, ids=ids)
+
+
+def _level_ranges(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    columns = np.ascontiguousarray(ids.T, np.int32)
+    return columns.min(1), columns.max(1)
+
+
+def _as_integers(item_ids: np.ndarray) -> np.ndarray | None:
+    """None unless each one is written exactly as a 64-bit integer would be."""
+    text = "\n".join([*item_ids, ""])
+    if text.count("\n") == len(item_ids) and _INTEGER_LINES.fullmatch(text):
+        for dtype in (np.int64, np.uint64):
+            try:
+                return item_ids.astype(dtype)
+            except (OverflowError, ValueError):
+                continue
+    return None
+
+
+def _read_file(path: Path, options: Options, first_row: int) -> Iterator[Rows]:
+    with _files.opened(path) as (plain, kind):
+        kind, value = _plain.load_json(plain, path) if kind == "json" else (kind, None)
+        if kind != "npy" and value is None:
+            with _table.connect(plain.parent, path) as connection:
+                yield from _table_rows.read_rows(
+                    _table.open_table(connection, plain, path, kind, options), options
+                )
+            return
+        if options.id_columns or options.item_column:
+            raise ValueError(f"{path} has no columns to choose from: leave out id_columns and item_column")
+        for chunk in _plain.read_npy(plain, path) if kind == "npy" else [_plain.json_chunk(value, path)]:
+            if options.item_column == "":
+                chunk = dataclasses.replace(chunk, item_ids=None)
+            kept = np.ones(len(chunk.ids), bool)
+            if options.rules and len(kept):
+                chunk, kept = _table_rows.apply_rules(chunk, first_row, plain.parent, path, options)
+            first_row += len(kept)
+            yield Rows(
+                chunk, kept, "items numbered by row" if chunk.item_ids is None else "item ids from the keys"
+            )
+
+
+def read_item_ids(paths: Paths, **given: Any) -> list[Any]:
+    """The item ids in catalog files, or in files that hold nothing else. `given` is as `Options`."""
+    options = Options(**given)
+    return list(
+        itertools.chain.from_iterable(_item_ids_in(path, options) for path in _files.find_files(paths))
+    )
+
+
+def _item_ids_in(path: Path, options: Options) -> list[Any]:
+    with _files.opened(path) as (plain, kind):
+        kind, value = _plain.load_json(plain, path) if kind == "json" else (kind, None)
+        if kind == "npy" or value is not None:
+            items = _plain.map_npy(plain, path).tolist() if kind == "npy" else list(value or ())
+            if not isinstance(items, list) or any(type(item) not in (int, str) for item in items):
+                raise ValueError(f"{path} must hold item ids, as a flat list or as the keys of a map")
+            return items
+        with _table.connect(plain.parent, path) as connection:
+            table = _table.open_table(connection, plain, path, kind, options)
+            first, *others = table.types
+            if (
+                table.dialect
+                and table.named
+                and not (others or options.header or options.item_column or _columns.names_items(first))
+            ):
+                table = _table.open_table(
+                    connection, plain, path, kind, dataclasses.replace(options, header=False)
+                )
+            sample = table.sample()
+            if options.item_column:
+                item: str | None = _columns.named(table, options.item_column)
+            else:
+                ids = _columns.id_columns(table, sample, None) if others and not table.named else ()
+                item = _columns.item_column(table, sample, ids)
+            if item is None:
+                raise ValueError(
+                    f"{path}: no column looks like an item id; set item_column to one of {', '.join(sample)}"
+                )
+            return [item for part in _table_rows.read_item_ids(table, item) for item in part.tolist()]

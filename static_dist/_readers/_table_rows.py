@@ -1,0 +1,205 @@
+"""Streams a table's rows out of DuckDB: tokens, item ids, and the verdict of each rule."""
+
+import functools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from static_dist._checks import RowName
+from static_dist._chunks import Chunk
+from static_dist._readers import _columns, _id_text
+from static_dist._readers._options import Options, Rows, table_library
+from static_dist._readers._table import Table, connect
+
+_BATCH_ROWS = 2**17
+_INTEGER = r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER"
+_NUMBER_LIST = re.compile(rf"({_INTEGER}|FLOAT|DOUBLE)\[\d*\]")
+COMPARES_ROWS = re.compile(r"\bover\s*\(|\bfrom\s+catalog\b", re.IGNORECASE)
+
+
+def read_rows(table: Table, options: Options) -> Iterator[Rows]:
+    sample = table.sample()
+    if not any(sample.values()):
+        return
+    item = _columns.named(table, options.item_column) if options.item_column else None
+    ids = tuple(_columns.named(table, name) for name in options.id_columns) or _columns.id_columns(
+        table, sample, item
+    )
+    if options.header is None:
+        _columns.check_header(table, sample, ids)
+    if options.item_column is None:
+        item = _columns.item_column(table, sample, ids)
+    reading = f"ID from {', '.join(ids)}; " + (f"item ids from {item}" if item else "items numbered by row")
+    if table.dialect and table.dialect.skip:
+        reading += f"; {table.dialect.skip} lines skipped at the top"
+    tokens, text = _tokens(table, ids)
+    columns = {
+        "tokens": tokens,
+        "text": f"CASE WHEN {tokens} IS NULL THEN {text} END",
+        "blank": _blank(table),
+    }
+    columns |= {"item": _item(table, item)} if item else {}
+    start = 0
+    for batch in _batches(table.connection, table.types, columns, options):
+        blank = _flags(batch["__blank"])
+        kept = ~blank if options.where is None else ~blank & _flags(batch["__rule0"])
+        name = functools.partial(_place, table, start + np.flatnonzero(kept))
+        batch, start = batch if kept.all() else batch.filter(kept), start + len(kept)
+        item_ids = _item_array(batch["__item"], name) if item else None
+        chunk = _within(Chunk(_token_array(batch, name), item_ids, name), batch, options)
+        yield Rows(chunk, kept[~blank], reading, untyped=_is_untyped(table, item))
+
+
+def read_item_ids(table: Table, item: str) -> Iterator[np.ndarray]:
+    start = 0
+    for batch in _batches(
+        table.connection, table.types, {"item": _item(table, item), "blank": _blank(table)}, Options()
+    ):
+        kept = ~_flags(batch["__blank"])
+        yield _item_array(
+            batch["__item"].filter(kept), functools.partial(_place, table, start + np.flatnonzero(kept))
+        )
+        start += len(kept)
+
+
+def apply_rules(
+    chunk: Chunk, first_row: int, folder: Path, path: Path, options: Options
+) -> tuple[Chunk, np.ndarray]:
+    """For a file that is no table, rules see the columns `item` and `id`."""
+    arrow = table_library("pyarrow")
+    items = np.arange(first_row, first_row + len(chunk.ids)) if chunk.item_ids is None else chunk.item_ids
+    ids = arrow.FixedSizeListArray.from_arrays(chunk.ids.astype(np.int64).ravel(), chunk.ids.shape[1])
+    with connect(folder, path) as connection:
+        relation = connection.from_arrow(arrow.table({"item": items, "id": ids}))
+        relation.create_view("source")
+        types = dict(zip(relation.columns, map(str, relation.types), strict=True))
+        verdicts = _batches(connection, types, {}, options).read_all()
+    kept = np.ones(len(items), bool) if options.where is None else _flags(verdicts["__rule0"])
+    return _within(chunk, verdicts, options).part(np.flatnonzero(kept)), kept
+
+
+def _batches(connection: Any, types: dict[str, str], columns: dict[str, str], options: Options) -> Any:
+    """In the file's order: `columns` and each rule, under names that begin with two underscores."""
+    duckdb = table_library("duckdb")
+    table_library("pyarrow")
+    ordered = any(map(COMPARES_ROWS.search, options.rules))
+    columns = columns | ({"row": "row_number() OVER ()"} if ordered else {})
+    typed = [f"CAST({_quoted(name)} AS {kind}) AS {_quoted(name)}" for name, kind in types.items()]
+    derived = [f"{expression} AS __{name}" for name, expression in columns.items()]
+    connection.execute(f"CREATE VIEW catalog AS SELECT {', '.join(derived + typed)} FROM source")
+    catalog, selected = connection.view("catalog"), [duckdb.ColumnExpression(f"__{name}") for name in columns]
+    for number, rule in enumerate(options.rules):
+        try:
+            expression = duckdb.SQLExpression(rule)  # one expression, never a statement
+            if (kinds := [str(kind) for kind in catalog.select(expression).types]) != ["BOOLEAN"]:
+                raise ValueError(
+                    f"the rule {rule!r} must be true or false for each row, not {', '.join(kinds)}"
+                )
+        except duckdb.Error as error:
+            cause = str(error).splitlines()[0]
+            raise ValueError(
+                f"the rule {rule!r} fails: {cause} (the columns are {', '.join(types):.400})"
+            ) from None
+        selected.append(expression.alias(f"__rule{number}"))
+    rows = catalog.select(*selected)
+    return (rows.order("__row") if ordered else rows).to_arrow_reader(_BATCH_ROWS)
+
+
+def _tokens(table: Table, ids: tuple[str, ...]) -> tuple[str, str]:
+    """SQL for a row's list of tokens, NULL if it is no ID; and for the ID as it is written."""
+    columns = [_quoted(name) for name in ids]
+    text = f"CAST({columns[0]} AS VARCHAR)"
+    if len(ids) > 1:
+        return f"[{', '.join(f'TRY_CAST({column} AS DOUBLE)' for column in columns)}]", "NULL"
+    if table.dialect is None and _NUMBER_LIST.fullmatch(table.types[ids[0]]):
+        return f"CAST({columns[0]} AS DOUBLE[])", "NULL"
+    whole, tag, number = (
+        _literal(pattern) for pattern in (_id_text.WHOLE, _id_text.TAG_NUMBER, _id_text.NUMBER)
+    )
+    found = f"CASE WHEN contains({text}, '<') THEN regexp_extract_all({text}, {tag}, 1) ELSE regexp_extract_all({text}, {number}, 1) END"
+    return f"CASE WHEN regexp_full_match({text}, {whole}) THEN CAST({found} AS DOUBLE[]) END", text
+
+
+def _blank(table: Table) -> str:
+    """A spreadsheet saves an empty row as a line of delimiters."""
+    empty = (f"coalesce(trim({_quoted(name)}), '') = ''" for name in table.types)
+    return " AND ".join(empty) if table.dialect else "false"
+
+
+def _item(table: Table, column: str) -> str:
+    kind = table.types[column]
+    if table.dialect is None and re.fullmatch(r"FLOAT|DOUBLE|BOOLEAN|.*\]|STRUCT.*|MAP.*", kind):
+        raise ValueError(
+            f"{table.path}: item ids must be strings or integers, and the column {column} is {kind}"
+        )
+    if table.dialect is None and re.fullmatch(_INTEGER, kind) and not _is_untyped(table, column):
+        return f"CAST({_quoted(column)} AS {'UBIGINT' if kind == 'UBIGINT' else 'BIGINT'})"
+    return f"trim({_quoted(column)})" if table.dialect else f"CAST({_quoted(column)} AS VARCHAR)"
+
+
+def _is_untyped(table: Table, item: str | None) -> bool:
+    return item is not None and (table.dialect is not None or "HUGEINT" in table.types[item])
+
+
+def _token_array(batch: Any, name: RowName) -> np.ndarray:
+    lists = batch["__tokens"]
+    if lists.null_count:
+        row = int(_flags(lists.is_null()).argmax())
+        raise ValueError(f"{name(row)}: {_id_text.refusal(batch['__text'][row].as_py())}")
+    lengths = lists.value_lengths().to_numpy()
+    if len(lengths) == 0:
+        return np.empty((0, 0), np.int64)
+    usual = int(np.bincount(lengths).argmax())
+    if len(uneven := np.flatnonzero(lengths != usual)):
+        raise ValueError(f"{name(uneven[0])}: has {lengths[uneven[0]]} tokens, but most rows have {usual}")
+    tokens = lists.flatten().to_numpy(zero_copy_only=False).reshape(len(lengths), usual)
+    with np.errstate(invalid="ignore"):
+        whole = tokens.astype(np.int64)
+    if (wrong := whole != tokens).any():
+        row, level = np.argwhere(wrong)[0]
+        cause = (
+            "is missing or not a number"
+            if np.isnan(tokens[row, level])
+            else f"is {tokens[row, level]:g}, which is not a code"
+        )
+        raise ValueError(f"{name(row)}: the token at level {level} {cause}")
+    return Chunk.of(whole, name=name).ids
+
+
+def _item_array(column: Any, name: RowName) -> np.ndarray:
+    if column.null_count:
+        raise ValueError(f"{name(int(_flags(column.is_null()).argmax()))}: has no item id")
+    item_ids = column.to_numpy(zero_copy_only=False)
+    return (
+        item_ids.view(np.int64)
+        if item_ids.dtype == np.uint64 and item_ids.max(initial=0) < 2**63
+        else item_ids
+    )
+
+
+def _within(chunk: Chunk, verdicts: Any, options: Options) -> Chunk:
+    first = options.where is not None
+    members = {
+        name: _flags(verdicts[f"__rule{number}"]) for number, name in enumerate(options.subsets, first)
+    }
+    return chunk.within(members, options.subsets) if members else chunk
+
+
+def _flags(column: Any) -> np.ndarray:
+    """As in SQL's WHERE, NULL is not true."""
+    return column.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def _place(table: Table, rows: np.ndarray, row: int) -> str:
+    return table.place(int(rows[row]))
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def _literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
