@@ -3,6 +3,7 @@
 import concurrent.futures
 import multiprocessing
 import re
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -39,9 +40,27 @@ def _build(method: str, count: int) -> float:
     return time.perf_counter() - started
 
 
+def _write_parquet(path: str, count: int) -> None:
+    import pyarrow.parquet
+
+    ids = workloads.uniform(count).astype(np.int32)
+    lists = pyarrow.FixedSizeListArray.from_arrays(ids.ravel(), workloads.LENGTH)
+    pyarrow.parquet.write_table(pyarrow.table({"item_id": 7 * np.arange(count), "semantic_id": lists}), path)
+
+
+def _build_from_file(path: str, folder: str) -> float:
+    started = time.perf_counter()
+    sd.build_index_on_disk(sd.read_catalog(path), folder, memory_limit="2GB")
+    return time.perf_counter() - started
+
+
 def build_rows(count: int) -> list[dict[str, Any]]:
     rows = []
     for method in ["static_dist", *["paper's code"] * paper_code.available()]:
         seconds, peak = measure(_build, method, count)
         rows.append({"setting": f"uniform {count:,}", "method": method, "seconds": seconds, "peak_gb": peak})
-    return rows
+    with tempfile.TemporaryDirectory() as folder:
+        measure(_write_parquet, f"{folder}/catalog.parquet", count)
+        seconds, peak = measure(_build_from_file, f"{folder}/catalog.parquet", f"{folder}/index")
+    setting = "the same from Parquet with item ids, to disk"
+    return [*rows, {"setting": setting, "method": "static_dist", "seconds": seconds, "peak_gb": peak}]

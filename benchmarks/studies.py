@@ -1,16 +1,15 @@
-"""The studies of search time. Each yields groups of cases, and a group is timed in turns."""
+"""The studies. Those of search time yield groups of cases, and a group is timed in turns."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import static_dist as sd
-from benchmarks import methods, workloads
+from benchmarks import building, live, methods, report, timing, workloads
 from benchmarks.methods import STATIC, Catalog
 from benchmarks.timing import Case
 from benchmarks.workloads import LENGTH, VOCAB_SIZE
@@ -124,9 +123,33 @@ def early_stop(sizes: Sizes) -> Groups:
         yield cases
 
 
-STUDIES: dict[str, Callable[[Sizes], Any]] = {
+def rules(sizes: Sizes) -> Groups:
+    """Uniform, batch 2, beam 70."""
+    yield [both(sizes)["uniform"].case("plain"), *live.search_cases(sizes.uniform)]
+
+
+_TIMED: dict[str, Callable[[Sizes], Groups]] = {
     "methods": all_methods,
     **{
-        study.__name__: study for study in (beams, batches, shards, early_stop, items, vocabulary, widest_row)
+        study.__name__: study
+        for study in (beams, batches, shards, early_stop, rules, items, vocabulary, widest_row)
     },
 }
+NAMES = ["build", "updates", *_TIMED]
+
+
+def rows(name: str, sizes: Sizes) -> report.Rows:
+    if name not in _TIMED:
+        return {"build": building.build_rows, "updates": live.update_rows}[name](sizes.uniform)
+    return [
+        row
+        for cases in _TIMED[name](sizes)
+        for row in report.add_ratios(timing.interleave(cases, sizes.seconds))
+    ]
+
+
+def rows_on_simulated_devices(name: str, sizes: Sizes) -> report.Rows:
+    """For a process of its own, since the devices' threads slow every other study down."""
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 8)
+    return rows(name, sizes)

@@ -1,9 +1,10 @@
 """The shapes in which an index lies on the devices, and whether another index fits them."""
 
 import dataclasses
+import itertools
 import math
 
-from static_dist._format import Coding, Outline
+from static_dist._format import Coding, Outline, added_dense_levels
 from static_dist._vntk import Reach
 from static_dist.sharding import _cuts
 from static_dist.sharding._cuts import Cut
@@ -34,19 +35,22 @@ class Frame:
     @classmethod
     def for_additions(cls, coding: Coding, length: int, count: int, planes: int) -> "Frame":
         """Holds the trie of any `count` items, on every device."""
-        edges, prefixes = 0, 1
-        for _ in range(length):
-            prefixes = min(count, prefixes * coding.vocab_size)
-            edges += prefixes
-        spare = _cuts.read_ahead(coding)
-        cuts = [Cut(range(length), 0, 0, spare, 1, "tokens", 0, True, edges + spare, planes)]
+        dense_levels, spare = added_dense_levels(coding, length), _cuts.read_ahead(coding)
+        prefixes = list(
+            itertools.accumulate([1, *[coding.vocab_size] * length], lambda a, b: min(count, a * b))
+        )
+        headers = coding.header_slots * sum(prefixes[:dense_levels])
+        room = headers + sum(prefixes[1 : dense_levels + 1]) + spare
+        cuts = [Cut(range(dense_levels), 0, 0, spare, 1, None, 0, True, room, planes)]
+        if dense_levels < length:
+            room = sum(prefixes[dense_levels + 1 :]) + spare
+            cuts.append(Cut(range(dense_levels, length), 0, 0, spare, 1, "tokens", 0, True, room, planes))
         if pool := _may_pool(coding, length):
             cuts.append(Cut(range(1, length), 0, 0, spare, 1, "pool", 0, False, count * length + spare))
         _cuts.check_cuts(cuts)
-        reach = tuple(
-            Reach(coding.mask_slots, True, level > 0, pool and level > 0) for level in range(length)
-        )
-        return cls(coding, 0, tuple(cuts), reach)
+        widths = [0 if level < dense_levels else coding.mask_slots for level in range(length)]
+        reach = tuple(Reach(width, True, level > 0, pool and level > 0) for level, width in enumerate(widths))
+        return cls(coding, dense_levels, tuple(cuts), reach)
 
     def fit(self, outline: Outline) -> list[Cut]:
         """Where another index is cut to lie in these shapes."""

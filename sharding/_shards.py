@@ -97,7 +97,7 @@ def patch_planes(
     devices: Devices, planes: jax.Array, cut: Cut, shown: Overlay, edited: EditedTrie
 ) -> jax.Array:
     """A copy of `planes`, which show the edits `shown`, that shows those of `edited` instead."""
-    slots = np.union1d(shown.keys, edited.edges.keys)
+    slots = shown.updated(edited.edges.keys, edited.edges.words).keys
     built = edited.trie.sets("edge_sets", slots)
     old, new = shown.over(slots, built), edited.edges.over(slots, built)
     slots, old, new = (array[old != new] for array in (slots - cut.start, old, new))

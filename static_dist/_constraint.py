@@ -98,8 +98,11 @@ class Constraint:
         rules = _restriction.restrict(host.index._contents, subsets, exclude, max_exclude)
         by_plane = subsets is not None and self._tries[0].segments[0].planes is not None
         plane = host.put(rules.planes) if by_plane else self._filter.plane
-        closed = None if rules.closed is None else host.put(rules.closed)
-        return Constraint(self._tries, Filter(plane, closed), dataclasses.replace(host, restriction=rules))
+        return Constraint(
+            self._tries,
+            Filter(plane, *map(host.put, rules.tables)),
+            dataclasses.replace(host, restriction=rules),
+        )
 
     def update(self, **changes: Any) -> "Constraint":
         """The constraint after `Index.update(**changes)`, in the same shapes. Needs `place(..., spare=)`."""

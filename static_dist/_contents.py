@@ -70,7 +70,9 @@ class Contents:
         """The built trie, and that of the added items if there are any."""
         if self.added is None:
             return (self.built,)
-        return self.built, EditedTrie(build_trie(self.added, self.outline.coding, 0, _format.ADDED_ORIGIN))
+        coding = self.outline.coding
+        dense_levels = _format.added_dense_levels(coding, self.outline.length)
+        return self.built, EditedTrie(build_trie(self.added, coding, dense_levels, _format.ADDED_ORIGIN))
 
     def items(
         self,

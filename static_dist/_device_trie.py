@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from static_dist import _bits, _format, _vntk
 from static_dist._format import Coding
@@ -33,13 +34,20 @@ class Filter:
     """Which edges each request may take. What is None costs nothing."""
 
     plane: jax.Array | None = None  # int32 [B], or [] for all alike: an edge needs its bit in this plane
-    closed: jax.Array | None = (
-        None  # uint32 [B, E, 2]: excluded edges, as links to rows with a rank for a count
-    )
+    rows: jax.Array | None = None  # uint32 [B, E, 2]: links to the rows that have excluded edges
+    closed: jax.Array | None = None  # uint32 [B, E, W]: a bit for each of those edges, by its rank
 
-    def for_beams(self, batch: int, beams: int) -> "Filter":
-        plane = None if self.plane is None else jnp.broadcast_to(self.plane[..., None], (batch, beams))
-        return Filter(plane, None if self.closed is None else jnp.repeat(self.closed[:, None], beams, axis=1))
+    def for_beams(self, links: jax.Array, words: int) -> tuple[jax.Array | None, jax.Array | None]:
+        """Each link's plane [B, K], and its row's excluded edges [B, K, words]."""
+        plane = None if self.plane is None else jnp.broadcast_to(self.plane[..., None], links.shape[:2])
+        if self.rows is None or self.closed is None:
+            return plane, None
+        same = (links[:, :, None] == self.rows[:, None]).all(-1)
+        places = jnp.where(same, lax.broadcasted_iota(jnp.int32, same.shape, 2), -1).max(-1)
+        closed = jax.vmap(lambda table, at: table.at[at, :words].get(mode="clip"))(
+            self.closed, jnp.maximum(places, 0)
+        )
+        return plane, jnp.where(places[..., None] >= 0, closed, 0)
 
 
 @jax.tree_util.register_dataclass
@@ -56,8 +64,8 @@ class DeviceTrie:
 
     def options(self, links: jax.Array, levels: range, rules: Filter, *, as_masks: bool = False) -> Options:
         """What each link allows: candidates if every row here is short, or else masks."""
-        step = _masks if as_masks else _options
-        return self._run(step, levels, self.reach_of(levels), links, rules.for_beams(*links.shape[:2]))
+        step, reach = _masks if as_masks else _options, self.reach_of(levels)
+        return self._run(step, levels, reach, links, *rules.for_beams(links, reach.edge_words(self.coding)))
 
     def only_option(self, links: jax.Array, levels: range) -> Candidates:
         """The one token that each link allows, for links with one ID below them."""
@@ -67,8 +75,9 @@ class DeviceTrie:
         return self._run(_only_option, levels, reach, links)
 
     def follow(self, links: jax.Array, tokens: jax.Array, levels: range, rules: Filter) -> jax.Array:
+        reach = self.reach_of(levels)
         return self._run(
-            _follow, levels, self.reach_of(levels), links, tokens, rules.for_beams(*tokens.shape)
+            _follow, levels, reach, links, tokens, *rules.for_beams(links, reach.edge_words(self.coding))
         )
 
     def without_rows(self) -> "DeviceTrie":
@@ -112,16 +121,12 @@ def _read_rows(read: Read, segments: tuple[Segment, ...], kernel: Any, *queries:
     return sum(read(segment, kernel, *given) for segment in segments if segment.links is not None)
 
 
-def _closed_ranks(links: jax.Array, closed: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each [N, E]: the ranks of the excluded edges, and which of them lie in the link's own row."""
-    return _vntk.count(closed), _vntk.same_row(links[:, None], closed)
-
-
 def _options(
     read: Read,
     segments: tuple[Segment, ...],
     links: jax.Array,
-    rules: Filter,
+    plane: jax.Array | None,
+    closed: jax.Array | None,
     *,
     coding: Coding,
     reach: Reach,
@@ -131,11 +136,10 @@ def _options(
         return Candidates(token, forced)
     kernel = functools.partial(_vntk.read_rows, coding=coding, reach=reach)
     window, opened = jnp.split(
-        _read_rows(read, segments, kernel, links, rules.plane), [reach.window_words(coding)], 1
+        _read_rows(read, segments, kernel, links, plane), [reach.window_words(coding)], 1
     )
-    if rules.closed is not None:
-        unclosed = ~_bits.pack(*_closed_ranks(links, rules.closed), reach.edge_words(coding))
-        opened = unclosed if rules.plane is None else opened & unclosed
+    if closed is not None:
+        opened = ~closed if plane is None else opened & ~closed
     kinds = _vntk.kind(links)[:, None]
     tokens, live = token, forced
     if reach.list_width:
@@ -164,7 +168,7 @@ def _masks(*arguments: Any, coding: Coding, reach: Reach) -> jax.Array:
 def _only_option(
     read: Read, segments: tuple[Segment, ...], links: jax.Array, *, coding: Coding, reach: Reach
 ) -> Candidates:
-    options = _options(read, segments, links, Filter(), coding=coding, reach=reach)
+    options = _options(read, segments, links, None, None, coding=coding, reach=reach)
     if isinstance(options, Candidates):
         return options
     allowed = _bits.first(options, coding.vocab_size)
@@ -176,7 +180,8 @@ def _follow(
     segments: tuple[Segment, ...],
     links: jax.Array,
     tokens: jax.Array,
-    rules: Filter,
+    plane: jax.Array | None,
+    closed: jax.Array | None,
     *,
     coding: Coding,
     reach: Reach,
@@ -186,11 +191,10 @@ def _follow(
     if reach.pool:
         rest = jnp.where(_vntk.kind(links)[:, None] == _format.POOL, _vntk.pool_rest(links), rest)
     if reach.rows:
-        kernel = functools.partial(
-            _vntk.follow, coding=coding, reach=reach, with_rank=rules.closed is not None
-        )
-        below = _read_rows(read, segments, kernel, links, tokens, rules.plane)
-    if reach.rows and rules.closed is not None:
-        (below, rank), (ranks, here) = jnp.split(below, [2], 1), _closed_ranks(links, rules.closed)
-        below = jnp.where((here & (ranks == rank.astype(jnp.int32))).any(1, keepdims=True), 0, below)
+        kernel = functools.partial(_vntk.follow, coding=coding, reach=reach, with_rank=closed is not None)
+        below = _read_rows(read, segments, kernel, links, tokens, plane)
+    if reach.rows and closed is not None:
+        below, rank = below[:, :2], below[:, 2:]
+        word = jnp.take_along_axis(closed, (rank >> 5).astype(jnp.int32), axis=1, mode="clip")
+        below = jnp.where(word >> (rank & 31) & 1 == 1, 0, below)
     return jnp.where((forced & (token == tokens))[:, None], rest, below)

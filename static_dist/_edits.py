@@ -23,6 +23,11 @@ class Overlay:
     def over(self, keys: np.ndarray, words: np.ndarray) -> np.ndarray:
         if len(self.keys) == 0:
             return words
+        if len(keys) > len(self.keys) and (keys[1:] > keys[:-1]).all():  # search for the fewer among the more
+            places, words = np.minimum(keys.searchsorted(self.keys), len(keys) - 1), words.copy()
+            found = keys[places] == self.keys
+            words[places[found]] = self.words[found]
+            return words
         places = np.minimum(self.keys.searchsorted(keys), len(self.keys) - 1)
         return np.where(self.keys[places] == keys, self.words[places], words)
 
@@ -63,11 +68,10 @@ class EditedTrie:
     def consequences(self, items: Overlay, watched: np.ndarray) -> tuple[Overlay, np.ndarray]:
         """Follows new words for `items` up the trie, as far as they change each scope's `watched` bits.
 
-        Returns the edges' new words, and each item's highest changed edge: a link to its row, with its rank for
-        a count; or 0.
+        Returns the edges' new words, and each item's highest changed edge, as a link to its row (or 0) and its rank.
         """
         scopes, positions = items.keys & ~_NUMBER, items.keys & _NUMBER
-        edges, highest = Overlay(), np.zeros(len(positions), np.uint64)
+        edges, highest = Overlay(), np.zeros((len(positions), 2), np.uint64)
         rising = np.ones(len(positions), bool)
         for hop in reversed(list(self.trie.paths(positions))):
             moving = np.flatnonzero(rising[hop.walkers])
@@ -80,8 +84,9 @@ class EditedTrie:
             changed = (words ^ self.edge_sets(slots)) & watched[keys >> SCOPE_SHIFT] != 0
             edges, rising[walkers] = edges.updated(keys[changed], words[changed]), changed[which]
             moved = moving[changed[which]]
-            addresses = _format.unpack_links(hop.parents[moved])[2]
-            highest[hop.walkers[moved]] = _format.pack_links(_format.LIST, hop.ranks[moved], addresses)
+            highest[hop.walkers[moved]] = np.stack(
+                [hop.parents[moved], hop.ranks[moved].astype(np.uint64)], 1
+            )
         return edges, highest
 
     def _union(

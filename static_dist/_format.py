@@ -163,6 +163,11 @@ def choose_dense_levels(coding: Coding, length: int, num_items: int) -> int:
     return levels
 
 
+def added_dense_levels(coding: Coding, length: int) -> int:
+    """For the trie of added items, whose shapes cannot follow the data: the levels whose masks are always small."""
+    return choose_dense_levels(coding, length, 2**19)
+
+
 def position_dtype(end: int) -> np.dtype:
     """The type of item numbers below `end`."""
     return np.dtype(np.uint32 if end <= 2**32 else np.uint64)

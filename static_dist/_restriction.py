@@ -9,6 +9,7 @@ import numpy as np
 from static_dist import _checks, _item_ids
 from static_dist._contents import Contents
 from static_dist._edits import SCOPE_SHIFT, Overlay
+from static_dist._format import WORD_BITS
 
 MAX_EXCLUDE = 8192
 _ROOMS = (128, 1024, MAX_EXCLUDE)  # few sizes, so that few programs are compiled
@@ -18,7 +19,7 @@ _ROOMS = (128, 1024, MAX_EXCLUDE)  # few sizes, so that few programs are compile
 class Restriction:
     planes: np.ndarray  # int32 [B]
     excluded: tuple[Overlay, ...]  # for each trie, the excluded items
-    closed: np.ndarray | None  # uint32 [B, E, 2], as in `Filter`
+    tables: tuple[np.ndarray, ...]  # `Filter`'s rows and closed, if there are exclusions
 
 
 def restrict(contents: Contents, subsets: Any, exclude: Any, max_exclude: int | None) -> Restriction:
@@ -34,7 +35,7 @@ def restrict(contents: Contents, subsets: Any, exclude: Any, max_exclude: int | 
     names = [None] * sizes.pop() if subsets is None else subsets
     planes = np.array([0 if name is None else contents.outline.plane(name) for name in names], np.int32)
     if exclude is None:
-        return Restriction(planes, (), None)
+        return Restriction(planes, (), ())
     limit = (
         MAX_EXCLUDE
         if max_exclude is None
@@ -49,17 +50,26 @@ def restrict(contents: Contents, subsets: Any, exclude: Any, max_exclude: int | 
         keys = np.unique(requests[places] << SCOPE_SHIFT | positions)
         excluded.append(Overlay(keys, np.zeros(len(keys), np.uint32)))
         _, highest = part.consequences(excluded[-1], (1 << planes.astype(np.int64)).astype(np.uint32))
-        edges.append(np.stack([(keys >> SCOPE_SHIFT).astype(np.uint64), highest], 1)[highest != 0])
-    owners, links = np.unique(np.concatenate(edges), axis=0).T
-    counts = np.bincount(owners.astype(np.int64), minlength=len(planes))
+        edges.append(np.column_stack([(keys >> SCOPE_SHIFT).astype(np.uint64), highest])[highest[:, 0] != 0])
+    closed = np.concatenate(edges)
+    rows, which = np.unique(closed[:, :2], axis=0, return_inverse=True)
+    counts = np.bincount(rows[:, 0].astype(np.int64), minlength=len(planes))
     if counts.max() > limit:
         raise ValueError(f"exclude[{counts.argmax()}]: its items have more than {limit:,} IDs between them")
-    closed = np.zeros((len(planes), max_exclude or room_for(max(counts.max(), *map(len, lists)))), np.uint64)
-    closed[np.arange(closed.shape[1]) < counts[:, None]] = links
-    return Restriction(planes, tuple(excluded), closed[..., None].view(np.uint32))
+    used = np.arange(max_exclude or _room_for(max(counts.max(), *map(len, lists)))) < counts[:, None]
+    links, bits = (
+        np.zeros(used.shape, np.uint64),
+        np.zeros((used.size, contents.outline.coding.mask_words), np.uint32),
+    )
+    links[used] = rows[:, 1]
+    word, bit = np.divmod(closed[:, 2].astype(np.uint32), WORD_BITS)
+    np.bitwise_or.at(bits, (np.flatnonzero(used)[which.ravel()], word), 1 << bit)
+    return Restriction(
+        planes, tuple(excluded), (links[..., None].view(np.uint32), bits.reshape(*used.shape, -1))
+    )
 
 
-def room_for(count: int) -> int:
+def _room_for(count: int) -> int:
     return next(room for room in _ROOMS if room >= count)
 
 

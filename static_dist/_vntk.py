@@ -91,15 +91,6 @@ def is_row(links: jax.Array) -> jax.Array:
     return (kind(links) == _format.LIST) | (kind(links) == _format.MASK)
 
 
-def same_row(links: jax.Array, others: jax.Array) -> jax.Array:
-    differences = links ^ others
-    return (
-        is_row(links)
-        & is_row(others)
-        & (differences[..., 0] | differences[..., 1] & (2**_ADDRESS_HIGH - 1) == 0)
-    )
-
-
 def is_lone(links: jax.Array) -> jax.Array:
     return (kind(links) > _format.POOL) | (links[..., 1] >> (_format.LONE_BIT - WORD_BITS) & 1 == 1)
 

@@ -32,6 +32,7 @@ SAME = {
     "blank rows.csv": CSV.replace("\n8", "\n\n,,\n8") + "\n",
     "title.csv": "Spring catalog\n\n" + CSV.replace("item_id,sid", "Item_ID,SID"),
     "it's [1]*.csv": CSV,
+    "floats.jsonl": lines([], '{{"item": "{i}", "sid": [{}.0, {}.0, {}.0]}}'),
     "dashes.tsv": lines(["semantic_id\titem"], "{}-{}-{}\t{i}"),
     "quoted.csv": lines(['"a ""b""",asin,codes'], '"two\nlines",{i},"[{}, {}, {}]"'),
     "levels.csv": lines(["c2,c1,c0,id"], "{2},{1}.0,{0},{i}"),
@@ -169,6 +170,8 @@ def test_rules(write):
         ("a.csv", CSV, {"drop_padding": True}, r"line 2: \[12, 7, 200\] is no padding row"),
         ("a.csv", CSV, {"level_offsets": 1}, "line 5: .* below level_offsets"),
         ("a.csv", CSV.encode("utf-16"), {}, r"a\.csv: "),
+        ("a.csv", "Catalog,,\n" + CSV, {}, "skip_lines"),
+        ("a.csv", "item,sid\n6.0,1 2\n7.0,1 3\n", {}, "such as 6.0, were saved as floating-point"),
         ("a.csv", "", {}, "no rows"),
         ("a.jsonl", SAME["lists.jsonl"] + '{"item": "x"}\n', {}, "line 9: has no ID"),
         (

@@ -15,6 +15,7 @@ _ITEM_NAMES = [re.compile(pattern, re.IGNORECASE) for pattern in (r"item([ _-]?i
 _KEY_NAME = re.compile(r"(?i:(.*[ _-])?(id|asin|sku|key))|.*[a-z]I[dD]")
 _LEVEL_NAME = re.compile(r"(.*?)(\d+)|(.*[ _]|)([a-z])")
 _WHOLE_NUMBER = re.compile(r"\s*-?\d+(\.0*(e\+\d+)?|\.\d+e\+\d+)?\s*")
+_FLOAT = re.compile(r"-?\d+\.0+|-?\d(\.\d+)?[eE]\+\d+")
 _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?/\d\d?/\d{4}")
 
 
@@ -28,7 +29,7 @@ def named(table: Table, name: str) -> str:
 def id_columns(table: Table, sample: Sample, item: str | None) -> tuple[str, ...]:
     sample = {name: values for name, values in sample.items() if name != item}
     lengths = {name: _lengths(values) for name, values in sample.items()}
-    groups = _level_groups(sample) if table.named else []
+    groups = _level_groups({name: values for name, values in sample.items() if not _is_unnamed(table, name)})
     # A list of varying length, such as tags, is a choice only if nothing else is.
     even = [
         (name,) for name, counts in lengths.items() if counts and max(counts.values()) >= 0.9 * counts.total()
@@ -52,11 +53,8 @@ def id_columns(table: Table, sample: Sample, item: str | None) -> tuple[str, ...
 def check_header(table: Table, sample: Sample, ids: tuple[str, ...]) -> None:
     """Column numbers, as pandas writes them, cannot be told from a row; and a title can hide a header."""
     first = [value.strip() for name in ids for value in sample[name][:1]]
-    if (
-        not table.named
-        and first
-        and not any(re.fullmatch(_WHOLE_NUMBER, v) or _id_text.parse(v) for v in first)
-    ):
+    tokens = [value for value in first if _WHOLE_NUMBER.fullmatch(value) or _id_text.parse(value)]
+    if _is_unnamed(table, ids[-1]) and first and not tokens:
         raise ValueError(
             f"{table.path}: {first[0]!r:.60} is no token; if it is in a header below a title, set skip_lines"
         )
@@ -87,6 +85,19 @@ def item_column(table: Table, sample: Sample, ids: tuple[str, ...]) -> str | Non
             "or to '' for row numbers"
         )
     return choices[0] if choices else None
+
+
+def check_item_text(table: Table, sample: Sample, item: str) -> None:
+    if table.dialect and sample[item] and all(_FLOAT.fullmatch(value.strip()) for value in sample[item]):
+        raise ValueError(
+            f"{table.path}: the item ids in {item}, such as {sample[item][0]}, were saved as floating-point numbers, "
+            "which may have lost digits; save them as integers or text"
+        )
+
+
+def _is_unnamed(table: Table, column: str) -> bool:
+    """Whether DuckDB made the name up."""
+    return table.dialect is not None and re.fullmatch(r"column\d+", column) is not None
 
 
 def names_items(column: str) -> bool:

@@ -3,12 +3,12 @@
 import re
 
 # 12 7 200, 12-7-200, [12, 7, 200]. A dash after another separator is a minus sign, and does not match.
-_NUMBERS = r"""[\s\[("']*\d+(?:(?:["']?\s*[,;|/_]\s*["']?|\s+|-| - )\d+)*[\s\])"']*"""
+_NUMBERS = r"""[\s\[("']*\d+(?:\.0+)?(?:(?:["']?\s*[,;|/_]\s*["']?|\s+|-| - )\d+(?:\.0+)?)*[\s\])"']*"""
 # <a_12><b_7>, <L0_12> <L1_7>, <|sid_start|><|sid_12|>. A tag with no number at its end is only a marker.
 _TAGS = r"""(?:[\s,\[\]"']*<\|?/?(?:\w*[A-Za-z0-9][:-])?\w+\|?>)+[\s\]"']*"""
 
 WHOLE = f"{_NUMBERS}|{_TAGS}"
-NUMBER = r"(\d+)"
+NUMBER = r"(\d+)(?:\.0+)?"
 TAG_NUMBER = r"(\d+)\|?>"
 
 _WHOLE, _NUMBER, _TAG_NUMBER = (re.compile(pattern, re.ASCII) for pattern in (WHOLE, NUMBER, TAG_NUMBER))

@@ -96,7 +96,8 @@ def connect(folder: Path, path: Path) -> Iterator[Any]:
             cause = re.split(r"\n\n|\nPossible|\nThe search space", str(error))[0].replace(
                 str(folder / "catalog"), str(path)
             )
-            raise ValueError(f"{path}: {' '.join(cause.split()):.400}") from None
+            hint = " Are its line endings mixed, or a quote left open?" * ("parsing dialect" in cause)
+            raise ValueError(f"{path}: {' '.join(cause.split()):.400}{hint}") from None
 
 
 def open_table(connection: Any, plain: Path, path: Path, kind: str, options: Options) -> Table:

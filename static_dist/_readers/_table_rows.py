@@ -32,6 +32,8 @@ def read_rows(table: Table, options: Options) -> Iterator[Rows]:
         _columns.check_header(table, sample, ids)
     if options.item_column is None:
         item = _columns.item_column(table, sample, ids)
+    if item:
+        _columns.check_item_text(table, sample, item)
     reading = f"ID from {', '.join(ids)}; " + (f"item ids from {item}" if item else "items numbered by row")
     if table.dialect and table.dialect.skip:
         reading += f"; {table.dialect.skip} lines skipped at the top"
