@@ -28,7 +28,7 @@ def pack(places: jax.Array, live: jax.Array, words: int) -> jax.Array:
     bits = live.astype(U32) << (places & (WORD_BITS - 1)).astype(U32)
     if places.shape[1] == 1:
         return jnp.where(places >> 5 == jnp.arange(words, dtype=jnp.int32)[None], bits, 0)
-    flat = jnp.where(live, places >> 5, 0) + words * lax.broadcasted_iota(jnp.int32, places.shape, 0)
+    flat = jnp.clip(places >> 5, 0, words - 1) + words * lax.broadcasted_iota(jnp.int32, places.shape, 0)
     return jnp.zeros(len(places) * words, U32).at[flat].add(bits, mode="promise_in_bounds").reshape(-1, words)
 
 

@@ -141,19 +141,17 @@ def _options(
     if closed is not None:
         opened = ~closed if plane is None else opened & ~closed
     kinds = _vntk.kind(links)[:, None]
-    tokens, live = token, forced
     if reach.list_width:
-        counts = jnp.where(kinds == _format.LIST, _vntk.count(links)[:, None], forced.astype(jnp.int32))
-        tokens = jnp.where(forced, token, _vntk.unpack(window, coding, reach.list_width))
-        live = jnp.arange(reach.list_width, dtype=jnp.int32)[None] < counts
-        if opened.size:
-            live &= forced | _bits.first(opened, reach.list_width)
-    if not reach.masks:
-        return Candidates(tokens, live)
-    masks = _bits.deposit(opened, window) if opened.size else window
-    if reach == Reach(masks=True):
-        return masks
-    return jnp.where(kinds == _format.MASK, masks, _bits.pack(tokens, live, coding.mask_words))
+        tokens = _vntk.unpack(window, coding, reach.list_width)
+        counts = jnp.where(kinds == _format.LIST, _vntk.count(links)[:, None], 0)
+        steps = jnp.arange(reach.list_width, dtype=jnp.int32)[None]
+        live = (steps < counts) & _bits.first(opened, reach.list_width) if opened.size else steps < counts
+        if not reach.masks:
+            return Candidates(jnp.where(forced, token, tokens), live | forced & (steps == 0))
+    masks = jnp.where(kinds == _format.MASK, _bits.deposit(opened, window) if opened.size else window, 0)
+    if reach.list_width:
+        masks |= _bits.pack(tokens, live, coding.mask_words)
+    return masks | _bits.pack(token, forced, coding.mask_words) if reach.tails else masks
 
 
 def _masks(*arguments: Any, coding: Coding, reach: Reach) -> jax.Array:
