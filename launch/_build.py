@@ -23,8 +23,14 @@ def run(values: flags.FlagValues) -> None:
     catalog = _reading.catalog(values, values.catalog)
     if catalog.num_items == 0:
         raise ValueError("no row was kept, so there is nothing to build")
-    options = {name: values[name].value for name in ("vocab_size", "memory_limit", "dense_levels")}
-    index = build_index_on_disk(catalog, values.output, progress=True, **options)
+    index = build_index_on_disk(
+        catalog,
+        values.output,
+        vocab_size=values.vocab_size,
+        memory_limit=values.memory_limit,
+        dense_levels=values.dense_levels,
+        progress=True,
+    )
     print(
         f"Built {values.output}: {index.num_items:,} items, {len(index):,} distinct IDs "
         f"of {index.length} tokens over {index.vocab_size:,} codes."

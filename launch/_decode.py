@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import get_args
+from typing import Any, get_args
 
 import jax
 import numpy as np
@@ -149,16 +149,18 @@ def _prepare(job: _Job, model: Model, mesh: Mesh) -> tuple[_Search, int]:
 
     def search(batch: Sequence[Request]) -> tuple[SearchResult, Constraint]:
         padding = [None] * (size - len(batch))
-        given = {
+        given: dict[str, Any] = {
             name: [getattr(request, field) for request in batch] + padding for name, field in rules.items()
         }
         restricted = constraint.restrict(**given) if rules else constraint
         width = _requests.padded_width(batch)
         lengths = np.array([len(request.prompt) for request in batch] + [0] * (size - len(batch)), np.int32)
-        # The callbacks are asked only for this process's own rows.
-        prompts = jax.make_array_from_callback(
-            (size, width), split, lambda at: _requests.pad(batch, range(size)[at[0]], width)
-        )
+
+        def rows(at: Any) -> np.ndarray:
+            """Asked only for this process's own rows."""
+            return _requests.pad(batch, range(size)[at[0]], width)
+
+        prompts = jax.make_array_from_callback((size, width), split, rows)
         counts = jax.make_array_from_callback((size,), split, lengths.__getitem__)
         return compiled(params, restricted, prompts, counts), restricted
 

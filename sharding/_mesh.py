@@ -68,7 +68,7 @@ def arrange(devices: Sequence[Any], shape: list[int]) -> np.ndarray:
     if by_process and devices[0].platform == "tpu":
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     groups = len({device.process_index if by_process else device.slice_index for device in devices})
-    outer = []
+    outer: list[int] = []
     for size in shape:
         outer.append(math.gcd(size, groups // math.prod(outer)))
     if math.prod(outer) != groups:

@@ -56,11 +56,11 @@ def expected_outline(items: int, length: int, vocab_size: int) -> Outline:
     lone = [items * math.exp(means[-1] - mean) * -math.expm1(-means[-1]) / means[-1] for mean in means]
     used[0], lone[0] = 1, 0
     chained, tails, pooled = np.zeros((3, length))
-    for level in range(length):
-        alone, kept = lone[level + 1] - lone[level], coding.kept_tail(length - 1 - level)
-        chained[level + 1 : length - kept] += alone
+    for depth in range(length):
+        alone, kept = lone[depth + 1] - lone[depth], coding.kept_tail(length - 1 - depth)
+        chained[depth + 1 : length - kept] += alone
         tails[length - 1 - kept] += alone
-        pooled[level] = alone * kept * (kept > coding.tail_capacity)
+        pooled[depth] = alone * kept * (kept > coding.tail_capacity)
     dense_levels = _format.choose_dense_levels(coding, length, items)
     levels = []
     for depth in range(length):

@@ -105,7 +105,7 @@ Array = np.ndarray | StoredArray
 def search(
     array: Array, values: np.ndarray, start: int, stop: int, side: Literal["left", "right"]
 ) -> np.ndarray:
-    """`searchsorted` in a stretch of `array`. The entries on both sides of an answer prove it, so only they are verified."""
+    """`searchsorted` in a stretch of `array`. Only the entries beside an answer are verified: they prove it."""
     data = array._data if isinstance(array, StoredArray) else array
     places = start + data[start:stop].searchsorted(values.astype(array.dtype), side)
     if isinstance(array, StoredArray):

@@ -177,9 +177,7 @@ class Constraint:
         return self._masks(state, levels) if self._reach_of(levels).rows else self._only_option(state, levels)
 
     def _masks(self, state: jax.Array, levels: range) -> jax.Array:
-        masks = (
-            trie.options(links, levels, self._filter, as_masks=True) for trie, links in self._each(state)
-        )
+        masks = (trie.masks(links, levels, self._filter) for trie, links in self._each(state))
         return functools.reduce(operator.or_, masks)
 
     def _only_option(self, state: jax.Array, levels: range) -> Candidates:

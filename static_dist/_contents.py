@@ -112,7 +112,7 @@ class Contents:
 
     def changes(self) -> dict[str, np.ndarray]:
         """The arrays that store what `of` would not give."""
-        arrays = {}
+        arrays: dict[str, np.ndarray] = {}
         if len(self.built.items.keys):
             for name, overlay in (("items", self.built.items), ("edges", self.built.edges)):
                 arrays |= {name: overlay.keys, f"{name}_sets": overlay.words}

@@ -62,10 +62,12 @@ class DeviceTrie:
     def reach_of(self, levels: range) -> Reach:
         return functools.reduce(operator.or_, (self.reach[level] for level in levels))
 
-    def options(self, links: jax.Array, levels: range, rules: Filter, *, as_masks: bool = False) -> Options:
+    def options(self, links: jax.Array, levels: range, rules: Filter) -> Options:
         """What each link allows: candidates if every row here is short, or else masks."""
-        step, reach = _masks if as_masks else _options, self.reach_of(levels)
-        return self._run(step, levels, reach, links, *rules.for_beams(links, reach.edge_words(self.coding)))
+        return self._filtered(_options, levels, rules, links)
+
+    def masks(self, links: jax.Array, levels: range, rules: Filter) -> jax.Array:
+        return self._filtered(_masks, levels, rules, links)
 
     def only_option(self, links: jax.Array, levels: range) -> Candidates:
         """The one token that each link allows, for links with one ID below them."""
@@ -75,10 +77,7 @@ class DeviceTrie:
         return self._run(_only_option, levels, reach, links)
 
     def follow(self, links: jax.Array, tokens: jax.Array, levels: range, rules: Filter) -> jax.Array:
-        reach = self.reach_of(levels)
-        return self._run(
-            _follow, levels, reach, links, tokens, *rules.for_beams(links, reach.edge_words(self.coding))
-        )
+        return self._filtered(_follow, levels, rules, links, tokens)
 
     def without_rows(self) -> "DeviceTrie":
         """All that links past the rows need."""
@@ -91,6 +90,12 @@ class DeviceTrie:
     def _segments_at(self, levels: range) -> tuple[Segment, ...]:
         return tuple(
             s for s in self.segments if s.levels.start < levels.stop and levels.start < s.levels.stop
+        )
+
+    def _filtered(self, step: Callable[..., Any], levels: range, rules: Filter, *arrays: jax.Array) -> Any:
+        reach = self.reach_of(levels)
+        return self._run(
+            step, levels, reach, *arrays, *rules.for_beams(arrays[0], reach.edge_words(self.coding))
         )
 
     def _run(self, step: Callable[..., Any], levels: range, reach: Reach, *arrays: Any) -> Any:

@@ -77,17 +77,16 @@ class Catalog(_chunks.ChunkSource):
         self._rows = self.num_items = 0
         self._members = dict.fromkeys(options.subsets, 0)
         self._integers = True  # whether item ids that come as text are integers in every file
-        ranges, shapes = [], {}
+        ranges: list[tuple[np.ndarray, np.ndarray]] = []
         with progress_bar(progress, "reading", None, "rows") as bar:
             for rows in self._read():
                 self._count(rows)
                 bar.update(len(rows.kept))
                 if len((chunk := rows.chunk).ids):
                     _checks.check_tokens(chunk.ids, None, chunk.name)
-                    if shapes.setdefault("length", chunk.ids.shape[1]) != chunk.ids.shape[1]:
-                        raise ValueError(
-                            f"{chunk.name(0)}: has {chunk.ids.shape[1]} tokens, but earlier rows have {shapes['length']}"
-                        )
+                    if ranges and (length := len(ranges[0][0])) != chunk.ids.shape[1]:
+                        earlier = f"but earlier rows have {length}"
+                        raise ValueError(f"{chunk.name(0)}: has {chunk.ids.shape[1]} tokens, {earlier}")
                     ranges.append(_level_ranges(chunk.ids))
         if not self._rows:
             raise ValueError(f"{files[0]}: the catalog has no rows")
@@ -157,7 +156,8 @@ class Catalog(_chunks.ChunkSource):
         if (ids < 0).any():
             row = int((ids < 0).any(1).argmax())
             raise ValueError(
-                f"{chunk.name(row)}: {chunk.ids[row].tolist()} lies below level_offsets; if it is a padding row, set drop_padding"
+                f"{chunk.name(row)}: {chunk.ids[row].tolist()} lies below level_offsets; "
+                "if it is a padding row, set drop_padding"
             )
         return dataclasses.replace(chunk, ids=ids)
 

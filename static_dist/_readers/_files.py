@@ -36,7 +36,7 @@ _OPENINGS = {b"\x93NUMPY": "npy", b"PAR1": "parquet", b"{": "json"}
 def find_files(patterns: Any) -> list[Path]:
     """Each pattern's files, sorted by name. Rows are numbered through them in this order."""
     files: list[Path] = []
-    for pattern in map(os.fspath, [patterns] if isinstance(patterns, str | os.PathLike) else patterns):
+    for pattern in map(str, [patterns] if isinstance(patterns, str | os.PathLike) else patterns):
         if Path(pattern).is_dir():
             raise ValueError(
                 f"{pattern} is a folder; name its files with a glob, such as '{pattern}/*.parquet'"

@@ -72,11 +72,14 @@ class Table:
 
 def _record_lines(file: Iterator[str], dialect: Dialect) -> Iterator[int]:
     """DuckDB numbers rows, not lines: it passes over empty lines, and a quoted value may span several."""
-    quoting = csv.QUOTE_MINIMAL if dialect.quote else csv.QUOTE_NONE
     escape = dialect.escape if dialect.escape not in ("", dialect.quote) else None
     lines = itertools.islice(file, dialect.skip, None)
     reader = csv.reader(
-        lines, delimiter=dialect.delimiter, quotechar=dialect.quote or '"', escapechar=escape, quoting=quoting
+        lines,
+        delimiter=dialect.delimiter,
+        quotechar=dialect.quote or '"',
+        escapechar=escape,
+        quoting=csv.QUOTE_MINIMAL if dialect.quote else csv.QUOTE_NONE,
     )
     records = (dialect.skip + reader.line_num for record in reader if record or len(dialect.types) == 1)
     return itertools.islice(records, dialect.header, None)
@@ -183,7 +186,8 @@ def _dialect(file: _Keyed, path: Path, header: bool | None, skip: int | None) ->
             if value is not None
         }
         settings = "".join(f", {name} = ${name}" for name in given)
-        query = f"SELECT Delimiter, Quote, Escape, SkipRows, HasHeader, Columns FROM sniff_csv($file, comment = '', sample_size = -1{settings})"
+        query = "SELECT Delimiter, Quote, Escape, SkipRows, HasHeader, Columns "
+        query += f"FROM sniff_csv($file, comment = '', sample_size = -1{settings})"
         *marks, skipped, named, columns = file.connection.execute(
             query, given | {"file": str(file.plain)}
         ).fetchall()[0]

@@ -121,7 +121,8 @@ def _tokens(table: Table, ids: tuple[str, ...]) -> tuple[str, str]:
     whole, tag, number = (
         _literal(pattern) for pattern in (_id_text.WHOLE, _id_text.TAG_NUMBER, _id_text.NUMBER)
     )
-    found = f"CASE WHEN contains({text}, '<') THEN regexp_extract_all({text}, {tag}, 1) ELSE regexp_extract_all({text}, {number}, 1) END"
+    tags, numbers = (f"regexp_extract_all({text}, {pattern}, 1)" for pattern in (tag, number))
+    found = f"CASE WHEN contains({text}, '<') THEN {tags} ELSE {numbers} END"
     return f"CASE WHEN regexp_full_match({text}, {whole}) THEN CAST({found} AS DOUBLE[]) END", text
 
 
