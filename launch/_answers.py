@@ -11,6 +11,10 @@ from typing import Any
 from static_dist._arrays import write_synced
 from static_dist._beams import SearchResult
 from static_dist._constraint import Constraint
+from static_dist._index_constraint import IndexConstraint
+from static_dist._sampling import SampleResult
+from static_dist._tokenizer import Tokenizer
+from static_dist.grammar._matcher import engine_tokenizer
 from static_dist.launch._requests import Request
 
 
@@ -70,16 +74,38 @@ class AnswerFile(contextlib.ExitStack):
             self._job.unlink(missing_ok=True)
 
 
-def format_answers(requests: Sequence[Request], result: SearchResult, constraint: Constraint) -> list[str]:
+def format_answers(
+    requests: Sequence[Request], result: SearchResult, constraint: Constraint, tokenizer: Tokenizer | None
+) -> list[str]:
     """One line a request, from a result on the host whose first rows are theirs."""
-    tokens, lines = result.tokens, []
-    for row, (request, items) in enumerate(zip(requests, constraint.items(tokens), strict=False)):
-        count = int(result.valid[row].sum())
-        found = zip(tokens[row, :count].tolist(), result.scores[row], items, strict=False)
-        # Through `str`, a float32 gets its own shortest digits, not a float64's.
-        results = [{"tokens": codes, "score": float(str(score)), "items": ids} for codes, score, ids in found]
+    items = constraint.items(result.tokens) if isinstance(constraint, IndexConstraint) else None
+
+    def found(row: int, slot: int) -> dict[str, Any]:
+        tokens = result.tokens[row, slot, : result.lengths[row, slot]].tolist()
+        fields = {"tokens": tokens, "score": _short(result.scores[row, slot])}
+        if isinstance(result, SampleResult):
+            fields |= {
+                "log_prob": _short(result.log_probs[row, slot]),
+                "log_kept": _short(result.log_kept[row, slot]),
+            }
+        if items is not None:
+            fields["items"] = items[row][slot]
+        if tokenizer is not None:
+            fields["text"] = engine_tokenizer(tokenizer).decode_str(tokens)
+        return fields
+
+    lines = []
+    for row, request in enumerate(requests):
+        results = [found(row, slot) for slot in range(int(result.valid[row].sum()))]
         answer: dict[str, Any] = {"id": request.id, "results": results}
+        if isinstance(result, SampleResult):
+            answer["effective_size"] = _short(result.effective_size[row])
         if result.saw_nan[row]:
             answer["saw_nan"] = True
         lines.append(json.dumps(answer) + "\n")
     return lines
+
+
+def _short(number: Any) -> float:
+    """Through `str`, a float32 gets its own shortest digits, not a float64's."""
+    return float(str(number))

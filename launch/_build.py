@@ -5,6 +5,8 @@ import functools
 from absl import flags
 
 from static_dist._disk_build import build_index_on_disk
+from static_dist._index import Index, build_index
+from static_dist._store import prepare_folder
 from static_dist.launch import _flags, _reading
 
 
@@ -14,6 +16,10 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("output", None, "The folder for the index.", flag_values=values)
     integer("vocab_size", help="Codes a level; by default the largest plus one.")
     integer("dense_levels", help="Top levels kept as bit masks; by default chosen.")
+    integer(
+        "max_length",
+        help="Where lengths vary, room for the tokens of IDs added later; by default the longest's.",
+    )
     _flags.define_memory_limit(values)
     _reading.define_flags(values)
 
@@ -23,15 +29,19 @@ def run(values: flags.FlagValues) -> None:
     catalog = _reading.catalog(values, values.catalog)
     if catalog.num_items == 0:
         raise ValueError("no row was kept, so there is nothing to build")
-    index = build_index_on_disk(
-        catalog,
-        values.output,
-        vocab_size=values.vocab_size,
-        memory_limit=values.memory_limit,
-        dense_levels=values.dense_levels,
-        progress=True,
-    )
-    print(
-        f"Built {values.output}: {index.num_items:,} items, {len(index):,} distinct IDs "
-        f"of {index.length} tokens over {index.vocab_size:,} codes."
-    )
+    options = {"vocab_size": values.vocab_size, "dense_levels": values.dense_levels}
+    if catalog.end_token is None and values.max_length is None:
+        index = build_index_on_disk(
+            catalog, values.output, memory_limit=values.memory_limit, progress=True, **options
+        )
+    elif values["memory_limit"].present:
+        raise ValueError("IDs of varying length are built in memory, so --memory_limit cannot be kept")
+    else:
+        prepare_folder(values.output)
+        (index := build_index(catalog, max_length=values.max_length, **options)).save(values.output)
+    print(f"Built {values.output}: {index.num_items:,} items, {len(index):,} distinct IDs {shape(index)}.")
+
+
+def shape(index: Index) -> str:
+    tokens = f"{index.length}" if index.end_token is None else f"up to {index.length - 1}"
+    return f"of {tokens} tokens over {index.vocab_size:,} codes"

@@ -13,9 +13,9 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from static_dist._constraint import Constraint
 from static_dist._device_trie import Filter
 from static_dist._format import Outline
+from static_dist._index_constraint import IndexConstraint
 from static_dist.launch import _transformer
 from static_dist.launch._model import search_prompts
 from static_dist.sharding import _cuts, _mesh, _place
@@ -43,7 +43,7 @@ def compile_search(outline: Outline, config: Config, batch: int, beam_size: int)
     layout = _place.mesh_layout(mesh)
     frame = Frame.around(outline, mesh.shape["index"], _cuts.COPY_BYTES, outline.planes)
     trie = _place.assemble(frame, frame.cuts, None, layout, Devices(mesh, layout.index_axes).describe)
-    constraint = Constraint((trie,), Filter())
+    constraint = IndexConstraint((trie,), Filter())
     model = _transformer.make_model(outline.length, outline.vocab_size)
     everywhere = NamedSharding(mesh, PartitionSpec())
     split = NamedSharding(mesh, PartitionSpec(layout.split(batch, 1)[0] or None))

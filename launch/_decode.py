@@ -1,4 +1,4 @@
-"""Answer a file of requests with constrained beam search."""
+"""Answer a file of requests with constrained beam search or sampling."""
 
 import contextlib
 import dataclasses
@@ -6,20 +6,20 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, get_args
+from typing import Any
 
 import jax
 import numpy as np
 from absl import flags
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from static_dist import _beams, sharding
+from static_dist import sharding
 from static_dist._beams import SearchResult
 from static_dist._constraint import Constraint
-from static_dist._index import Index, load_index
+from static_dist._index import Index
+from static_dist._index_constraint import IndexConstraint
 from static_dist._progress import progress_bar
-from static_dist._select import Normalize
-from static_dist.launch import _cluster, _flags, _requests, _supervisor, _transformer
+from static_dist.launch import _cluster, _flags, _requests, _source, _strategy, _supervisor, _transformer
 from static_dist.launch._answers import AnswerFile, format_answers
 from static_dist.launch._model import Model, load_model, search_prompts
 from static_dist.launch._requests import Request
@@ -31,7 +31,7 @@ _Search = Callable[[Sequence[Request]], tuple[SearchResult, Constraint]]
 
 def define_flags(values: flags.FlagValues) -> None:
     string = functools.partial(flags.DEFINE_string, flag_values=values)
-    string("index", None, "The index's folder.")
+    _source.define_flags(values)
     string(
         "requests", None, 'JSON Lines: {"id": "u1", "prompt": [3, 17]}, perhaps with "subset" and "exclude".'
     )
@@ -39,10 +39,7 @@ def define_flags(values: flags.FlagValues) -> None:
     string(
         "model", None, "module:factory, for a static_dist.launch.Model; by default an untrained transformer."
     )
-    flags.DEFINE_list("beam_size", "20", "The beam width, or one for each level: 20,50,20.", values)
-    flags.DEFINE_enum("normalize", "vocab", get_args(Normalize), "What scores are normalized over.", values)
-    early = "Stops calling the model once the IDs are settled; scores then cover only the steps before."
-    flags.DEFINE_bool("stop_early", False, early, values)
+    _strategy.define_flags(values)
     batch = "Requests a batch, rounded up to a multiple of the devices that split them; by default 2 each."
     flags.DEFINE_integer("batch_size", None, batch, lower_bound=1, flag_values=values)
     _flags.define_config(values, "cpu-1")
@@ -53,29 +50,27 @@ def define_flags(values: flags.FlagValues) -> None:
 class _Job:
     values: flags.FlagValues
     config: Config
-    index: Index
+    source: _source.Source
     requests: list[Request]
-    widths: tuple[int, ...]
+    options: dict[str, Any]
 
     @classmethod
     def read(cls, values: flags.FlagValues) -> "_Job":
-        _flags.require(values, "index", "requests", "output")
-        config, index = _flags.config(values), load_index(values.index)
-        requests = _requests.read_requests(values.requests, index._contents)
+        _flags.require(values, "requests", "output")
+        config, source = _flags.config(values), _source.read(values)
+        contents = source.allowed._contents if isinstance(source.allowed, Index) else None
+        requests = _requests.read_requests(values.requests, contents)
         if os.path.exists(values.output) and os.path.samefile(values.requests, values.output):
             raise ValueError("--output would overwrite --requests")
-        widths = [int(width) if width.isdecimal() else width for width in values.beam_size]
-        given = widths[0] if len(widths) == 1 else np.array(widths, object)
-        checked = _beams.per_level("beam_size", given, index.length, 1, _beams.MAX_BEAM_SIZE)
-        return cls(values, config, index, requests, checked)
+        return cls(values, config, source, requests, _strategy.options(values, source.allowed.length))
 
     def identity(self) -> dict[str, str]:
         """What fixes the answers. A run may be resumed on another mesh."""
         return {
-            "index": self.index._digest,
+            "index" if self.values.index else "grammar": self.source.digest,
             "requests": _requests.digest(self.requests),
             "model": repr(self.values.model),
-            "options": f"{self.widths} {self.values.normalize} {self.values.stop_early}",
+            "options": repr(self.options),
         }
 
 
@@ -98,10 +93,13 @@ def _decode(job: _Job, processes: int) -> None:
     _mesh.select_platform(job.config, processes)
     _cluster.check_agreement(identity | {"config": repr(job.config), "batch size": str(values.batch_size)})
     mesh, leader = _mesh.build_mesh(job.config), jax.process_index() == 0
+    allowed = job.source.allowed
+    if leader and not isinstance(allowed, Index) and not allowed.on_device:
+        print(f"Masks are made on the host: {allowed.host_reason}.", file=sys.stderr)
     if values.model:
-        model = load_model(values.model, job.index, mesh)
+        model = load_model(values.model, allowed, mesh)
     else:
-        model = _transformer.make_model(job.index.length, job.index.vocab_size)
+        model = _transformer.make_model(allowed.length, allowed.vocab_size)
         if leader:
             print(
                 "No --model: using the bundled transformer, with seeded, untrained weights.", file=sys.stderr
@@ -120,7 +118,7 @@ def _decode(job: _Job, processes: int) -> None:
         batches = [job.requests[start : start + batch_size] for start in starts]
         for start, batch, found in zip(starts, batches, _one_ahead(search, batches), strict=True):
             if answers:
-                lines = format_answers(batch, *found)[answers.done - start :]
+                lines = format_answers(batch, *found, job.source.tokenizer)[answers.done - start :]
                 answers.append(lines)
                 bar.update(len(lines))
         if answers:
@@ -131,18 +129,13 @@ def _decode(job: _Job, processes: int) -> None:
 
 def _prepare(job: _Job, model: Model, mesh: Mesh) -> tuple[_Search, int]:
     """Places the index and the weights, and returns the search of one batch, and that batch's size."""
-    constraint = sharding.place(job.index, mesh)
+    constraint = sharding.place(job.source.allowed, mesh)
     everywhere = NamedSharding(mesh, PartitionSpec())
     split = NamedSharding(mesh, PartitionSpec(("data", "index")))
     parts = mesh.shape["data"] * mesh.shape["index"]
     size = parts * -(-(job.values.batch_size or 2 * parts) // parts)
     params = jax.tree.map(lambda leaf: _on_mesh(leaf, everywhere), model.params)
-    options = {
-        "beam_size": job.widths,
-        "normalize": job.values.normalize,
-        "stop_early": job.values.stop_early,
-    }
-    compiled = jax.jit(functools.partial(search_prompts, model, **options), out_shardings=everywhere)
+    compiled = jax.jit(functools.partial(search_prompts, model, **job.options), out_shardings=everywhere)
     # Every batch gets the rules that any request uses, so that one program serves them all.
     fields = {"subsets": "subset", "exclude": "exclude"}
     rules = {name: f for name, f in fields.items() if any(getattr(r, f) is not None for r in job.requests)}
@@ -152,7 +145,9 @@ def _prepare(job: _Job, model: Model, mesh: Mesh) -> tuple[_Search, int]:
         given: dict[str, Any] = {
             name: [getattr(request, field) for request in batch] + padding for name, field in rules.items()
         }
-        restricted = constraint.restrict(**given) if rules else constraint
+        restricted = (
+            constraint.restrict(**given) if rules and isinstance(constraint, IndexConstraint) else constraint
+        )
         width = _requests.padded_width(batch)
         lengths = np.array([len(request.prompt) for request in batch] + [0] * (size - len(batch)), np.int32)
 
@@ -162,7 +157,9 @@ def _prepare(job: _Job, model: Model, mesh: Mesh) -> tuple[_Search, int]:
 
         prompts = jax.make_array_from_callback((size, width), split, rows)
         counts = jax.make_array_from_callback((size,), split, lengths.__getitem__)
-        return compiled(params, restricted, prompts, counts), restricted
+        places = np.array([request.place for request in batch] + [0] * len(padding), np.uint32)
+        numbers = jax.make_array_from_callback((size,), split, places.__getitem__)
+        return compiled(params, restricted, prompts, counts, numbers), restricted
 
     return search, size
 

@@ -10,7 +10,7 @@ from static_dist._contents import Contents
 from static_dist._index import load_index
 from static_dist._progress import progress_bar
 from static_dist._sizes import format_size
-from static_dist.launch import _flags
+from static_dist.launch import _build, _flags
 
 _VERIFY_ENTRIES = 2**22
 
@@ -32,7 +32,9 @@ def run(values: flags.FlagValues) -> None:
         "strings" if contents.has_text_ids else "integers" if contents.next_row is None else "row numbers"
     )
     print(f"items       {index.num_items:,}")
-    print(f"IDs         {len(index):,} distinct, of {index.length} tokens over {index.vocab_size:,} codes")
+    print(f"IDs         {len(index):,} distinct, {_build.shape(index)}")
+    if index.end_token is not None:
+        print(f"end token   {index.end_token}")
     print(f"collisions  {index.num_items - len(index):,} items repeat an earlier item's ID")
     print(f"item ids    {item_ids}")
     some = np.linspace(0, outline.num_items - 1, min(3, outline.num_items), dtype=np.int64)
@@ -40,7 +42,7 @@ def run(values: flags.FlagValues) -> None:
     for item, one_id in zip(
         contents.built.trie.item_ids(some).tolist(), contents.built.trie.ids(some), strict=True
     ):
-        print(f"example     {item!r:.40} is {one_id.tolist()!s:.80}")
+        print(f"example     {item!r:.40} is {one_id[one_id != index.end_token].tolist()!s:.80}")
     for (name, rule), count in zip(outline.subsets, _subset_sizes(contents), strict=True):
         print(f"subset      {name}: {count:,} items{f' where {rule}' if rule else ''}")
     if contents.pending:

@@ -8,18 +8,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from static_dist._beams import SearchResult
 from static_dist._constraint import Constraint
 from static_dist._index import Index
 from static_dist._reorder import Reorder
+from static_dist._sampling import sample
 from static_dist._search import StepFunction, beam_search
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Model:
-    """What `factory(index, mesh)` returns.
+    """What `factory(index, mesh)` returns. With a grammar, that stands in the index's place.
 
     `prefill(params, prompts, lengths)` gets int32 prompts [batch, width], padded with zeros on the right, and
     their lengths [batch]. It returns `(first_logits, step_params, cache)` for `beam_search`, which also gets
@@ -34,17 +36,25 @@ class Model:
     reorder: Reorder | None = None
 
 
-Factory = Callable[[Index, Mesh], Model]
-
-
 def search_prompts(
-    model: Model, params: Any, constraint: Constraint, prompts: jax.Array, lengths: jax.Array, **options: Any
+    model: Model,
+    params: Any,
+    constraint: Constraint,
+    prompts: jax.Array,
+    lengths: jax.Array,
+    places: Any = None,
+    *,
+    seed: int | None = None,
+    **options: Any,
 ) -> SearchResult:
+    """Samples if there is a seed, with a key for each request's place in its file."""
     output = model.prefill(params, prompts, lengths)
     if not isinstance(output, tuple | list) or len(output) != 3:
         raise ValueError("the model's prefill must return (first_logits, step_params, cache)")
     logits, step_params, cache = output
-    return beam_search(
+    if seed is not None:
+        options["key"] = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(np.uint32(seed)), places)
+    return (beam_search if seed is None else sample)(
         model.step,
         step_params,
         cache,
@@ -56,7 +66,7 @@ def search_prompts(
     )
 
 
-def load_model(name: str, index: Index, mesh: Mesh) -> Model:
+def load_model(name: str, index: Index | Constraint, mesh: Mesh) -> Model:
     module_name, _, attribute = name.partition(":")
     if not attribute or not all(part.isidentifier() for part in module_name.split(".")):
         raise ValueError(f"--model must look like module:factory, not {name!r}")

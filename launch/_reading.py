@@ -28,6 +28,14 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer(
         "skip_lines", None, "Lines above that header. By default detected.", flag_values=values
     )
+    string(
+        "tokenizer",
+        help="Makes IDs from a column of text or a file of lines: a model's name, or a tokenizer.json.",
+    )
+    string("text_prefix", default="", help='Put before each text: " " if it will follow a word.')
+    flags.DEFINE_integer(
+        "end_token", None, "Lets IDs vary in length; by default the tokenizer's.", flag_values=values
+    )
 
 
 def layout(values: flags.FlagValues) -> dict[str, Any]:
@@ -49,6 +57,9 @@ def catalog(values: flags.FlagValues, paths: list[str], rules: dict[str, str] | 
         drop_padding=values.drop_padding,
         where=values.where,
         subsets=(rules or {}) | subsets,
+        tokenizer=values.tokenizer,
+        text_prefix=values.text_prefix,
+        end_token=values.end_token,
         progress=True,
         **layout(values),
     )

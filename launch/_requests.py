@@ -22,18 +22,19 @@ class Request:
     id: str | int
     prompt: np.ndarray
     line: int
+    place: int  # among the requests
     subset: str | None
     exclude: np.ndarray | None
 
 
-def read_requests(path: str, contents: Contents) -> list[Request]:
-    """All of them, so that a bad line is reported before any work."""
-    requests = []
+def read_requests(path: str, contents: Contents | None) -> list[Request]:
+    """All of them, so that a bad line is reported before any work. A grammar has no `contents`."""
+    requests: list[Request] = []
     with Path(path).open(encoding="utf-8-sig") as file:
         try:
             for number, line in enumerate(file, 1):
                 if line.strip():
-                    requests.append(_parse(line, number, contents))
+                    requests.append(_parse(line, number, len(requests), contents))
         except UnicodeDecodeError:
             raise ValueError(f"{path} is not UTF-8 text") from None
         except ValueError as error:
@@ -41,7 +42,7 @@ def read_requests(path: str, contents: Contents) -> list[Request]:
     return requests
 
 
-def _parse(line: str, number: int, contents: Contents) -> Request:
+def _parse(line: str, number: int, place: int, contents: Contents | None) -> Request:
     try:
         fields = json.loads(line, object_pairs_hook=unique_keys)
     except (json.JSONDecodeError, RecursionError) as error:
@@ -63,12 +64,17 @@ def _parse(line: str, number: int, contents: Contents) -> Request:
     for token in prompt:
         if type(token) not in (int, float) or not 0 <= token < 2**31 or token % 1:
             raise ValueError(f"prompt token {token!r:.60} is not an integer from 0 to 2**31 - 1")
+    tokens = np.array(prompt, np.int32)
+    if contents is None:
+        if fields.get("subset") is not None or fields.get("exclude"):
+            raise ValueError("subset and exclude apply to an index only")
+        return Request(fields["id"], tokens, number, place, None, None)
     if (subset := fields.get("subset")) is not None:
         contents.outline.plane(subset)
     if not isinstance(exclude := fields.get("exclude"), list | None):
         raise ValueError(f"exclude must be a list of item ids, not {exclude!r:.60}")
     excluded = _restriction.check_exclude("exclude", exclude, contents) if exclude else None
-    return Request(fields["id"], np.array(prompt, np.int32), number, subset, excluded)
+    return Request(fields["id"], tokens, number, place, subset, excluded)
 
 
 def check_prompts(requests: Sequence[Request], path: str, vocab_size: int) -> None:

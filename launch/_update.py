@@ -24,9 +24,12 @@ def run(values: flags.FlagValues) -> None:
         raise flags.Error("missing --add or --remove")
     if not values.add and (values.where or values.subset):
         raise flags.Error("--where and --subset apply to --add only")
-    rules = {name: rule for name, rule in load_index(values.index)._outline.subsets if rule}
+    index = load_index(values.index)
+    rules = {name: rule for name, rule in index._outline.subsets if rule}
+    values.end_token = index.end_token if values.end_token is None else values.end_token
     add = _reading.catalog(values, values.add, rules) if values.add else None
-    remove = read_item_ids(values.remove, **_reading.layout(values)) if values.remove else []
+    as_text = index.end_token is not None and index._contents.has_text_ids
+    remove = read_item_ids(values.remove, as_text, **_reading.layout(values)) if values.remove else []
     index = update_index(values.index, add=add, remove=remove)
     print(
         f"Updated {values.index}: {len(set(remove)):,} items removed and {add.num_items if add else 0:,} added, "

@@ -10,6 +10,7 @@ from static_dist.sharding import _cuts
 from static_dist.sharding._cuts import Cut
 
 _SPARE_WIDTH = 4  # children that a short row may gain, beside its share of the headroom
+_SPARE_TOKENS = 16  # for each addition, on average, where lengths vary
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Frame:
 
     @classmethod
     def for_additions(cls, coding: Coding, length: int, count: int, planes: int) -> "Frame":
-        """Holds the trie of any `count` items, on every device."""
+        """Holds the trie of any `count` items, on every device; if their lengths vary, of any that are not long."""
         dense_levels, spare = added_dense_levels(coding, length), _cuts.read_ahead(coding)
         prefixes = list(
             itertools.accumulate([1, *[coding.vocab_size] * length], lambda a, b: min(count, a * b))
@@ -42,11 +43,14 @@ class Frame:
         headers = coding.header_slots * sum(prefixes[:dense_levels])
         room = headers + sum(prefixes[1 : dense_levels + 1]) + spare
         cuts = [Cut(range(dense_levels), 0, 0, spare, 1, None, 0, True, room, planes)]
+        tokens = count * length
+        if coding.end_token is not None:
+            tokens = min(tokens, count * _SPARE_TOKENS + 2 * length)
         if dense_levels < length:
-            room = sum(prefixes[dense_levels + 1 :]) + spare
+            room = min(tokens, sum(prefixes[dense_levels + 1 :])) + spare
             cuts.append(Cut(range(dense_levels, length), 0, 0, spare, 1, "tokens", 0, True, room, planes))
         if pool := _may_pool(coding, length):
-            cuts.append(Cut(range(1, length), 0, 0, spare, 1, "pool", 0, False, count * length + spare))
+            cuts.append(Cut(range(1, length), 0, 0, spare, 1, "pool", 0, False, tokens + spare))
         _cuts.check_cuts(cuts)
         widths = [0 if level < dense_levels else coding.mask_slots for level in range(length)]
         reach = tuple(Reach(width, True, level > 0, pool and level > 0) for level, width in enumerate(widths))
@@ -56,6 +60,7 @@ class Frame:
         """Where another index is cut to lie in these shapes."""
         same = {
             "vocab_size": (self.coding.vocab_size, outline.vocab_size),
+            "end_token": (self.coding.end_token, outline.end_token),
             "length": (len(self.reach), outline.length),
             "dense_levels": (self.dense_levels, outline.dense_levels),
         }

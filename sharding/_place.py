@@ -4,16 +4,17 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import numpy as np
 from jax.sharding import Mesh
 
 from static_dist import _checks, _format
-from static_dist._constraint import Constraint, Host
+from static_dist._constraint import Constraint
 from static_dist._device_trie import DeviceTrie, Filter
 from static_dist._edits import EditedTrie, Overlay
 from static_dist._index import Index
+from static_dist._index_constraint import Host, IndexConstraint
 from static_dist._layout import Layout
 from static_dist._trie import Trie
 from static_dist._vntk import Segment
@@ -23,10 +24,19 @@ from static_dist.sharding._frame import Frame
 
 AxisNames = str | Sequence[str]
 MAX_HEADROOM = 10
+Copied = TypeVar("Copied", bound=Constraint)
 
 
-def place(
-    index: Index,
+@overload
+def place(index: Index, mesh: Mesh | None = None, **options: Any) -> IndexConstraint: ...
+
+
+@overload
+def place(index: Copied, mesh: Mesh | None = None, **options: Any) -> Copied: ...
+
+
+def place(  # type: ignore[misc]
+    index: Index | Constraint,
     mesh: Mesh | None = None,
     *,
     index_axes: AxisNames = "index",
@@ -39,7 +49,7 @@ def place(
     """Places `index` on `mesh`, or on the default device. Each process reads only its own devices' shards.
 
     Args:
-      index: from `build_index` or `load_index`.
+      index: from `build_index` or `load_index`. A grammar is taken too, and is copied to every device.
       mesh: any mesh, with Auto or Explicit axes.
       index_axes: the axes that split the index. It is copied over the others.
       batch_axes: the axes that split the requests; by default, all but `beam_axes`. Leave out the axes of a
@@ -51,6 +61,11 @@ def place(
         remove items and move them between subsets.
       headroom: by how much an index given to `swap` may be larger, such as 0.2.
     """
+    if isinstance(index, Constraint):
+        if spare is not None or headroom:
+            raise ValueError("spare and headroom apply to an index only")
+        copies = Layout() if mesh is None else mesh_layout(mesh, (), batch_axes, beam_axes)
+        return index._copied_to(copies, _shards.Devices(mesh).put)
     contents = _checked(index)._contents
     _checks.check_integer("copy_bytes", copy_bytes, 0)
     if not isinstance(headroom, numbers.Real) or not 0 <= headroom <= MAX_HEADROOM:
@@ -77,7 +92,7 @@ class _Placement:
     added: Frame | None
     spare: int | None
 
-    def replace(self, old: Constraint | None, index: Index) -> Constraint:
+    def replace(self, old: IndexConstraint | None, index: Index) -> IndexConstraint:
         """Only what differs from `old` is sent to the devices."""
         contents, make = _checked(index)._contents, self.devices.make
         if self.spare is None and contents.pending:
@@ -95,10 +110,16 @@ class _Placement:
             tries = [self._edited(fresh, cuts, Overlay(), contents.built)]
         if self.added:
             trie = contents.tries[1].trie if contents.added else None
-            cuts = self.added.fit(trie.outline) if trie else list(self.added.cuts)
+            try:
+                cuts = self.added.fit(trie.outline) if trie else list(self.added.cuts)
+            except ValueError:
+                raise ValueError(
+                    f"the pending additions are too long for spare={self.spare}; nothing was changed. "
+                    "Swap in a compacted index, or place this one with more spare"
+                ) from None
             tries.append(assemble(self.added, cuts, trie, self.layout, make))
         plane = None if self.spare is None else self.devices.put(np.zeros((), np.int32))
-        return Constraint(tuple(tries), Filter(plane), Host(index, self.devices.put, self.replace))
+        return IndexConstraint(tuple(tries), Filter(plane), Host(index, self.devices.put, self.replace))
 
     def _edited(
         self, trie: DeviceTrie, cuts: list[_cuts.Cut], shown: Overlay, edited: EditedTrie

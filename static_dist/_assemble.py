@@ -53,7 +53,9 @@ def assemble(
         levels.append(_write_level(here, below, address, pool_address, append, claim))
         pool_address += levels[-1].pool_tokens
     num_ids = sum(level.tails for level in levels)
-    return Outline(coding.vocab_size, num_ids, num_items, dense_levels, tuple(levels), origin, subsets)
+    return Outline(
+        coding.vocab_size, num_ids, num_items, dense_levels, tuple(levels), origin, subsets, coding.end_token
+    )
 
 
 class Joined:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import numbers
 from collections.abc import Sequence
 from typing import Any, get_args
 
@@ -11,11 +12,13 @@ import numpy as np
 from jax import lax
 
 from static_dist import _checks
-from static_dist._constraint import Constraint, Position
-from static_dist._device_trie import Candidates
-from static_dist._select import Normalize, Step, select, take_beams
+from static_dist._constraint import Constraint, Position, check_constraint, written
+from static_dist._device_trie import Candidates, Options
+from static_dist._select import Normalize, Scorer, Step, select, take_beams
+from static_dist._vntk import static
 
 MAX_BEAM_SIZE = 2**16
+MAX_LENGTH_PENALTY = 8
 
 
 @jax.tree_util.register_dataclass
@@ -29,6 +32,8 @@ class Beams:
     _codes: jax.Array  # int32 [B, K, L]
     _state: jax.Array
     _saw_nan: jax.Array  # bool [B, K], equal within a request
+    _draws: Any = None  # what sampling keeps for each beam
+    _length_penalty: float = static(default=0.0)
 
 
 @jax.tree_util.register_dataclass
@@ -37,10 +42,11 @@ class SearchResult:
     """The IDs found, best first."""
 
     tokens: jax.Array  # int32 [B, K, L]: the catalog's codes, without offsets; -1 where not valid
+    lengths: jax.Array  # int32 [B, K]: the tokens before the end token, which also pads; 0 where not valid
     scores: jax.Array  # float32 [B, K]; -inf where not valid
     valid: jax.Array  # bool [B, K]; False for slots beyond the IDs that could be reached
     saw_nan: jax.Array  # bool [B]: the model gave NaN or +inf for some beam, which was dropped
-    model_calls: jax.Array  # int32 []: how often `step` ran; L - 1 without `stop_early`
+    model_calls: jax.Array  # int32 []: how often `step` ran
 
 
 def start_beams(constraint: Constraint, batch_size: int) -> Beams:
@@ -57,20 +63,20 @@ def extend_beams(
     beam_size: int,
     offsets: int | Sequence[int] = 0,
     normalize: Normalize = "vocab",
+    length_penalty: float = 0,
 ) -> Beams:
     """Adds token number `position` to the beams, and keeps the best `beam_size` of each request.
 
     `logits` is [batch, beams, model vocabulary], or [batch, model vocabulary] for one beam a request.
-    `offsets` and `normalize` are as in `beam_search`.
+    The other options are as in `beam_search`.
     """
     if np.ndim(logits) == 2 and beams.scores.shape[1] == 1:
         logits = logits[:, None]
     offsets = per_level("offsets", offsets, check_constraint(constraint).length, 0)
     levels = constraint._levels(position)
     check_logits("logits", logits, beams.scores.shape, constraint, offsets, levels)
-    rule = Rule(
-        _checks.check_integer("beam_size", beam_size, 1, MAX_BEAM_SIZE), offsets, check_normalize(normalize)
-    )
+    width = _checks.check_integer("beam_size", beam_size, 1, MAX_BEAM_SIZE)
+    rule = Rule(width, offsets, check_normalize(normalize), check_length_penalty(length_penalty, constraint))
     return extend(constraint, beams, logits, position, levels, rule)
 
 
@@ -80,18 +86,63 @@ def finish_beams(constraint: Constraint, beams: Beams) -> SearchResult:
 
 
 @dataclasses.dataclass(frozen=True)
+class Choice:
+    """The continuations that a step keeps. Every array is [B, K]."""
+
+    parents: jax.Array | None  # None if each beam stays in its slot
+    codes: jax.Array
+    scores: jax.Array
+    draws: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
 class Rule:
-    """The checked options of one step."""
+    """How a step chooses, with its checked options. This one keeps the best; sampling overrides it."""
 
     width: int
     offsets: tuple[int, ...]
     normalize: Normalize
+    length_penalty: float = 0.0
     freeze: bool = False  # a request whose beams each have one ID left keeps its scores
 
     def step(self, logits: jax.Array, position: Position, levels: range, vocab_size: int) -> Step:
         offsets = tuple(sorted({self.offsets[level] for level in levels}))
         offset = offsets[0] if len(offsets) == 1 else jnp.asarray(self.offsets, jnp.int32)[position]
         return Step(logits, offset, offsets, vocab_size)
+
+    def keeps_order(self, constraint: Constraint, levels: range, width: int) -> bool:
+        """Whether each of `width` beams is sure to stay in its slot."""
+        return width == self.width and not constraint._branches(levels)
+
+    def choose(
+        self,
+        constraint: Constraint,
+        beams: Beams,
+        step: Step,
+        options: Options,
+        scorer: Scorer,
+        position: Position,
+        levels: range,
+    ) -> Choice:
+        if self.keeps_order(constraint, levels, beams.scores.shape[1]):
+            assert isinstance(options, Candidates)
+            return Choice(None, options.tokens[..., 0], scorer(step.listed(options))[..., 0])
+        if not self.length_penalty:
+            return Choice(*select(step, options, scorer, self.width, constraint._layout))
+        # Beams that go on share one length, so only finished ones need scaling to be compared with them.
+        finished = constraint._finished(beams._state)
+        growth = jnp.float32(position + 1) / (lengths(constraint, beams._codes) + 1).astype(jnp.float32)
+        scaled = jnp.where(finished, beams.scores * growth**self.length_penalty, beams.scores)
+        scorer = dataclasses.replace(scorer, base=scaled[..., None])
+        parents, codes, scores = select(step, options, scorer, self.width, constraint._layout)
+        kept = take_beams(finished, parents) & (scores > -jnp.inf)
+        return Choice(parents, codes, jnp.where(kept, take_beams(beams.scores, parents), scores))
+
+    def start(self, constraint: Constraint, batch: int, key: Any) -> Beams:
+        return start_beams(constraint, batch)
+
+    def finish(self, constraint: Constraint, beams: Beams) -> SearchResult:
+        return finish_beams(constraint, beams)
 
 
 @functools.partial(jax.jit, static_argnames=("levels", "rule"))
@@ -102,69 +153,51 @@ def extend(
     return constraint._layout.partition(step, len(logits), rule.width)(constraint, beams, logits, position)
 
 
-def keeps_order(constraint: Constraint, levels: range, width: int, new_width: int) -> bool:
-    """Whether no beam at these levels can have two continuations, so that each stays in its slot."""
-    reach = constraint._reach_of(levels)
-    return width == new_width and reach.list_width <= 1 and not reach.masks
-
-
 def _extend(
     constraint: Constraint, beams: Beams, logits: jax.Array, position: Position, *, levels: range, rule: Rule
 ) -> Beams:
+    step = rule.step(logits, position, levels, constraint.vocab_size)
+    if constraint.end_token is not None:  # for a finished beam the end token is certain, so its score stays
+        ends = lax.broadcasted_iota(jnp.int32, logits.shape, 2) == constraint.end_token + step.offset
+        certain = jnp.where(ends, 0, -jnp.inf).astype(logits.dtype)
+        logits = jnp.where(constraint._finished(beams._state)[..., None], certain, logits)
     if rule.freeze:
         frozen = constraint._lone(beams._state).all(1)[:, None, None]
         logits = jnp.where(frozen, 0, logits)
-    step = rule.step(logits, position, levels, constraint.vocab_size)
-    options = constraint._options(beams._state, levels)
+    step, options = dataclasses.replace(step, logits=logits), constraint._options(beams._state, levels)
     scorer = step.scorer(options, beams.scores, rule.normalize)
     if rule.freeze:
         scorer = dataclasses.replace(scorer, log_total=jnp.where(frozen, 0, scorer.log_total))
-    history, state = beams._codes, beams._state
-    if keeps_order(constraint, levels, beams.scores.shape[1], rule.width):
-        assert isinstance(options, Candidates)
-        codes, scores = options.tokens[..., 0], scorer(step.listed(options))[..., 0]
-        parents = lax.broadcasted_iota(jnp.int32, scores.shape, 1)
+    choice = rule.choose(constraint, beams, step, options, scorer, position, levels)
+    history, state, parents, live = beams._codes, beams._state, choice.parents, choice.scores > -jnp.inf
+    if parents is None:
+        parents = lax.broadcasted_iota(jnp.int32, live.shape, 1)
     else:
-        parents, codes, scores = select(step, options, scorer, rule.width, constraint._layout)
         history, state = take_beams(history, parents), take_beams(state, parents)
-    live = scores > -jnp.inf
-    codes = jnp.where(live, codes, 0)  # the model is fed a real token, even for an empty slot
+    codes = jnp.where(live, choice.codes, 0)  # the model is fed a real token, even for an empty slot
     return Beams(
         tokens=codes + step.offset,
         parents=parents,
-        scores=scores,
-        _codes=_written(history, codes, position),
+        scores=choice.scores,
+        _codes=written(history, codes, position),
         _state=jnp.where(live[..., None], constraint._follow(state, codes, levels), 0),
-        _saw_nan=jnp.broadcast_to((beams._saw_nan | scorer.saw_nan()).any(1, keepdims=True), scores.shape),
+        _saw_nan=jnp.broadcast_to((beams._saw_nan | scorer.saw_nan()).any(1, keepdims=True), live.shape),
+        _draws=choice.draws,
+        _length_penalty=rule.length_penalty,
     )
 
 
 def spell_out(constraint: Constraint, beams: Beams, position: jax.Array, levels: range) -> Beams:
     """Completes beams that each have one ID left, from `position` on, with no model."""
-
-    def complete(
-        constraint: Constraint, codes: jax.Array, state: jax.Array, position: jax.Array
-    ) -> jax.Array:
-        def step(view: Constraint, carry: Any) -> Any:
-            position, codes, state = carry
-            tokens = view._only_option(state, levels).tokens[..., 0]
-            return position + 1, _written(codes, tokens, position), view._follow(state, tokens, levels)
-
-        carry = lax.while_loop(
-            lambda carry: ~constraint._past_rows(carry[2]).all(),
-            functools.partial(step, constraint),
-            (position, codes, state),
-        )
-        tails = functools.partial(step, constraint._without_rows())
-        return lax.while_loop(lambda carry: carry[0] < constraint.length, tails, carry)[1]
-
-    codes = constraint._layout.partition(complete, *beams.scores.shape)
-    return dataclasses.replace(beams, _codes=codes(constraint, beams._codes, beams._state, position))
+    complete = functools.partial(type(constraint)._spell_out, levels=levels)
+    spelled = constraint._layout.partition(complete, *beams.scores.shape)
+    codes, state = spelled(constraint, beams._codes, beams._state, position)
+    return dataclasses.replace(beams, _codes=codes, _state=state)
 
 
-def _written(history: jax.Array, codes: jax.Array, position: Position) -> jax.Array:
-    here = jnp.arange(history.shape[-1], dtype=jnp.int32) == position
-    return jnp.where(here[None, None], codes[..., None], history)
+def lengths(constraint: Constraint, codes: jax.Array) -> jax.Array:
+    taken = codes >= 0 if constraint.end_token is None else (codes >= 0) & (codes != constraint.end_token)
+    return taken.sum(-1, dtype=jnp.int32)
 
 
 @jax.jit
@@ -177,24 +210,44 @@ def _start(constraint: Constraint, state: jax.Array) -> Beams:
     return constraint._layout.partition(empty, *state.shape[:2])(state)
 
 
+def whole(constraint: Constraint, beams: Beams) -> dict[str, jax.Array]:
+    """A result's fields [B, K, ...], in the beams' order."""
+    codes, scores, end_token = beams._codes, beams.scores, constraint.end_token
+    counts = lengths(constraint, codes)
+    valid = (scores > -jnp.inf) & (
+        codes[..., -1] >= 0 if end_token is None else constraint._finished(beams._state)
+    )
+    if beams._length_penalty:
+        scores /= (counts + 1).astype(jnp.float32) ** beams._length_penalty
+    if end_token is not None:
+        codes = jnp.where(codes < 0, end_token, codes)
+    return {
+        "tokens": jnp.where(valid[..., None], codes, -1),
+        "lengths": jnp.where(valid, counts, 0),
+        "scores": jnp.where(valid, scores, -jnp.inf),
+        "valid": valid,
+    }
+
+
 @jax.jit
 def _finish(constraint: Constraint, beams: Beams) -> SearchResult:
-    def ranked(beams: Beams) -> tuple[jax.Array, ...]:
-        order = jnp.argsort(beams.scores, axis=1, stable=True, descending=True)
-        scores, codes = take_beams(beams.scores, order), take_beams(beams._codes, order)
-        valid = (scores > -jnp.inf) & (codes[..., -1] >= 0)
-        return jnp.where(valid[..., None], codes, -1), jnp.where(valid, scores, -jnp.inf), valid
+    def ranked(constraint: Constraint, beams: Beams) -> dict[str, jax.Array]:
+        fields = whole(constraint, beams)
+        order = jnp.argsort(fields["scores"], axis=1, stable=True, descending=True)
+        return {name: take_beams(field, order) for name, field in fields.items()}
 
-    tokens, scores, valid = constraint._layout.partition(ranked, len(beams.scores), 1)(beams)
-    return SearchResult(tokens, scores, valid, beams._saw_nan.any(1), jnp.int32(constraint.length - 1))
+    fields = constraint._layout.partition(ranked, len(beams.scores), 1)(constraint, beams)
+    return SearchResult(**fields, saw_nan=beams._saw_nan.any(1), model_calls=jnp.int32(constraint.length - 1))
 
 
-def check_constraint(constraint: Any) -> Constraint:
-    if not isinstance(constraint, Constraint):
+def check_length_penalty(penalty: Any, constraint: Constraint) -> float:
+    if not isinstance(penalty, numbers.Real) or not abs(penalty) <= MAX_LENGTH_PENALTY:
         raise ValueError(
-            f"constraint must come from sharding.place(index), not be {type(constraint).__name__}"
+            f"length_penalty must be a number from -{MAX_LENGTH_PENALTY} to {MAX_LENGTH_PENALTY}, not {penalty!r}"
         )
-    return constraint
+    if penalty and constraint.end_token is None:
+        raise ValueError("length_penalty is for sequences of varying length, and these all have one")
+    return float(penalty)
 
 
 def check_normalize(normalize: Any) -> Normalize:

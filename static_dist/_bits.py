@@ -55,3 +55,16 @@ def deposit(bits: jax.Array, masks: jax.Array) -> jax.Array:
     for distance, moving in reversed(list(zip(_DISTANCES, moves, strict=True))):
         bits = bits & ~moving | bits << distance & moving
     return bits & masks
+
+
+def single(places: jax.Array, words: int) -> jax.Array:
+    """uint32 [..., words], with the one bit at each of `places` set."""
+    here = lax.broadcasted_iota(jnp.int32, (*places.shape, words), places.ndim) == places[..., None] >> 5
+    return jnp.where(here, U32(1) << (places[..., None] & (WORD_BITS - 1)).astype(U32), 0)
+
+
+def moved(masks: jax.Array, distance: int, words: int) -> jax.Array:
+    """uint32 [B, K, words]: `masks` with every bit `distance` places higher."""
+    whole, part = divmod(distance, WORD_BITS)
+    padded = jnp.pad(masks, ((0, 0), (0, 0), (whole + 1, words)))
+    return shifted(padded[..., :words], padded[..., 1 : words + 1], U32(WORD_BITS - part))

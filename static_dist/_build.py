@@ -9,14 +9,21 @@ from static_dist._assemble import assemble
 from static_dist._chunks import Chunk
 from static_dist._edges import find_edges
 from static_dist._format import Coding, position_dtype, sets_dtype
+from static_dist._ragged import Ids, Ragged
 from static_dist._sort import inverse, sort_order
 from static_dist._trie import Trie
 
 
-def build_trie(catalog: Chunk, coding: Coding, dense_levels: int | None, origin: int = 0) -> Trie:
-    """The catalog's tokens have been checked."""
-    table = np.ascontiguousarray(catalog.ids, coding.dtype)
-    count, length = table.shape
+def build_trie(
+    catalog: Chunk, coding: Coding, dense_levels: int | None, origin: int = 0, length: int = 0
+) -> Trie:
+    """The catalog's tokens have been checked. `length` leaves room for longer IDs, if their lengths vary."""
+    table: Ids = (
+        np.ascontiguousarray(catalog.ids, coding.dtype)
+        if coding.end_token is None
+        else Ragged.of(catalog.ids, coding.end_token).astype(coding.dtype)
+    )
+    count, length = len(table), max(length, table.shape[1])
     dtype = position_dtype(origin + count)
     order = sort_order(table, coding)
     sets = None

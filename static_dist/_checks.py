@@ -30,6 +30,10 @@ def check_vocab_size(vocab_size: Any) -> int:
     return check_integer("vocab_size", vocab_size, 1, MAX_VOCAB_SIZE)
 
 
+def check_end_token(end_token: Any) -> int | None:
+    return None if end_token is None else check_integer("end_token", end_token, 0, MAX_VOCAB_SIZE - 1)
+
+
 def check_subset_names(subsets: Any) -> list[str]:
     """Sorted, so that their order makes no difference to the index."""
     if not isinstance(subsets, Mapping):
@@ -45,7 +49,7 @@ def check_subset_names(subsets: Any) -> list[str]:
 def as_table(ids: Any, name: RowName = row_number) -> np.ndarray:
     """`ids` as a numeric [items, length] array, without reading or copying one that already is."""
     if not hasattr(ids, "__array__") or np.asarray(ids).dtype == object:
-        ids = _stack_rows(np.asarray(ids).tolist() if hasattr(ids, "__array__") else ids, name)
+        ids = _stack_rows(check_rows(ids, name), name)
     table = np.asarray(ids)
     if table.ndim != 2:
         raise ValueError(f"IDs must have the shape [items, length], not {list(table.shape)}")
@@ -56,22 +60,30 @@ def as_table(ids: Any, name: RowName = row_number) -> np.ndarray:
     return table
 
 
-def _stack_rows(rows: Any, name: RowName) -> np.ndarray:
+def _stack_rows(rows: Sequence[Any], name: RowName) -> np.ndarray:
+    for number, row in enumerate(rows):
+        if len(row) != len(rows[0]):
+            raise ValueError(
+                f"{name(number)}: has {len(row)} tokens, but {name(0)} has {len(rows[0])}; "
+                "IDs of varying length need an end_token"
+            )
+    return np.asarray(rows) if rows else np.empty((0, 0), np.int64)
+
+
+def check_rows(ids: Any, name: RowName) -> Sequence[Any]:
+    """`ids` as a list of rows of numbers."""
+    rows = np.asarray(ids).tolist() if hasattr(ids, "__array__") else ids
     if not isinstance(rows, Sequence) or isinstance(rows, str):
         raise ValueError(f"IDs must be an array or a list of rows, not {type(rows).__name__}")
-    if not rows:
-        return np.empty((0, 0), np.int64)
     for number, row in enumerate(rows):
         if not isinstance(row, list | tuple) and np.ndim(row) != 1:
             raise ValueError(f"{name(number)}: expected a list of tokens, got {row!r:.60}")
-        if len(row) != len(rows[0]):
-            raise ValueError(f"{name(number)}: has {len(row)} tokens, but {name(0)} has {len(rows[0])}")
         for token in row if isinstance(row, list | tuple) else np.asarray(row).tolist():
             if type(token) is not int and not (is_integer(token) or isinstance(token, float | np.floating)):
                 raise ValueError(f"{name(number)}: token {token!r:.60} is not an integer")
             if abs(token) >= 2**63:
                 raise ValueError(f"{name(number)}: token {token!s:.60} is too large")
-    return np.asarray(rows)
+    return rows
 
 
 def check_tokens(table: np.ndarray, vocab_size: int | None, name: RowName = row_number) -> int:

@@ -11,11 +11,12 @@ import numpy as np
 from static_dist import _checks, _item_ids
 from static_dist._checks import RowName
 from static_dist._format import Coding, Subsets, sets_dtype
+from static_dist._ragged import Ragged
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Chunk:
-    ids: np.ndarray  # [rows, length]; its tokens are not checked yet
+    ids: Any  # an array [rows, length], or Ragged; its tokens are not checked yet
     item_ids: np.ndarray | None
     name: RowName = _checks.row_number
     subsets: Subsets = ()
@@ -23,13 +24,29 @@ class Chunk:
 
     @classmethod
     def of(
-        cls, ids: Any, item_ids: Any = None, subsets: Any = None, *, name: RowName = _checks.row_number
+        cls,
+        ids: Any,
+        item_ids: Any = None,
+        subsets: Any = None,
+        *,
+        name: RowName = _checks.row_number,
+        end_token: int | None = None,
     ) -> "Chunk":
-        table = _checks.as_table(ids, name)
+        table = _checks.as_table(ids, name) if end_token is None else Ragged.of(ids, end_token, name)
         chunk = cls(
             table, None if item_ids is None else _checks.as_item_ids(item_ids, len(table), name), name
         )
         return chunk if subsets is None else chunk.within(subsets)
+
+    def ending_in(self, end_token: int | None) -> "Chunk":
+        """This chunk, with IDs of varying length if there is an end token."""
+        if isinstance(self.ids, Ragged) and self.ids.end_token != end_token:
+            raise ValueError(f"the catalog has end_token={self.ids.end_token}, not {end_token}")
+        return (
+            self
+            if end_token is None
+            else dataclasses.replace(self, ids=Ragged.of(self.ids, end_token, self.name))
+        )
 
     def within(self, members: Mapping[str, Any], rules: Mapping[str, str] | None = None) -> "Chunk":
         """This chunk, with its rows in these subsets."""
@@ -57,7 +74,8 @@ class Chunk:
     def form(self) -> str:
         named = "no" if self.item_ids is None else "string" if self.item_ids.dtype == object else "integer"
         subsets = f", in the subsets {', '.join(name for name, _ in self.subsets)}" if self.subsets else ""
-        return f"{self.ids.shape[1]} tokens and {named} item ids{subsets}"
+        length = "varying" if isinstance(self.ids, Ragged) else self.ids.shape[1]
+        return f"{length} tokens and {named} item ids{subsets}"
 
 
 def _name_in(name: RowName, rows: range | np.ndarray, row: int) -> str:
@@ -69,19 +87,20 @@ class ChunkSource(abc.ABC):
 
     num_items: int
     vocab_size: int
+    end_token: int | None
 
     @abc.abstractmethod
     def __iter__(self) -> Iterator[Chunk]: ...
 
 
-def whole(ids: Any, item_ids: Any, subsets: Any) -> Chunk:
+def whole(ids: Any, item_ids: Any, subsets: Any, end_token: int | None) -> Chunk:
     """A caller's catalog as one chunk."""
     if not isinstance(ids, ChunkSource):
-        return Chunk.of(ids, item_ids, subsets)
+        return Chunk.of(ids, item_ids, subsets, end_token=end_token)
     if item_ids is not None or subsets is not None:
         raise ValueError("a catalog from read_catalog brings its own item ids and subsets")
     chunks = list(as_chunks(ids))
-    return joined(chunks) if chunks else Chunk.of([])
+    return (joined(chunks) if chunks else Chunk.of([])).ending_in(end_token)
 
 
 def joined(chunks: Sequence[Chunk]) -> Chunk:
@@ -95,8 +114,9 @@ def joined(chunks: Sequence[Chunk]) -> Chunk:
         number = int(starts.searchsorted(row, "right")) - 1
         return names[number](row - int(starts[number]))
 
+    ids = [chunk.ids for chunk in chunks]
     return Chunk(
-        np.concatenate([chunk.ids for chunk in chunks]),
+        Ragged.joined(ids) if isinstance(ids[0], Ragged) else np.concatenate(ids),
         _item_ids.join(item_ids) if item_ids else None,
         name,
         chunks[0].subsets,

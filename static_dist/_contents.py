@@ -25,7 +25,7 @@ NEXT_ROW = f"{_CHANGE}next_row"
 @dataclasses.dataclass(frozen=True, eq=False)
 class Contents:
     built: EditedTrie
-    added: Chunk | None = None  # always with item ids and sets
+    added: Chunk | None = None  # always with item ids and sets, and padded to the full length
     next_row: int | None = None  # the next item's number, if items are numbered by row
 
     @classmethod
@@ -72,7 +72,8 @@ class Contents:
             return (self.built,)
         coding = self.outline.coding
         dense_levels = _format.added_dense_levels(coding, self.outline.length)
-        return self.built, EditedTrie(build_trie(self.added, coding, dense_levels, _format.ADDED_ORIGIN))
+        trie = build_trie(self.added, coding, dense_levels, _format.ADDED_ORIGIN, self.outline.length)
+        return self.built, EditedTrie(trie)
 
     def items(
         self,
@@ -106,9 +107,10 @@ class Contents:
             positions = np.arange(start, min(start + size, outline.num_items))
             sets = self.built.item_sets(positions)
             positions, sets = positions[sets != 0], sets[sets != 0]
-            yield Chunk(trie.ids(positions), trie.item_ids(positions), subsets=outline.subsets, sets=sets)
+            chunk = Chunk(trie.ids(positions), trie.item_ids(positions), subsets=outline.subsets, sets=sets)
+            yield chunk.ending_in(outline.end_token)
         if self.added:
-            yield self.added
+            yield self.added.ending_in(outline.end_token)
 
     def changes(self) -> dict[str, np.ndarray]:
         """The arrays that store what `of` would not give."""

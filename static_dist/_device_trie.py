@@ -117,6 +117,11 @@ def _forced(
             pooled, read(pool, functools.partial(_vntk.read_pool, coding=coding), links), tokens
         )
         forced |= pooled
+    if coding.end_token is not None:
+        tokens, forced = (
+            jnp.where(_vntk.is_spent(links), coding.end_token, tokens),
+            forced | _vntk.is_spent(links),
+        )
     return tokens, forced
 
 
@@ -193,6 +198,8 @@ def _follow(
     rest, below = _vntk.tail_rest(links, coding), jnp.zeros_like(links)
     if reach.pool:
         rest = jnp.where(_vntk.kind(links)[:, None] == _format.POOL, _vntk.pool_rest(links), rest)
+    if coding.end_token is not None:
+        rest = jnp.where(_vntk.is_spent(links)[:, None], links, rest)
     if reach.rows:
         kernel = functools.partial(_vntk.follow, coding=coding, reach=reach, with_rank=closed is not None)
         below = _read_rows(read, segments, kernel, links, tokens, plane)

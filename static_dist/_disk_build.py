@@ -52,6 +52,8 @@ def build_index_on_disk(
       progress: whether to show progress bars.
     """
     if isinstance(chunks, _chunks.ChunkSource):
+        if chunks.end_token is not None:
+            raise ValueError("IDs of varying length are built in memory: use build_index(catalog).save(path)")
         vocab_size = chunks.vocab_size if vocab_size is None else vocab_size
         num_items = chunks.num_items
     coding = Coding(_checks.check_vocab_size(vocab_size))

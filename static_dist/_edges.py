@@ -8,8 +8,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from static_dist import _format
+from static_dist import _format, _ragged
 from static_dist._format import Coding
+from static_dist._ragged import Ids
 
 _BLOCK_TOKENS = 2**20
 
@@ -21,7 +22,7 @@ Piece = Mapping[str, np.ndarray]
 
 
 def find_edges(
-    ids: np.ndarray,
+    ids: Ids,
     order: np.ndarray,
     coding: Coding,
     *,
@@ -34,16 +35,18 @@ def find_edges(
 
     `before` is the previous item's ID, and `after` the next ID that differs from the stretch's last.
     """
-    length = ids.shape[1]
-    size = max(1, _BLOCK_TOKENS // length)
+    size = max(1, _BLOCK_TOKENS // ids.shape[1])
     blocks: dict[str, list[np.ndarray]] = collections.defaultdict(list)
     edges: dict[int, int] = collections.defaultdict(int)
     # Going backwards, each block hands the one before it what its last ID shares with the next.
     ahead = 0 if after is None else int(np.argmin(ids[order[-1]] == after))
     found = []
     for start in reversed(range(0, len(order), size)):
-        columns = np.ascontiguousarray(ids.take(order[start : start + size], axis=0).T)
-        shared = _shared_tokens(columns, ids[order[start - 1]] if start else before)
+        block = _ragged.take(ids, order[start : start + size])
+        length = block.shape[1]  # IDs of varying length are padded only to the block's longest
+        columns = np.ascontiguousarray(_ragged.columns(block, 0, length).T)
+        previous = _ragged.columns(ids[order[start - 1 : start]], 0, length)[0] if start else before
+        shared = _shared_tokens(columns, previous)
         positions = np.arange(position + start, position + start + len(shared), dtype=dtype)
         if not (distinct := shared < length).all():
             columns, shared, positions = columns.compress(distinct, 1), shared[distinct], positions[distinct]
@@ -81,6 +84,7 @@ def _block_edges(
     alone = np.maximum(shared, np.append(shared[1:], np.int16(ahead)))
     hangs = [length - 1 - coding.kept_tail(length - 1 - level) for level in range(length)]
     last = np.array(hangs, np.int16).take(alone)
+    lengths = np.empty(0, int) if coding.end_token is None else (columns != coding.end_token).sum(0) + 1
     found = {}
     for level in range(max(0, int(shared.min())), int(last.max()) + 1):
         owners = np.flatnonzero((shared <= level) & (level <= last))
@@ -89,7 +93,13 @@ def _block_edges(
         links = (alone.take(owners) <= level).astype(np.uint64) << _format.LONE_BIT
         ends = np.flatnonzero(last.take(owners) == level)
         tails = columns[level + 1 :].take(owners.take(ends), axis=1)
-        if len(tails) <= coding.tail_capacity:
+        if coding.end_token is not None:
+            sizes = lengths.take(owners.take(ends)) - level - 1
+            pooled, spelled = sizes > coding.tail_capacity, tails[: coding.tail_capacity]
+            in_pool = links[ends] | _format.pack_links(_format.POOL, sizes, 0)
+            links[ends] = np.where(pooled, in_pool, _format.pack_tails(spelled, coding, sizes))
+            found["pool", level] = tails.T[np.arange(len(tails)) < (sizes * pooled)[:, None]]
+        elif len(tails) <= coding.tail_capacity:
             links[ends] = _format.pack_tails(tails, coding)
         else:
             links[ends] |= _format.pack_links(_format.POOL, len(tails), 0)

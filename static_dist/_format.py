@@ -44,6 +44,7 @@ class Coding:
     """The sizes that follow from the vocabulary."""
 
     vocab_size: int
+    end_token: int | None = None  # with one, an ID is stored up to and including it
 
     @property
     def bits(self) -> int:
@@ -79,6 +80,8 @@ class Coding:
 
     def kept_tail(self, remaining: int) -> int:
         """How many of an ID's last `remaining` tokens go in a tail. The rest become one-child rows."""
+        if self.end_token is not None:
+            return remaining
         chained = max(0, remaining - self.tail_capacity) * (LINK_BYTES + self.dtype.itemsize)
         pooled = remaining * self.dtype.itemsize
         return min(remaining, self.tail_capacity) if chained <= pooled else remaining
@@ -109,10 +112,11 @@ class Outline:
     levels: tuple[Level, ...]
     origin: int = 0  # the first slot's address and the first item's number; tests start past 2**32
     subsets: Subsets = ()
+    end_token: int | None = None
 
     @property
     def coding(self) -> Coding:
-        return Coding(self.vocab_size)
+        return Coding(self.vocab_size, self.end_token)
 
     @property
     def length(self) -> int:
@@ -192,11 +196,13 @@ def unpack_links(links: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     return links >> KIND_SHIFT, count.view(np.int64), (links & (2**ADDRESS_BITS - 1)).view(np.int64)
 
 
-def pack_tails(columns: np.ndarray, coding: Coding) -> np.ndarray:
-    """Links that spell out `columns`, [tokens, IDs]."""
+def pack_tails(columns: np.ndarray, coding: Coding, sizes: np.ndarray | None = None) -> np.ndarray:
+    """Links that spell out `columns`, [tokens, IDs], or the first `sizes` tokens of each."""
     links = np.ones(columns.shape[1], np.uint64)
-    for column in columns[::-1]:
+    for place, column in reversed(list(enumerate(columns))):
         links <<= coding.bits
         links |= column
+        if sizes is not None:
+            links[place >= sizes] = 1
     links |= 1 << TAIL_BIT
     return links

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from static_dist import _checks, _chunks, _store, _update
+from static_dist import _checks, _chunks, _ragged, _store, _update
 from static_dist._build import build_trie
 from static_dist._contents import Contents
-from static_dist._format import Coding, Outline
+from static_dist._format import MAX_LENGTH, Coding, Outline
 
 
 class Index:
@@ -26,12 +26,16 @@ class Index:
 
     @property
     def length(self) -> int:
-        """Tokens in an ID."""
+        """Tokens in an ID; with an end token, the most that there can be, that token included."""
         return self._outline.length
 
     @property
     def vocab_size(self) -> int:
         return self._outline.vocab_size
+
+    @property
+    def end_token(self) -> int | None:
+        return self._outline.end_token
 
     @property
     def num_items(self) -> int:
@@ -65,7 +69,7 @@ class Index:
 
     def items_batch(self, ids: Any) -> list[Any]:
         """`items` for each ID of [..., length], as nested lists. Takes `result.tokens` as it is."""
-        flat, shape = flatten_ids(ids, self.length)
+        flat, shape = flatten_ids(ids, self.length, self.end_token)
         return nested(self._contents.items(flat), shape)
 
     def update(
@@ -89,14 +93,16 @@ class Index:
         """
         if add is None and (item_ids is not None or subsets):
             raise ValueError("item_ids and subsets describe added items, so they need add")
-        added = None if add is None else _chunks.whole(add, item_ids, subsets)
+        added = None if add is None else _chunks.whole(add, item_ids, subsets, self.end_token)
         return Index(_update.updated(self._contents, added, remove, join or {}, leave or {}))
 
     def compact(self) -> "Index":
         """The same items, rebuilt in memory, so that no change is pending."""
         check_not_empty(self)
         catalog = _chunks.joined(list(self._contents.chunks()))
-        built = Contents.of(build_trie(catalog, self._outline.coding, self._outline.dense_levels))
+        built = Contents.of(
+            build_trie(catalog, self._outline.coding, self._outline.dense_levels, length=self.length)
+        )
         return Index(dataclasses.replace(built, next_row=self._contents.next_row))
 
 
@@ -106,6 +112,8 @@ def build_index(
     *,
     item_ids: Any = None,
     subsets: Mapping[str, Any] | None = None,
+    end_token: int | None = None,
+    max_length: int | None = None,
     dense_levels: int | None = None,
 ) -> Index:
     """Builds the index of a catalog that fits in memory.
@@ -115,15 +123,27 @@ def build_index(
       vocab_size: codes a level; by default, the largest token plus one.
       item_ids: a string or a 64-bit integer for each row; by default, the row numbers.
       subsets: for each subset's name, booleans [items] that say which rows are in it.
+      end_token: lets IDs vary in length. They are then lists of tokens, and this one is put after each.
+      max_length: with an end token, the most tokens before it in an ID that is added later; by default, as
+        many as in the longest now.
       dense_levels: top levels that keep every row as a bit mask; by default, chosen from the catalog's size.
     """
     if vocab_size is not None:
         vocab_size = _checks.check_vocab_size(vocab_size)
-    catalog = _chunks.whole(ids, item_ids, subsets)
-    coding = Coding(_checks.check_tokens(catalog.ids, vocab_size, catalog.name))
+    if isinstance(ids, _chunks.ChunkSource):
+        end_token = ids.end_token if end_token is None else end_token
+        vocab_size = ids.vocab_size if vocab_size is None else vocab_size
+    end_token = _checks.check_end_token(end_token)
+    catalog = _chunks.whole(ids, item_ids, subsets, end_token)
+    coding = Coding(_ragged.check_tokens(catalog.ids, vocab_size, catalog.name), end_token)
+    length = catalog.ids.shape[1]
+    if max_length is not None:
+        if end_token is None:
+            raise ValueError("max_length is for IDs of varying length, which need an end_token")
+        length = _checks.check_integer("max_length", max_length, length - 1, MAX_LENGTH - 1) + 1
     if dense_levels is not None:
-        dense_levels = _checks.check_integer("dense_levels", dense_levels, 0, catalog.ids.shape[1])
-    return Index(Contents.of(build_trie(catalog, coding, dense_levels)))
+        dense_levels = _checks.check_integer("dense_levels", dense_levels, 0, length)
+    return Index(Contents.of(build_trie(catalog, coding, dense_levels, length=length)))
 
 
 def load_index(path: str | os.PathLike[str]) -> Index:
@@ -137,8 +157,13 @@ def check_not_empty(index: Index) -> None:
         raise ValueError("every item has been removed, and an index cannot be rebuilt from none")
 
 
-def flatten_ids(ids: Any, length: int) -> tuple[np.ndarray, tuple[int, ...]]:
+def flatten_ids(ids: Any, length: int, end_token: int | None) -> tuple[np.ndarray, tuple[int, ...]]:
+    """With an end token, IDs may have any padding, or none."""
     ids = np.asarray(ids)
+    if end_token is not None and ids.ndim and ids.dtype.kind in "iu":
+        missing = [(0, 0)] * (ids.ndim - 1) + [(0, max(0, length - ids.shape[-1]))]
+        ids = np.pad(ids[..., :length].astype(np.int64), missing, constant_values=end_token)
+        ids[np.logical_or.accumulate(ids == end_token, -1)] = end_token
     if ids.shape[-1:] != (length,) or ids.dtype.kind not in "iu":
         raise ValueError(f"an ID is {length} integers; got {ids.dtype} of shape {list(ids.shape)}")
     return ids.reshape(-1, length).astype(np.int64), ids.shape[:-1]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from jax import lax
 
 from static_dist import _beams
 from static_dist._beams import Beams, Rule, SearchResult
-from static_dist._constraint import Constraint, Position
+from static_dist._constraint import Constraint, Phase, Position, check_constraint
 from static_dist._reorder import Reorder, add_beam_axis, reorder_default
 from static_dist._select import Normalize
 
@@ -33,6 +32,7 @@ def beam_search(
     beam_size: int | Sequence[int],
     offsets: int | Sequence[int] = 0,
     normalize: Normalize = "vocab",
+    length_penalty: float = 0,
     reorder: Reorder | None = None,
     stop_early: bool = False,
 ) -> SearchResult:
@@ -44,23 +44,42 @@ def beam_search(
         a traced scalar. It runs in a loop, so the cache must keep its shapes and types.
       params: passed to `step` as it is: weights, and whatever a request's beams share.
       cache: a pytree of [batch, ...] leaves, which `step` sees as [batch, beams, ...].
-      constraint: from `sharding.place`.
+      constraint: from `sharding.place`, `static_dist.grammar` or `reason_first`.
       first_logits: [batch, model vocabulary], from the prompt.
       beam_size: one width, or one for each level.
       offsets: where code 0 lies in the model's vocabulary: one offset, or one for each level.
       normalize: what log-probabilities are taken over: the model's whole "vocab", the "level"'s codes, or
         the "allowed" tokens.
+      length_penalty: where lengths vary, beams are ranked by, and scored with, their log-probability over
+        (length + 1) ** length_penalty.
       reorder: `reorder(cache, parents) -> cache`, for a cache of any other layout; see `make_reorder`. It
         runs before each `step`, and may be skipped when no beam has moved.
       stop_early: stops calling the model once every beam has only one ID left to become. The IDs are the same,
         given finite logits, but a request's scores cover only the steps before its own beams came to that.
     """
-    length = _beams.check_constraint(constraint).length
+    length = check_constraint(constraint).length
     offsets = _beams.per_level("offsets", offsets, length, 0)
     widths = _beams.per_level("beam_size", beam_size, length, 1, _beams.MAX_BEAM_SIZE)
-    rules = tuple(Rule(width, offsets, _beams.check_normalize(normalize)) for width in widths)
+    scoring = _beams.check_normalize(normalize), _beams.check_length_penalty(length_penalty, constraint)
+    rules = tuple(Rule(width, offsets, *scoring) for width in widths)
+    return run(step, params, cache, constraint, first_logits, rules, reorder, stop_early=bool(stop_early))
+
+
+def run(
+    step: StepFunction,
+    params: Any,
+    cache: Any,
+    constraint: Constraint,
+    first_logits: jax.Array,
+    rules: tuple[Rule, ...],
+    reorder: Reorder | None,
+    *,
+    stop_early: bool = False,
+    key: Any = None,
+) -> Any:
+    """A search with one of `rules` for each level."""
     batch = np.shape(first_logits)[:1] or (1,)
-    _beams.check_logits("first_logits", first_logits, batch, constraint, offsets, range(1))
+    _beams.check_logits("first_logits", first_logits, batch, constraint, rules[0].offsets, range(1))
     # Only arrays are traced, so that settings kept among the params reach `step` as they were.
     leaves, structure = jax.tree.flatten(params)
     arrays = [leaf if isinstance(leaf, jax.Array | np.ndarray) else None for leaf in leaves]
@@ -68,7 +87,7 @@ def beam_search(
         _Static(leaf) if array is None else None for leaf, array in zip(leaves, arrays, strict=True)
     )
     model = _Model(_Static(step), _Static(reorder), structure, others)
-    return _search(model, rules, bool(stop_early), arrays, cache, constraint, first_logits)
+    return _search(model, rules, stop_early, arrays, cache, constraint, first_logits, key)
 
 
 class _Static:
@@ -108,8 +127,9 @@ def _search(
     cache: Any,
     constraint: Constraint,
     first_logits: jax.Array,
+    key: Any,
 ) -> SearchResult:
-    """A few levels unrolled, a loop for each kind of level while beams still branch, and one for the tails."""
+    """A few levels unrolled, and then a loop for each of the constraint's phases."""
     params, reorder, length = model.params(arrays), model.reorder.value, constraint.length
     if reorder is None:
         reorder, cache = reorder_default, add_beam_axis(cache, len(first_logits))
@@ -125,13 +145,13 @@ def _search(
         if reorder is reorder_default:
             _check_default_cache(cache, shape)
         beams = _beams.extend(view, beams, logits, position, levels, rule)
-        if levels.start < length - 1 and not _beams.keeps_order(view, levels, shape[1], rule.width):
+        if levels.start < length - 1 and not rule.keeps_order(view, levels, shape[1]):
             cache = reorder(cache, beams.parents)
         return position + 1, beams, cache
 
-    def loop(
-        view: Constraint, levels: range, done: Callable[[jax.Array], jax.Array] | None, carry: Any
-    ) -> Any:
+    def loop(phase: Phase, carry: Any) -> Any:
+        view, levels, done = phase.view, phase.levels, phase.done
+
         def unfinished(carry: Any) -> jax.Array:
             within = carry[0] < levels.stop
             return within & ~done(carry[1]._state).all() if done else within
@@ -143,7 +163,7 @@ def _search(
 
         return lax.while_loop(unfinished, body, carry)
 
-    beams = _beams.start_beams(constraint, len(first_logits))
+    beams = rules[0].start(constraint, len(first_logits), key)
     beams = _beams.extend(constraint, beams, first_logits[:, None], 0, range(1), rules[0])
     cache = reorder(cache, beams.parents)
     # One step before the loops lets the cache take the types and sharding that `step` gives it.
@@ -151,26 +171,12 @@ def _search(
     for level in range(1, rolled):
         _, beams, cache = grow(constraint, range(level, level + 1), rules[level], level, beams, cache)
     carry, rest = (jnp.int32(rolled), beams, cache), range(rolled, length)
-    for levels in _branching(constraint, rest):
-        carry = loop(constraint, levels, constraint._lone if stop_early else constraint._past_rows, carry)
-    if not stop_early and (
-        tails := [level for level in rest if constraint._reach_of(range(level, level + 1)).tails]
-    ):
-        carry = loop(constraint._without_rows(), range(tails[0], length), None, carry)
+    for phase in constraint._phases(rest, stop_early) if rest else ():
+        carry = loop(phase, carry)
     position, beams, _ = carry
     if stop_early and rest:
         beams = _beams.spell_out(constraint, beams, position, rest)
-    return dataclasses.replace(_beams.finish_beams(constraint, beams), model_calls=position - 1)
-
-
-def _branching(constraint: Constraint, levels: range) -> list[range]:
-    """The levels with rows, in at most three stretches: dense ones, ones down to the last mask, and the rest."""
-    reach = {level: constraint._reach_of(range(level, level + 1)) for level in levels}
-    with_rows = max((level + 1 for level in levels if reach[level].rows), default=0)
-    with_masks = max((level + 1 for level in levels if reach[level].masks), default=0)
-    stops = 0, constraint._dense_levels, with_masks, with_rows
-    bounds = sorted({max(levels.start, min(stop, with_rows)) for stop in stops})
-    return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
+    return dataclasses.replace(rules[-1].finish(constraint, beams), model_calls=position - 1)
 
 
 def _settled(rules: tuple[Rule, ...]) -> int:

@@ -104,11 +104,11 @@ class Step:
         if isinstance(options, Candidates):
             return Scorer.over(self.listed(options), scores)
         return self.over_codes(
-            lambda codes: Scorer.over(_masked(codes, options).reshape(*scores.shape, -1), scores)
+            lambda codes: Scorer.over(masked(codes, options).reshape(*scores.shape, -1), scores)
         )
 
 
-def _masked(codes: jax.Array, masks: jax.Array) -> jax.Array:
+def masked(codes: jax.Array, masks: jax.Array) -> jax.Array:
     """float32 [B, K, W, 32], -inf where not allowed."""
     codes = jnp.pad(codes, ((0, 0), (0, 0), (0, -codes.shape[-1] % WORD_BITS)))
     groups = einops.rearrange(codes, "b k (w bit) -> b k w bit", bit=WORD_BITS)
@@ -122,7 +122,7 @@ def _maxima(codes: jax.Array, masks: jax.Array) -> jax.Array:
         return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
     # As integers of the same order, XLA's CPU back end reduces them without first storing a masked copy.
-    return ordered(ordered(_masked(codes, masks).view(jnp.int32)).max(-1)).view(jnp.float32)
+    return ordered(ordered(masked(codes, masks).view(jnp.int32)).max(-1)).view(jnp.float32)
 
 
 def select(
@@ -130,7 +130,7 @@ def select(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The parents, codes and scores, each [B, width], of the best continuations, in ID order."""
     if isinstance(options, Candidates):
-        return _keep_best(scorer(step.listed(options)), options.tokens, width, layout)
+        return keep_best(scorer(step.listed(options)), options.tokens, width, layout)
     # The best `width` continuations lie in the `width` words of the masks with the best maxima.
     maxima = scorer(step.over_codes(lambda codes: _maxima(codes, options)))
     places = _best(maxima, min(width, maxima[0].size), layout)
@@ -141,7 +141,7 @@ def select(
     )
     live = _bits.unpack(take_beams(options.reshape(len(options), -1), places))
     scores = jax.tree.map(lambda field: take_beams(field, parents), scorer)(logits)
-    groups, codes, scores = _keep_best(jnp.where(live, scores, -jnp.inf), codes, width, layout)
+    groups, codes, scores = keep_best(jnp.where(live, scores, -jnp.inf), codes, width, layout)
     return take_beams(parents, groups), codes, scores
 
 
@@ -150,7 +150,7 @@ def take_beams(array: jax.Array, parents: jax.Array) -> jax.Array:
     return jax.vmap(lambda beams, chosen: beams.at[chosen].get(mode="clip"))(array, parents)
 
 
-def _keep_best(
+def keep_best(
     scores: jax.Array, codes: jax.Array, width: int, layout: Layout
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     places = _best(scores, min(width, scores[0].size), layout)

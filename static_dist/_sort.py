@@ -4,12 +4,14 @@ import itertools
 
 import numpy as np
 
+from static_dist import _ragged
 from static_dist._format import Coding, position_dtype
+from static_dist._ragged import Ids
 
 _BLOCK = 2**16
 
 
-def sort_order(ids: np.ndarray, coding: Coding) -> np.ndarray:
+def sort_order(ids: Ids, coding: Coding) -> np.ndarray:
     """The row numbers of `ids` in ID order, and in their own order within one ID.
 
     A key is a row's next few tokens above its place, so sorting keys sorts rows. Rows that tie go round
@@ -20,14 +22,14 @@ def sort_order(ids: np.ndarray, coding: Coding) -> np.ndarray:
     while pending:
         places, groups, depth = pending.pop()
         rows = order[places]
-        moves, tied, groups, depth = _sort_round(ids.take(rows, axis=0), groups, depth, coding)
+        moves, tied, groups, depth = _sort_round(_ragged.take(ids, rows), groups, depth, coding)
         order[places] = rows[moves]
         pending += _batches(places[tied], groups, depth)
     return order
 
 
 def _sort_round(
-    ids: np.ndarray, groups: np.ndarray | None, depth: int, coding: Coding
+    ids: Ids, groups: np.ndarray | None, depth: int, coding: Coding
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
     """Sorts within groups from token `depth` on: the order, the places still tied, their groups and depth."""
     count, length = ids.shape
@@ -37,7 +39,7 @@ def _sort_round(
     keys = np.zeros(count, np.uint64) if groups is None else groups.astype(np.uint64)
     for start in range(0, count, _BLOCK):
         block = keys[start : start + _BLOCK]
-        for column in ids[start : start + _BLOCK, depth:end].T:
+        for column in _ragged.columns(ids[start : start + _BLOCK], depth, end).T:
             block <<= coding.bits
             block |= column
         block <<= place_bits

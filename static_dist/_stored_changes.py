@@ -27,5 +27,8 @@ def compact_index(
         contents, outline = index._contents, index._outline
         if not contents.pending:
             return index
+        if outline.end_token is not None:
+            index.compact().save(path)
+            return load_index(path)
         build = plan_build(outline.coding, outline.length, memory_limit, outline.dense_levels, progress)
         return build.run(contents.chunks(), path, index.num_items, contents.next_row)

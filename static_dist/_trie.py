@@ -126,11 +126,26 @@ class Trie:
     def _tails(self, links: np.ndarray, level: int) -> np.ndarray:
         """The tokens that tails below `level` stand for."""
         coding, steps = self.outline.coding, np.arange(self.outline.length - 1 - level)
+        if coding.end_token is not None:
+            return self._padded_tails(links, steps, coding.end_token)
         if len(steps) <= coding.tail_capacity:
             return (links[:, None] >> (coding.bits * steps).astype(np.uint64) & 2**coding.bits - 1).view(
                 np.int64
             )
         return self.arrays["pool"].take(_format.unpack_links(links)[2][:, None] - self.outline.origin + steps)
+
+    def _padded_tails(self, links: np.ndarray, steps: np.ndarray, end_token: int) -> np.ndarray:
+        coding, (kinds, counts, addresses) = self.outline.coding, _format.unpack_links(links)
+        tails = np.full((len(links), len(steps)), end_token, coding.dtype)
+        rest = np.where(kinds == _format.POOL, 1, links & 2**_format.TAIL_BIT - 1)
+        for column in tails.T[: coding.tail_capacity]:
+            column[rest > 1] = rest[rest > 1] & 2**coding.bits - 1
+            rest >>= coding.bits
+        rows, places = np.nonzero(
+            steps[: counts.max(initial=0)] < (counts * (kinds == _format.POOL))[:, None]
+        )
+        tails[rows, places] = self.arrays["pool"].take(addresses[rows] - self.outline.origin + places)
+        return tails
 
     def _masks(self, rows: np.ndarray, level: int) -> np.ndarray:
         """uint32 [rows, words]"""

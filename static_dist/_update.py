@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from static_dist import _checks, _chunks, _format, _item_ids
+from static_dist import _checks, _chunks, _format, _item_ids, _ragged
 from static_dist._chunks import Chunk
 from static_dist._contents import Contents
 
@@ -62,11 +62,17 @@ def _edited(
 
 def _with_added(contents: Contents, add: Chunk) -> Contents:
     outline, count, next_row = contents.outline, len(add.ids), contents.next_row
-    if add.ids.shape[1] != outline.length:
+    if outline.end_token is not None and add.ids.shape[1] > outline.length:
+        row = int(add.ids.sizes.argmax())
+        raise ValueError(
+            f"{add.name(row)}: has {add.ids.sizes[row]} tokens, and the index has room for "
+            f"{outline.length - 1}; build it with a larger max_length"
+        )
+    if outline.end_token is None and add.ids.shape[1] != outline.length:
         raise ValueError(
             f"{add.name(0)}: has {add.ids.shape[1]} tokens, but the index's IDs have {outline.length}"
         )
-    _checks.check_tokens(add.ids, outline.vocab_size, add.name)
+    _ragged.check_tokens(add.ids, outline.vocab_size, add.name)
     if add.item_ids is not None:
         item_ids = _item_ids.conform("item_ids", add.item_ids, contents.has_text_ids)
         contents = _edited(contents, "item_ids", item_ids, np.zeros_like, required=False)
@@ -82,7 +88,8 @@ def _with_added(contents: Contents, add: Chunk) -> Contents:
     for plane, (name, _) in enumerate(add.subsets, 1):
         assert add.sets is not None
         sets |= (add.sets >> plane & 1).astype(np.uint32) << outline.plane(name)
-    new = Chunk(add.ids.astype(outline.coding.dtype), item_ids, subsets=outline.subsets, sets=sets)
+    ids = _ragged.columns(add.ids.astype(outline.coding.dtype), 0, outline.length)
+    new = Chunk(ids, item_ids, subsets=outline.subsets, sets=sets)
     if next_row is not None:  # numbers are never used again, and stay within int64
         next_row = min(2**62, max(next_row, int(item_ids.max()) + 1))
     added = _chunks.joined([contents.added, new] if contents.added else [new])

@@ -87,6 +87,11 @@ def on_tail(links: jax.Array) -> jax.Array:
     return (links[..., 1] > U32(_TAIL)) | (links[..., 1] == U32(_TAIL)) & (links[..., 0] > 1)
 
 
+def is_spent(links: jax.Array) -> jax.Array:
+    """Whether a link is a tail with no token left: its beam is whole."""
+    return (links[..., 1] == U32(_TAIL)) & (links[..., 0] == 1)
+
+
 def is_row(links: jax.Array) -> jax.Array:
     return (kind(links) == _format.LIST) | (kind(links) == _format.MASK)
 

@@ -8,6 +8,8 @@ os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_opti
 
 import hypothesis
 import jax
+import pytest
+import tokenizers
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -17,3 +19,13 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tokenizer_file(tmp_path_factory):
+    """A small byte-level tokenizer. Token 0 ends a text, and some others end or begin within a character."""
+    text = 'yes yesterday ab abc ba 12 3.5 {"name": "é€", "tags": [true, null]}, € é€a ₭ 😀😁 😀a Oslo Lima'
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([text], 300, 1, False, ["<|endoftext|>", "<|think|>"])
+    tokenizer.save(path := str(tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"))
+    return path

@@ -40,3 +40,41 @@ def beam_search(ids, logits_after, widths, *, offsets=None, normalize="vocab", v
             grown += [((*prefix, code), score + logits[offset + code] - total) for code in trie[prefix]]
         beams = sorted(grown, key=lambda beam: (-beam[1], beam[0]))[:width]
     return beams
+
+
+def log_softmax(logits):
+    peak = max(logits)
+    total = peak + math.log(sum(math.exp(x - peak) for x in logits))
+    return [float(x) - total for x in logits]
+
+
+def varying_search(ids, end_token, logits_after, width, length_penalty=0):
+    """As `beam_search`, for IDs of any lengths. A finished beam competes with the score that it has."""
+    trie, beams = children([[*row, end_token] for row in ids]), [((), 0.0)]
+    while any(prefix[-1:] != (end_token,) for prefix, _ in beams):
+        grown = [beam for beam in beams if beam[0][-1:] == (end_token,)]
+        for prefix, score in beams:
+            steps = log_softmax(logits_after(prefix))
+            grown += [((*prefix, code), score + steps[code]) for code in trie[prefix]]
+        beams = sorted(grown, key=lambda beam: (-beam[1] / len(beam[0]) ** length_penalty, beam[0]))[:width]
+    return [(prefix[:-1], score / len(prefix) ** length_penalty) for prefix, score in beams]
+
+
+def sampling_odds(ids, logits_after, temperature=1, top_k=None, top_p=None):
+    """For each ID: the model's probability, that of drawing it under the masks, and what the masks kept."""
+    trie, odds = children(ids), {}
+    for row in set(map(tuple, ids)):
+        model = drawn = kept = 1.0
+        for depth, token in enumerate(row):
+            logits = logits_after(row[:depth])
+            chances = [math.exp(x) for x in log_softmax([x / temperature for x in logits])]
+            choices = sorted(trie[row[:depth]], key=lambda code: -chances[code])
+            kept *= sum(chances[code] for code in choices)
+            choices = choices[:top_k]
+            total = sum(chances[code] for code in choices)
+            while top_p and sum(chances[code] for code in choices[:-1]) >= top_p * total:
+                choices.pop()
+            model *= math.exp(log_softmax(logits)[token])
+            drawn *= (token in choices) * chances[token] / sum(chances[code] for code in choices)
+        odds[row] = model, drawn, kept
+    return odds

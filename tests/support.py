@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import huggingface_hub
 import jax
 import numpy as np
 import pytest
@@ -23,6 +24,14 @@ def shared_file(name):
     if not path.exists():
         pytest.skip(f"needs {name}, which is not part of the repository")
     return path
+
+
+def hub_model(name, file="config.json"):
+    try:
+        huggingface_hub.hf_hub_download(name, file)
+    except (huggingface_hub.errors.LocalEntryNotFoundError, huggingface_hub.errors.HfHubHTTPError):
+        pytest.skip(f"needs {name} from the Hugging Face hub")
+    return name
 
 
 def make_mesh(*shape, names=("data", "index"), types=None):
@@ -87,6 +96,9 @@ class PathModel:
             path_step, self.table, self.paths, constraint, self.table[self.paths], **options
         )
 
+    def sample(self, constraint, **options):
+        return sd.sample(path_step, self.table, self.paths, constraint, self.table[self.paths], **options)
+
     def compiled(self, constraint, **options):
         def search(table, paths, constraint):
             return sd.beam_search(path_step, table, paths, constraint, table[paths], **options)
@@ -107,7 +119,12 @@ def found(result, request=0):
     count = valid.sum()
     assert valid[:count].all() and np.isfinite(scores[:count]).all()
     assert (tokens[count:] == -1).all() and (scores[count:] == -np.inf).all()
-    return list(zip(map(tuple, tokens[:count].tolist()), scores[:count].tolist(), strict=True))
+    lengths = np.asarray(result.lengths)[request]
+    assert (
+        not lengths[count:].any()
+        and len({*tokens[:count][np.arange(tokens.shape[1]) >= lengths[:count, None]]}) <= 1
+    )
+    return [(tuple(tokens[slot, : lengths[slot]].tolist()), scores[slot].item()) for slot in range(count)]
 
 
 def assert_found(result, expected, request=0):

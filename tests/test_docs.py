@@ -27,7 +27,12 @@ def test_the_example_model_decodes(tmp_path, monkeypatch):
     (tmp_path / "documented.py").write_text(examples(support.ROOT / "docs/command-line.md"))
     sd.build_index([[1, 2], [3, 4]]).save("index")
     support.write_requests("in.jsonl", [[1, 4]])
-    assert _cli.run(["decode", "--index=index", "--requests=in.jsonl", "--output=out", "--model=documented:factory"]) == 0
+    assert (
+        _cli.run(
+            ["decode", "--index=index", "--requests=in.jsonl", "--output=out", "--model=documented:factory"]
+        )
+        == 0
+    )
     assert len(support.read_answers("out")[0]["results"]) == 2
 
 
@@ -37,4 +42,6 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:
-            assert anchor in [title.lower().replace(" ", "-") for title in re.findall(r"#+ (.*)", target.read_text())]
+            assert anchor in [
+                title.lower().replace(" ", "-") for title in re.findall(r"#+ (.*)", target.read_text())
+            ]

@@ -4,17 +4,18 @@ import dataclasses
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from static_dist import _checks, _chunks, _item_ids
+from static_dist import _checks, _chunks, _item_ids, _ragged
 from static_dist._chunks import Chunk
 from static_dist._progress import progress_bar
-from static_dist._readers import _columns, _files, _plain, _table, _table_rows
+from static_dist._readers import _columns, _files, _plain, _table, _table_rows, _text
 from static_dist._readers._options import Options, Rows
+from static_dist._tokenizer import load_tokenizer
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _INTEGER_LINES = re.compile(rf"(?:(?:{_item_ids.INTEGER})\n)*+", re.ASCII)
@@ -31,6 +32,9 @@ def read_catalog(
     subsets: Mapping[str, str] | None = None,
     header: bool | None = None,
     skip_lines: int | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    text_prefix: str = "",
+    end_token: int | None = None,
     progress: bool = False,
 ) -> "Catalog":
     """Checks catalog files, and gives them in a form that `build_index`, `build_index_on_disk` and `add=` take.
@@ -45,15 +49,25 @@ def read_catalog(
       subsets: for each subset's name, the SQL condition for being in it.
       header: whether a CSV file's first line names its columns; by default, detected.
       skip_lines: lines above that one; by default, detected.
+      tokenizer: makes IDs from text, a column's or the lines of a file. It is a model's name on the Hugging Face
+        hub, or a `tokenizer.json` or its folder.
+      text_prefix: put before each text; a space, if the text will follow a word.
+      end_token: lets IDs vary in length, as in `build_index`. A tokenizer brings its own.
       progress: whether to show a progress bar.
     """
     subsets = {name: (subsets or {})[name] for name in _checks.check_subset_names(subsets or {})}
     if skip_lines is not None:
         skip_lines = _checks.check_integer("skip_lines", skip_lines, 0)
     columns = (id_columns,) if isinstance(id_columns, str) else tuple(id_columns)
-    options, files = (
-        Options(columns, item_column, header, skip_lines, where, subsets),
+    files, loaded = (
         _files.find_files(paths),
+        None if tokenizer is None else load_tokenizer(tokenizer, end_token),
+    )
+    if not isinstance(text_prefix, str) or (text_prefix and not loaded):
+        raise ValueError("text_prefix must be text, and needs a tokenizer")
+    end_token = loaded.end_token if loaded else _checks.check_end_token(end_token)
+    options = Options(
+        columns, item_column, header, skip_lines, where, subsets, end_token, loaded, text_prefix
     )
     for rule in options.rules:
         if not isinstance(rule, str):
@@ -63,6 +77,8 @@ def read_catalog(
     offsets = [
         _checks.check_integer("level_offsets", n, 0, 2**62) for n in np.array(level_offsets, object).ravel()
     ]
+    if end_token is not None and (any(offsets) or drop_padding):
+        raise ValueError("level_offsets and drop_padding are for IDs of one length")
     return Catalog(files, options, np.array(offsets, np.int64), drop_padding, progress)
 
 
@@ -73,17 +89,22 @@ class Catalog(_chunks.ChunkSource):
         self, files: list[Path], options: Options, offsets: np.ndarray, drop_padding: bool, progress: bool
     ):
         self._files, self._options, self._offsets, self._drop_padding = files, options, offsets, drop_padding
+        self.end_token, self._longest = options.end_token, 0
         self._readings: dict[str, None] = {}
         self._rows = self.num_items = 0
         self._members = dict.fromkeys(options.subsets, 0)
         self._integers = True  # whether item ids that come as text are integers in every file
+        self.vocab_size = options.tokenizer.vocab_size if options.tokenizer else 1
         ranges: list[tuple[np.ndarray, np.ndarray]] = []
         with progress_bar(progress, "reading", None, "rows") as bar:
             for rows in self._read():
                 self._count(rows)
                 bar.update(len(rows.kept))
                 if len((chunk := rows.chunk).ids):
-                    _checks.check_tokens(chunk.ids, None, chunk.name)
+                    self.vocab_size = max(self.vocab_size, _ragged.check_tokens(chunk.ids, None, chunk.name))
+                    if self.end_token is not None:
+                        self._longest = max(self._longest, chunk.ids.shape[1] - 1)
+                        continue
                     if ranges and (length := len(ranges[0][0])) != chunk.ids.shape[1]:
                         earlier = f"but earlier rows have {length}"
                         raise ValueError(f"{chunk.name(0)}: has {chunk.ids.shape[1]} tokens, {earlier}")
@@ -92,7 +113,6 @@ class Catalog(_chunks.ChunkSource):
             raise ValueError(f"{files[0]}: the catalog has no rows")
         self._lowest = np.min([low for low, _ in ranges], axis=0) if ranges else np.zeros(0, int)
         self._highest = np.max([high for _, high in ranges], axis=0) if ranges else np.zeros(0, int)
-        self.vocab_size = int(self._highest.max(initial=0)) + 1
 
     def __iter__(self) -> Iterator[Chunk]:
         for rows in self._read():
@@ -107,7 +127,9 @@ class Catalog(_chunks.ChunkSource):
         )
         lines = [
             f"Read {self._rows:,} rows: {' / '.join(self._readings)}.",
-            f"Codes at each level: {spans or 'none'}.",
+            f"Codes at each level: {spans or 'none'}."
+            if self.end_token is None
+            else f"IDs have up to {self._longest} tokens before the end token, {self.end_token}.",
         ]
         if (
             len(self._lowest) > 1
@@ -180,9 +202,9 @@ def _as_integers(item_ids: np.ndarray) -> np.ndarray | None:
 
 
 def _read_file(path: Path, options: Options, first_row: int) -> Iterator[Rows]:
-    with _files.opened(path) as (plain, kind):
+    with _files.opened(path, options.tokenizer is not None) as (plain, kind):
         kind, value = _plain.load_json(plain, path) if kind == "json" else (kind, None)
-        if kind != "npy" and value is None:
+        if kind not in ("npy", "lines") and value is None:
             with _table.connect(plain.parent, path) as connection:
                 yield from _table_rows.read_rows(
                     _table.open_table(connection, plain, path, kind, options), options
@@ -190,28 +212,45 @@ def _read_file(path: Path, options: Options, first_row: int) -> Iterator[Rows]:
             return
         if options.id_columns or options.item_column:
             raise ValueError(f"{path} has no columns to choose from: leave out id_columns and item_column")
-        for chunk in _plain.read_npy(plain, path) if kind == "npy" else [_plain.json_chunk(value, path)]:
+        if kind == "npy" and options.tokenizer:
+            raise ValueError(f"{path} holds tokens already: leave out tokenizer")
+        chunks: Iterable[Chunk]
+        if kind == "lines":
+            chunks = _text.read_lines(plain, path, options)
+        else:
+            chunks = (
+                _plain.read_npy(plain, path) if kind == "npy" else [_plain.json_chunk(value, path, options)]
+            )
+        for chunk in chunks:
+            chunk = chunk.ending_in(options.end_token)
             if options.item_column == "":
                 chunk = dataclasses.replace(chunk, item_ids=None)
             kept = np.ones(len(chunk.ids), bool)
             if options.rules and len(kept):
                 chunk, kept = _table_rows.apply_rules(chunk, first_row, plain.parent, path, options)
             first_row += len(kept)
+            source = "keys" if isinstance(value, dict) else "text"
             yield Rows(
-                chunk, kept, "items numbered by row" if chunk.item_ids is None else "item ids from the keys"
+                chunk,
+                kept,
+                "items numbered by row" if chunk.item_ids is None else f"item ids from the {source}",
             )
 
 
-def read_item_ids(paths: Paths, **given: Any) -> list[Any]:
+def read_item_ids(paths: Paths, as_text: bool = False, **given: Any) -> list[Any]:
     """The item ids in catalog files, or in files that hold nothing else. `given` is as `Options`."""
     options = Options(**given)
     return list(
-        itertools.chain.from_iterable(_item_ids_in(path, options) for path in _files.find_files(paths))
+        itertools.chain.from_iterable(
+            _item_ids_in(path, as_text, options) for path in _files.find_files(paths)
+        )
     )
 
 
-def _item_ids_in(path: Path, options: Options) -> list[Any]:
-    with _files.opened(path) as (plain, kind):
+def _item_ids_in(path: Path, as_text: bool, options: Options) -> list[Any]:
+    with _files.opened(path, as_text) as (plain, kind):
+        if kind == "lines":
+            return [text for _, text in _text.lines(plain, path, options)]
         kind, value = _plain.load_json(plain, path) if kind == "json" else (kind, None)
         if kind == "npy" or value is not None:
             items = _plain.map_npy(plain, path).tolist() if kind == "npy" else list(value or ())

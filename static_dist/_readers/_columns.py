@@ -12,6 +12,7 @@ Sample = dict[str, list[str]]
 
 _ID_NAME = re.compile(r"sem.*id|(^|_)sids?($|_)|code|token", re.IGNORECASE)
 _ITEM_NAMES = [re.compile(pattern, re.IGNORECASE) for pattern in (r"item([ _-]?id)?", r"id")]
+_TEXT_NAME = re.compile(r"text|name|title", re.IGNORECASE)
 _KEY_NAME = re.compile(r"(?i:(.*[ _-])?(id|asin|sku|key))|.*[a-z]I[dD]")
 _LEVEL_NAME = re.compile(r"(.*?)(\d+)|(.*[ _]|)([a-z])")
 _WHOLE_NUMBER = re.compile(r"\s*-?\d+(\.0*(e\+\d+)?|\.\d+e\+\d+)?\s*")
@@ -50,6 +51,30 @@ def id_columns(table: Table, sample: Sample, item: str | None) -> tuple[str, ...
     )
 
 
+def text_column(table: Table, given: tuple[str, ...], item: str | None, header: bool | None) -> str:
+    """The column to tokenize."""
+    choices = given or [
+        n for n, kind in table.types.items() if kind == "VARCHAR" and n != item and not names_items(n)
+    ]
+    if len(likely := [name for name in choices if _TEXT_NAME.fullmatch(name)]) == 1 and not given:
+        return likely[0]
+    if len(choices) != 1:
+        raise ValueError(
+            f"{table.path}: set id_columns to the one column of text, among {_listed(table.types)}"
+        )
+    if (
+        table.dialect
+        and table.named
+        and header is None
+        and not given
+        and set(table.types.values()) == {"VARCHAR"}
+    ):
+        raise ValueError(
+            f"{table.path}: {choices[0]!r:.60} may be a header or an entry; say which with header"
+        )
+    return choices[0]
+
+
 def check_header(table: Table, sample: Sample, ids: tuple[str, ...]) -> None:
     """Column numbers, as pandas writes them, cannot be told from a row; and a title can hide a header."""
     first = [value.strip() for name in ids for value in sample[name][:1]]
@@ -68,8 +93,8 @@ def check_header(table: Table, sample: Sample, ids: tuple[str, ...]) -> None:
         )
 
 
-def item_column(table: Table, sample: Sample, ids: tuple[str, ...]) -> str | None:
-    """None if items are numbered by row."""
+def item_column(table: Table, sample: Sample, ids: tuple[str, ...], lone: bool = True) -> str | None:
+    """None if there is no likely one. With `lone`, being the only other column is enough."""
     others = [name for name in sample if name not in ids]
     for pattern in _ITEM_NAMES:
         if choices := [name for name in others if pattern.fullmatch(name)]:
@@ -77,7 +102,7 @@ def item_column(table: Table, sample: Sample, ids: tuple[str, ...]) -> str | Non
     else:
         keys = [name for name in others if _is_key(sample[name])]
         choices = [name for name in keys if _KEY_NAME.fullmatch(name) or not table.named]
-        if not choices and len(others) == 1 and (table.types[others[0]] == "VARCHAR" or not ids):
+        if lone and not choices and len(others) == 1 and (table.types[others[0]] == "VARCHAR" or not ids):
             choices = others
     if len(choices) > 1:
         raise ValueError(

@@ -54,8 +54,11 @@ def find_files(patterns: Any) -> list[Path]:
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[tuple[Path, str]]:
-    """The file, unpacked and under a name that DuckDB cannot take for a glob or a URL; and its format."""
+def opened(path: Path, as_text: bool = False) -> Iterator[tuple[Path, str]]:
+    """The file, unpacked and under a name that DuckDB cannot take for a glob or a URL; and its format.
+
+    With `as_text`, a file that is not named or marked as a table is taken for "lines".
+    """
     with tempfile.TemporaryDirectory() as folder:
         plain, suffix = Path(folder, "catalog"), path.suffix.lower()
         if suffix in _UNPACKERS:
@@ -70,4 +73,5 @@ def opened(path: Path) -> Iterator[tuple[Path, str]]:
         with plain.open("rb") as file:
             head = file.read(256).lstrip(b"\xef\xbb\xbf \t\r\n")
         by_content = next((kind for opening, kind in _OPENINGS.items() if head.startswith(opening)), "csv")
+        by_content = "lines" if as_text and by_content in ("csv", "json") else by_content
         yield plain, _SUFFIXES.get(suffix, by_content)

@@ -1,13 +1,14 @@
 """How to read a catalog, and what reading one file gives."""
 
 import dataclasses
-import importlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from static_dist._chunks import Chunk
+from static_dist._extras import optional
+from static_dist._tokenizer import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +21,9 @@ class Options:
     skip_lines: int | None = None
     where: str | None = None
     subsets: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    end_token: int | None = None
+    tokenizer: Tokenizer | None = None
+    text_prefix: str = ""
 
     @property
     def rules(self) -> list[str]:
@@ -37,7 +41,4 @@ class Rows:
 
 
 def table_library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise ValueError(f"tables, rules and .zst files need {name}: install the 'tables' extra") from None
+    return optional(name, "tables")

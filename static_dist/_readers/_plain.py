@@ -9,7 +9,8 @@ import numpy as np
 
 from static_dist import _checks
 from static_dist._chunks import Chunk
-from static_dist._readers import _id_text
+from static_dist._readers import _id_text, _text
+from static_dist._readers._options import Options
 
 _CHUNK_BYTES = 2**25
 
@@ -52,13 +53,15 @@ def load_json(plain: Path, path: Path) -> tuple[str, Any]:
     return "json", None if isinstance(value, list) and value and isinstance(value[0], dict) else value
 
 
-def json_chunk(catalog: Any, path: Path) -> Chunk:
+def json_chunk(catalog: Any, path: Path, options: Options) -> Chunk:
     items = list(catalog) if isinstance(catalog, dict) else None
 
     def name(row: int) -> str:
         return f"{path}, row {row}" if items is None else f"{path}, item {items[row]!r:.60}"
 
     rows = catalog if items is None else list(catalog.values())
+    if options.tokenizer:
+        return Chunk(_text.tokenize(rows, name, options), np.array(items or rows, object), name)
     for number, row in enumerate(rows):
         if isinstance(row, list) and row and all(isinstance(token, str) for token in row):
             row = ",".join(row)
@@ -66,7 +69,7 @@ def json_chunk(catalog: Any, path: Path) -> Chunk:
             rows[number] = _id_text.parse(row)
             if not rows[number]:
                 raise ValueError(f"{name(number)}: {_id_text.refusal(row)}")
-    return Chunk.of(rows, items, name=name)
+    return Chunk.of(rows, items, name=name, end_token=options.end_token)
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -10,7 +10,8 @@ import numpy as np
 
 from static_dist._checks import RowName
 from static_dist._chunks import Chunk
-from static_dist._readers import _columns, _id_text
+from static_dist._ragged import Ids, Ragged
+from static_dist._readers import _columns, _id_text, _text
 from static_dist._readers._options import Options, Rows, table_library
 from static_dist._readers._table import Table, connect
 
@@ -25,19 +26,22 @@ def read_rows(table: Table, options: Options) -> Iterator[Rows]:
     if not any(sample.values()):
         return
     item = _columns.named(table, options.item_column) if options.item_column else None
-    ids = tuple(_columns.named(table, name) for name in options.id_columns) or _columns.id_columns(
-        table, sample, item
-    )
-    if options.header is None:
-        _columns.check_header(table, sample, ids)
+    ids = tuple(_columns.named(table, name) for name in options.id_columns)
+    if options.tokenizer:
+        ids = (_columns.text_column(table, ids, item, options.header),)
+    else:
+        ids = ids or _columns.id_columns(table, sample, item)
+        if options.header is None:
+            _columns.check_header(table, sample, ids)
     if options.item_column is None:
-        item = _columns.item_column(table, sample, ids)
+        item = _columns.item_column(table, sample, ids, lone=not options.tokenizer)
+        item = item or (ids[0] if options.tokenizer else None)
     if item:
         _columns.check_item_text(table, sample, item)
     reading = f"ID from {', '.join(ids)}; " + (f"item ids from {item}" if item else "items numbered by row")
     if table.dialect and table.dialect.skip:
         reading += f"; {table.dialect.skip} lines skipped at the top"
-    tokens, text = _tokens(table, ids)
+    tokens, text = (_item(table, ids[0], True), "NULL") if options.tokenizer else _tokens(table, ids)
     columns = {
         "tokens": tokens,
         "text": f"CASE WHEN {tokens} IS NULL THEN {text} END",
@@ -51,8 +55,8 @@ def read_rows(table: Table, options: Options) -> Iterator[Rows]:
         name = functools.partial(_place, table, start + np.flatnonzero(kept))
         batch, start = batch if kept.all() else batch.filter(kept), start + len(kept)
         item_ids = _item_array(batch["__item"], name) if item else None
-        chunk = _within(Chunk(_token_array(batch, name), item_ids, name), batch, options)
-        yield Rows(chunk, kept[~blank], reading, untyped=_is_untyped(table, item))
+        chunk = _within(Chunk(_token_array(batch, name, options), item_ids, name), batch, options)
+        yield Rows(chunk, kept[~blank], reading, untyped=_is_untyped(table, item) and item not in ids)
 
 
 def read_item_ids(table: Table, item: str) -> Iterator[np.ndarray]:
@@ -73,7 +77,12 @@ def apply_rules(
     """For a file that is no table, rules see the columns `item` and `id`."""
     arrow = table_library("pyarrow")
     items = np.arange(first_row, first_row + len(chunk.ids)) if chunk.item_ids is None else chunk.item_ids
-    ids = arrow.FixedSizeListArray.from_arrays(chunk.ids.astype(np.int64).ravel(), chunk.ids.shape[1])
+    if isinstance(chunk.ids, Ragged):
+        ids = arrow.ListArray.from_arrays(
+            np.append(0, chunk.ids.sizes.cumsum()), chunk.ids.flat().astype(np.int64)
+        )
+    else:
+        ids = arrow.FixedSizeListArray.from_arrays(chunk.ids.astype(np.int64).ravel(), chunk.ids.shape[1])
     with connect(folder, path) as connection:
         relation = connection.from_arrow(arrow.table({"item": items, "id": ids}))
         relation.create_view("source")
@@ -132,13 +141,13 @@ def _blank(table: Table) -> str:
     return " AND ".join(empty) if table.dialect else "false"
 
 
-def _item(table: Table, column: str) -> str:
+def _item(table: Table, column: str, as_text: bool = False) -> str:
     kind = table.types[column]
     if table.dialect is None and re.fullmatch(r"FLOAT|DOUBLE|BOOLEAN|.*\]|STRUCT.*|MAP.*", kind):
         raise ValueError(
             f"{table.path}: item ids must be strings or integers, and the column {column} is {kind}"
         )
-    if table.dialect is None and re.fullmatch(_INTEGER, kind) and not _is_untyped(table, column):
+    if table.dialect is None and re.fullmatch(_INTEGER, kind) and not (as_text or _is_untyped(table, column)):
         return f"CAST({_quoted(column)} AS {'UBIGINT' if kind == 'UBIGINT' else 'BIGINT'})"
     return f"trim({_quoted(column)})" if table.dialect else f"CAST({_quoted(column)} AS VARCHAR)"
 
@@ -147,8 +156,10 @@ def _is_untyped(table: Table, item: str | None) -> bool:
     return item is not None and (table.dialect is not None or "HUGEINT" in table.types[item])
 
 
-def _token_array(batch: Any, name: RowName) -> np.ndarray:
+def _token_array(batch: Any, name: RowName, options: Options) -> Ids:
     lists = batch["__tokens"]
+    if options.tokenizer:
+        return _text.tokenize(lists.to_pylist(), name, options)
     if lists.null_count:
         row = int(_flags(lists.is_null()).argmax())
         raise ValueError(f"{name(row)}: {_id_text.refusal(batch['__text'][row].as_py())}")
@@ -156,20 +167,23 @@ def _token_array(batch: Any, name: RowName) -> np.ndarray:
     if len(lengths) == 0:
         return np.empty((0, 0), np.int64)
     usual = int(np.bincount(lengths).argmax())
-    if len(uneven := np.flatnonzero(lengths != usual)):
+    if options.end_token is None and len(uneven := np.flatnonzero(lengths != usual)):
         raise ValueError(f"{name(uneven[0])}: has {lengths[uneven[0]]} tokens, but most rows have {usual}")
-    tokens = lists.flatten().to_numpy(zero_copy_only=False).reshape(len(lengths), usual)
+    tokens = lists.flatten().to_numpy(zero_copy_only=False)
     with np.errstate(invalid="ignore"):
         whole = tokens.astype(np.int64)
     if (wrong := whole != tokens).any():
-        row, level = np.argwhere(wrong)[0]
+        place = int(wrong.argmax())
+        row = int(lengths.cumsum().searchsorted(place, "right"))
         cause = (
             "is missing or not a number"
-            if np.isnan(tokens[row, level])
-            else f"is {tokens[row, level]:g}, which is not a code"
+            if np.isnan(tokens[place])
+            else f"is {tokens[place]:g}, which is not a code"
         )
-        raise ValueError(f"{name(row)}: the token at level {level} {cause}")
-    return Chunk.of(whole, name=name).ids
+        raise ValueError(f"{name(row)}: the token at level {place - lengths[:row].sum()} {cause}")
+    if options.end_token is not None:
+        return Ragged.from_flat(whole, lengths.astype(np.int64), options.end_token, name)
+    return Chunk.of(whole.reshape(len(lengths), usual), name=name).ids
 
 
 def _item_array(column: Any, name: RowName) -> np.ndarray:

@@ -1,0 +1,71 @@
+"""Does a constraint cost accuracy? Word problems, answered freely, under a schema, and reasoning first.
+
+python -m examples.language.reasoning
+"""
+
+import json
+import re
+from collections.abc import Sequence
+
+import jsonschema
+import numpy as np
+from absl import app, flags
+
+import static_dist as sd
+from examples.language import smollm
+from examples.language.chat import Chat
+from static_dist import grammar
+
+_COUNT = flags.DEFINE_integer("questions", 100, "How many.", lower_bound=1)
+_MODEL = flags.DEFINE_string("model", smollm.DEFAULT, "A name on the Hugging Face hub, or a folder.")
+_BUDGET = flags.DEFINE_integer("budget", 48, "Tokens for reasoning.")
+
+_SCHEMA = {"type": "object", "properties": {"answer": {"type": "integer"}}, "required": ["answer"]}
+_ASK = 'Give the answer as JSON, with the one key "answer".'
+_DELIMITER, _ANSWER_TOKENS = "\nJSON:\n", 16
+
+
+def problem(rng: np.random.Generator) -> tuple[str, str, int]:
+    """A question of two steps, its working, and its answer."""
+    start, more = rng.integers(2, 10, 2).tolist()
+    fewer, things = int(rng.integers(1, start + more)), rng.choice(["apples", "pens", "coins", "books"])
+    total, left = start + more, start + more - fewer
+    question = (
+        f"A box holds {start} {things}. We put in {more} more, then take out {fewer}. How many are left?"
+    )
+    return f"{question} {_ASK}", f"{start} + {more} = {total}. {total} - {fewer} = {left}.", left
+
+
+def judged(text: str, answer: int) -> tuple[bool, bool]:
+    """Whether `text` is valid under the schema, and whether its last number is the answer."""
+    try:
+        valid = jsonschema.Draft202012Validator(_SCHEMA).is_valid(json.loads(text))
+    except ValueError:
+        valid = False
+    return valid, re.findall(r"-?\d+", text)[-1:] == [str(answer)]
+
+
+def main(_: Sequence[str]) -> None:
+    rng, chat = np.random.default_rng(0), Chat(_MODEL.value)
+    (shown, working, known), *problems = (problem(rng) for _ in range(_COUNT.value + 1))
+    reply = json.dumps({"answer": known})
+    schema = grammar.from_json_schema(_SCHEMA, _MODEL.value, max_length=_ANSWER_TOKENS)
+    any_text = grammar.from_regex("(?s).+", _MODEL.value, max_length=_BUDGET.value + _ANSWER_TOKENS)
+    reasoned = sd.reason_first(schema, delimiter=chat.encode(_DELIMITER), budget=_BUDGET.value)
+    ways = {
+        "unconstrained": (any_text, reply),
+        "constrained": (schema, reply),
+        "unconstrained, reasoning first": (any_text, working + _DELIMITER + reply),
+        "constrained, reasoning first": (reasoned, working + _DELIMITER + reply),
+    }
+    print("| Percent | Valid JSON | Right answer |\n|---|---|---|")
+    for name, (allowed, example) in ways.items():
+        prompts = [chat.prompt(shown, example, question) for question, _, _ in problems]
+        texts = chat.texts(chat.search(sd.sample, allowed, prompts, key=0, temperature=0))
+        answers = [text.split(_DELIMITER, 1)[-1] for (text,) in texts]
+        verdicts = [judged(text, answer) for text, (_, _, answer) in zip(answers, problems, strict=True)]
+        print("| {} | {:.0f} | {:.0f} |".format(name, *100 * np.mean(verdicts, 0)), flush=True)
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,209 @@
+"""The index on the devices, as a constraint."""
+
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from static_dist import _restriction, _vntk
+from static_dist._constraint import Constraint, Form, Phase, written
+from static_dist._device_trie import Candidates, DeviceTrie, Filter, Options
+from static_dist._index import Index, flatten_ids, nested
+from static_dist._vntk import Reach
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Host:
+    """What a constraint keeps off the devices. It is no part of the pytree, so it never causes a compilation."""
+
+    index: Index
+    put: Callable[[np.ndarray], jax.Array]  # copies a small array to every device
+    replace: Callable[["IndexConstraint", Index], "IndexConstraint"]
+    restriction: _restriction.Restriction | None = None
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["_tries", "_filter"], meta_fields=[], drop_fields=["_host"]
+)
+@dataclasses.dataclass(frozen=True)
+class IndexConstraint(Constraint):
+    """An index placed on devices by `sharding.place`.
+
+    `restrict`, `update`, `swap` and `items` run on the host. No call changes a constraint, so a search and the
+    lookup of its results always see one set of items.
+    """
+
+    _tries: tuple[DeviceTrie, ...]  # the built one, and one for added items; a state has a link into each
+    _filter: Filter
+    _host: Host | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def index(self) -> Index:
+        """The index that is placed, with every update so far."""
+        return self._on_host().index
+
+    def restrict(
+        self,
+        *,
+        subsets: Sequence[str | None] | None = None,
+        exclude: Sequence[Any] | None = None,
+        max_exclude: int | None = None,
+    ) -> "IndexConstraint":
+        """The constraint for one batch, whose requests each have their own rules.
+
+        Args:
+          subsets: for each request, a subset's name, or None for every item.
+          exclude: for each request, item ids. Those that the index does not have are ignored.
+          max_exclude: room for each request's exclusions, which is part of the compiled shape. By default,
+            the least of 128, 1,024 and 8,192 that holds them.
+        """
+        host = self._unrestricted("restrict")
+        rules = _restriction.restrict(host.index._contents, subsets, exclude, max_exclude)
+        by_plane = subsets is not None and self._tries[0].segments[0].planes is not None
+        plane = host.put(rules.planes) if by_plane else self._filter.plane
+        return IndexConstraint(
+            self._tries,
+            Filter(plane, *map(host.put, rules.tables)),
+            dataclasses.replace(host, restriction=rules),
+        )
+
+    def update(self, **changes: Any) -> "IndexConstraint":
+        """The constraint after `Index.update(**changes)`, in the same shapes. Needs `place(..., spare=)`."""
+        return self.swap(self._unrestricted("update").index.update(**changes))
+
+    def swap(self, index: Index) -> "IndexConstraint":
+        """Places `index` in this constraint's shapes, so that nothing is compiled again, or says what outgrew them."""
+        return self._unrestricted("swap").replace(self, index)
+
+    def items(self, tokens: Any) -> list[Any]:
+        """`Index.items_batch` of `result.tokens`, with only the items that each request allows."""
+        host = self._on_host()
+        if (rules := host.restriction) is None:
+            return host.index.items_batch(tokens)
+        ids, shape = flatten_ids(tokens, self.length, self.end_token)
+        if shape[:1] != rules.planes.shape:
+            raise ValueError(
+                f"tokens must begin with the axis [batch={len(rules.planes)}], not {list(shape)}"
+            )
+        requests = np.repeat(np.arange(shape[0]), len(ids) // shape[0])
+        return nested(host.index._contents.items(ids, requests, rules.planes, rules.excluded), shape)
+
+    def _on_host(self) -> Host:
+        if self._host is None:
+            raise ValueError(
+                "this needs the index on the host, which a constraint loses in jax.jit or jax.tree.map"
+            )
+        return self._host
+
+    def _unrestricted(self, call: str) -> Host:
+        if self._on_host().restriction:
+            raise ValueError(f"call {call} on the constraint that this restricted one was made from")
+        return self._on_host()
+
+    @property
+    def _requests(self) -> int | None:
+        return next((len(rules) for rules in jax.tree.leaves(self._filter) if rules.ndim), None)
+
+    @property
+    def _form(self) -> Form:
+        trie = self._tries[0]
+        return Form(
+            trie.coding.vocab_size, len(trie.reach), trie.coding.end_token, 2 * len(self._tries), trie.layout
+        )
+
+    def _root(self) -> jax.Array:
+        return jnp.concatenate([trie.root for trie in self._tries])
+
+    def _reach_of(self, levels: range) -> Reach:
+        return functools.reduce(operator.or_, (trie.reach_of(levels) for trie in self._tries))
+
+    def _each(self, state: jax.Array) -> list[tuple[DeviceTrie, jax.Array]]:
+        return [(trie, state[..., 2 * number : 2 * number + 2]) for number, trie in enumerate(self._tries)]
+
+    def _options(self, state: jax.Array, levels: range) -> Options:
+        if len(self._tries) == 1:
+            return self._tries[0].options(state, levels, self._filter)
+        return self._masks(state, levels) if self._reach_of(levels).rows else self._only_option(state, levels)
+
+    def _masks(self, state: jax.Array, levels: range) -> jax.Array:
+        masks = (trie.masks(links, levels, self._filter) for trie, links in self._each(state))
+        return functools.reduce(operator.or_, masks)
+
+    def _only_option(self, state: jax.Array, levels: range) -> Candidates:
+        """The one token that each beam allows, for beams with one ID below them."""
+
+        def either(one: Candidates, other: Candidates) -> Candidates:
+            return Candidates(jnp.where(one.live, one.tokens, other.tokens), one.live | other.live)
+
+        return functools.reduce(
+            either, (trie.only_option(links, levels) for trie, links in self._each(state))
+        )
+
+    def _follow(self, state: jax.Array, tokens: jax.Array, levels: range) -> jax.Array:
+        below = [trie.follow(links, tokens, levels, self._filter) for trie, links in self._each(state)]
+        return jnp.concatenate(below, axis=-1)
+
+    def _lone(self, state: jax.Array) -> jax.Array:
+        """bool [B, K]: beams with at most one ID below them."""
+        return self._single(state, lambda links: _vntk.is_lone(links) | (_vntk.kind(links) == 0))
+
+    def _past_rows(self, state: jax.Array) -> jax.Array:
+        """bool [B, K]: beams that are dead or on one tail, and so need only `_without_rows`."""
+        return self._single(state, lambda links: ~_vntk.is_row(links))
+
+    def _single(self, state: jax.Array, holds: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        if len(self._tries) == 1:
+            return holds(state)
+        (_, built), (_, added) = self._each(state)
+        one_way = (_vntk.kind(built) == 0) | (_vntk.kind(added) == 0) | (built == added).all(-1)
+        return holds(built) & holds(added) & one_way
+
+    def _without_rows(self) -> "IndexConstraint":
+        return IndexConstraint(tuple(trie.without_rows() for trie in self._tries), Filter())
+
+    def _finished(self, state: jax.Array) -> jax.Array:
+        return functools.reduce(operator.or_, (_vntk.is_spent(links) for _, links in self._each(state)))
+
+    def _branches(self, levels: range) -> bool:
+        reach = self._reach_of(levels)
+        return reach.masks or reach.list_width > 1
+
+    def _phases(self, levels: range, stop_early: bool) -> list[Phase]:
+        """Dense levels, those down to the last mask, the other levels with rows, and then the tails."""
+        reach = {level: self._reach_of(range(level, level + 1)) for level in levels}
+        dense = max((s.levels.stop for s in self._tries[0].segments if s.words is None), default=0)
+        with_rows = max((level + 1 for level in levels if reach[level].rows), default=0)
+        with_masks = max((level + 1 for level in levels if reach[level].masks), default=0)
+        bounds = {max(levels.start, min(stop, with_rows)) for stop in (0, dense, with_masks, with_rows)}
+        done = self._lone if stop_early else self._past_rows
+        phases = [Phase(self, range(*pair), done) for pair in itertools.pairwise(sorted(bounds))]
+        if not stop_early and (tails := [level for level in levels if reach[level].tails]):
+            over = None if self.end_token is None else self._over
+            phases.append(Phase(self._without_rows(), range(tails[0], levels.stop), over))
+        return phases
+
+    def _spell_out(
+        self, codes: jax.Array, state: jax.Array, position: jax.Array, levels: range
+    ) -> tuple[jax.Array, jax.Array]:
+        def step(view: IndexConstraint, carry: Any) -> Any:
+            position, codes, state = carry
+            tokens = view._only_option(state, levels).tokens[..., 0]
+            return position + 1, written(codes, tokens, position), view._follow(state, tokens, levels)
+
+        def more(carry: Any) -> jax.Array:
+            within = carry[0] < self.length
+            return within if self.end_token is None else within & ~self._over(carry[2]).all()
+
+        carry = lax.while_loop(
+            lambda carry: ~self._past_rows(carry[2]).all(),
+            functools.partial(step, self),
+            (position, codes, state),
+        )
+        return lax.while_loop(more, functools.partial(step, self._without_rows()), carry)[1:]

@@ -1,0 +1,49 @@
+"""What the constraints on the device and on the host have in common."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from static_dist._constraint import Constraint, Form
+from static_dist._layout import Layout
+from static_dist._vntk import static
+
+
+@dataclasses.dataclass(frozen=True)
+class Grammar(Constraint):
+    """The token sequences whose text is in a language, each followed by the end token."""
+
+    _sizes: Form = static()
+
+    @property
+    def on_device(self) -> bool:
+        """Whether masks are made on the devices. If not, each step calls back to the host."""
+        return self.host_reason is None
+
+    @property
+    @abc.abstractmethod
+    def host_reason(self) -> str | None:
+        """Why this constraint runs on the host, or None if it does not."""
+
+    def accepts(self, token_ids: Any) -> bool:
+        """Whether these tokens are a whole output, of any length. End tokens may follow them."""
+        tokens = np.asarray(token_ids)
+        if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
+            raise ValueError(f"token_ids must be one list of integers, not {token_ids!r:.60}")
+        text = tokens[: np.count_nonzero(tokens != self.end_token)].tolist()
+        return all(0 <= t < self.vocab_size and t != self.end_token for t in text) and self._accepts(text)
+
+    @abc.abstractmethod
+    def _accepts(self, tokens: list[int]) -> bool: ...
+
+    @property
+    def _form(self) -> Form:
+        return self._sizes
+
+    def _copied_to(self, layout: Layout, put: Callable[[np.ndarray], jax.Array]) -> "Grammar":
+        copied = jax.tree.map(lambda table: put(np.asarray(table)), self)
+        return dataclasses.replace(copied, _sizes=dataclasses.replace(self._sizes, layout=layout))

@@ -1,0 +1,131 @@
+"""Any constraint as a logits processor for `generate` of Hugging Face transformers. It needs the `torch` extra."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+import torch
+import transformers
+
+from static_dist import _beams, _checks
+from static_dist._constraint import Constraint, advance_state, check_constraint
+from static_dist._format import WORD_BITS
+
+__all__ = ["LogitsProcessor"]
+
+
+class LogitsProcessor(transformers.LogitsProcessor):
+    """Pass it as `generate(..., logits_processor=[processor])`.
+
+    It works out each row's parent from the tokens, so it follows any reordering of beams. A call that does not
+    extend the previous one by a token begins a new generation, with all its tokens as the prompt.
+
+    Args:
+      constraint: any constraint. If it is restricted, the rows are shared evenly among its requests.
+      offsets: as in `beam_search`.
+      end_token: what a row takes, in the model's vocabulary, once nothing else is allowed. By default the
+        constraint's; IDs of fixed length need one, unless `max_new_tokens` stops them.
+      prompt_length: the width of the padded prompts, or 1 for an encoder-decoder. It is needed only where one
+        generation's output is the next one's whole prompt.
+    """
+
+    def __init__(
+        self,
+        constraint: Constraint,
+        *,
+        offsets: int | Sequence[int] = 0,
+        end_token: int | None = None,
+        prompt_length: int | None = None,
+    ):
+        self._constraint = check_constraint(constraint)
+        self._offsets = _beams.per_level("offsets", offsets, constraint.length, 0)
+        self._end_token = _checks.check_end_token(end_token)
+        if end_token is None and constraint.end_token is not None:
+            self._end_token = constraint.end_token + self._offsets[-1]
+        self._prompt_length = (
+            None if prompt_length is None else _checks.check_integer("prompt_length", prompt_length, 0)
+        )
+        self._seen, self._position, self._state = np.empty((0, 0), np.int64), 0, np.empty(0, np.uint32)
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        tokens, constraint = input_ids.cpu().numpy().copy(), self._constraint
+        if scores.shape[1] < (needed := max(self._offsets) + constraint.vocab_size):
+            raise ValueError(f"the model has {scores.shape[1]:,} tokens, and the constraint needs {needed:,}")
+        if (parents := self._parents(tokens)) is None:
+            self._begin(tokens)
+        else:
+            self._advance(
+                self._state.reshape(len(tokens), -1)[parents].reshape(self._state.shape), tokens[:, -1]
+            )
+        self._seen = tokens
+        masks = np.asarray(_masks(constraint, self._state, self._levels())).reshape(len(tokens), -1)
+        kept = _only(scores, masks, self._offset())
+        if (stuck := torch.from_numpy(np.flatnonzero(~masks.any(1)))).numel() and self._end_token is not None:
+            kept[stuck, self._end_token] = scores[stuck, self._end_token]
+        elif self._position >= constraint.length:
+            raise ValueError(
+                f"the IDs have {constraint.length} tokens: set max_new_tokens to that, or give end_token"
+            )
+        return kept
+
+    def _parents(self, tokens: np.ndarray) -> np.ndarray | None:
+        """Each row's place among the previous call's rows of its request, or None if a generation begins."""
+        if tokens[:, :-1].shape != self._seen.shape or tokens.shape[1] == self._prompt_length:
+            return None
+        requests = np.arange(len(tokens))[:, None] * len(self._state) // len(tokens)
+        before, now = (
+            np.hstack([requests, rows]).view(f"V{8 * tokens.shape[1]}")[:, 0]
+            for rows in (self._seen, tokens[:, :-1])
+        )
+        order = before.argsort()
+        parents = order[np.minimum(before.searchsorted(now, sorter=order), len(order) - 1)]
+        return parents if (before[parents] == now).all() else None
+
+    def _begin(self, tokens: np.ndarray) -> None:
+        requests = self._constraint._requests or 1
+        if len(tokens) % requests:
+            raise ValueError(
+                f"the constraint is restricted for {requests} requests, and there are {len(tokens)} rows"
+            )
+        self._position, self._state = 0, np.asarray(self._constraint.start(requests, len(tokens) // requests))
+        for column in () if self._prompt_length is None else tokens.T[self._prompt_length :]:
+            self._advance(self._state, column)
+
+    def _advance(self, state: np.ndarray, tokens: np.ndarray) -> None:
+        codes = (tokens - self._offset()).astype(np.int32).reshape(state.shape[:2])
+        self._state = np.asarray(advance_state(self._constraint, state, codes, self._levels()))
+        self._position += 1
+
+    def _offset(self) -> int:
+        return self._offsets[min(self._position, len(self._offsets) - 1)]
+
+    def _levels(self) -> range:
+        """The first levels have the widest rows, so they get programs of their own; the rest share one."""
+        start = min(self._position, 2, self._constraint.length - 1)
+        return range(start, start + 1 if start < 2 else self._constraint.length)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _masks(constraint: Constraint, state: jax.Array, levels: range) -> jax.Array:
+    masks = functools.partial(type(constraint)._masks, levels=levels)
+    return constraint._layout.partition(masks, *state.shape[:2])(constraint, state)
+
+
+def _only(scores: torch.Tensor, masks: np.ndarray, offset: int) -> torch.Tensor:
+    """`scores` with -inf outside the masks. Only the packed masks cross to the model's device."""
+    words = torch.from_numpy(masks.view(np.int32).copy()).to(scores.device)
+    bits, kept = (
+        torch.arange(WORD_BITS, dtype=torch.int32, device=scores.device),
+        torch.full_like(scores, -torch.inf),
+    )
+    rows, places = words.nonzero(as_tuple=True)
+    if 16 * len(rows) > words.numel():
+        allowed = (words[..., None] >> bits & 1).bool().flatten(1)[:, : scores.shape[1] - offset]
+        span = slice(offset, offset + allowed.shape[1])
+        kept[:, span] = scores[:, span].where(allowed, -torch.inf)
+    else:
+        which, bit = (words[rows, places, None] >> bits & 1).nonzero(as_tuple=True)
+        at = rows[which], offset + WORD_BITS * places[which] + bit
+        kept[at] = scores[at]
+    return kept
