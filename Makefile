@@ -3,7 +3,7 @@ VENV ?= .venv
 EXTRAS ?= dev
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-tpu lint bench
+.PHONY: demo test test-tpu test-torch lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/static-dist demo
@@ -14,6 +14,9 @@ test: $(VENV)/.installed
 # libtpu gets an environment of its own: any JAX process that can import it tries to start it.
 test-tpu:
 	$(MAKE) test VENV=.venv-tpu EXTRAS=dev,tpu TESTS=tests/test_tpu_compile.py
+
+test-torch:
+	$(MAKE) test VENV=.venv-torch EXTRAS=dev-torch TESTS=tests/test_torch.py
 
 # mypy does not follow the package-dir mapping, so it checks the installed layout.
 lint: $(VENV)/.installed

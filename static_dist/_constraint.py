@@ -31,7 +31,7 @@ class Form:
 
 @dataclasses.dataclass(frozen=True)
 class Phase:
-    """One loop of a search. It ends after `levels`, or once `done(state)` holds for every beam."""
+    """One loop of a search. It ends after `levels`, or once `done(state)` holds."""
 
     view: "Constraint"
     levels: range
@@ -119,6 +119,9 @@ class Constraint(abc.ABC):
     def _over(self, state: jax.Array) -> jax.Array:
         return self._finished(state) | (state == 0).all(-1)
 
+    def _all_over(self, state: jax.Array) -> jax.Array:
+        return self._over(state).all()
+
     def _lone(self, state: jax.Array) -> jax.Array:
         """bool [B, K]: beams that `_spell_out` can complete."""
         return self._over(state)
@@ -133,7 +136,7 @@ class Constraint(abc.ABC):
         return True
 
     def _phases(self, levels: range, stop_early: bool) -> list[Phase]:
-        return [Phase(self, levels, self._over)]
+        return [Phase(self, levels, self._all_over)]
 
     @property
     def _requests(self) -> int | None:

@@ -130,7 +130,14 @@ class IndexConstraint(Constraint):
     def _options(self, state: jax.Array, levels: range) -> Options:
         if len(self._tries) == 1:
             return self._tries[0].options(state, levels, self._filter)
-        return self._masks(state, levels) if self._reach_of(levels).rows else self._only_option(state, levels)
+        if not self._branches(levels):
+            return self._only_option(state, levels)
+        (built, in_built), (added, in_added) = self._each(state)
+        if built.reach_of(levels).masks or added.reach_of(levels).rows:
+            return self._masks(state, levels)
+        listed = built.options(in_built, levels, self._filter)
+        assert isinstance(listed, Candidates)
+        return listed.including(added.only_option(in_added, levels))
 
     def _masks(self, state: jax.Array, levels: range) -> jax.Array:
         masks = (trie.masks(links, levels, self._filter) for trie, links in self._each(state))
@@ -172,20 +179,35 @@ class IndexConstraint(Constraint):
         return functools.reduce(operator.or_, (_vntk.is_spent(links) for _, links in self._each(state)))
 
     def _branches(self, levels: range) -> bool:
+        if len(self._tries) > 1:  # two tails may part at any level, except in the view `_without_rows`
+            return self._tries[0].reach[0].rows
         reach = self._reach_of(levels)
         return reach.masks or reach.list_width > 1
 
     def _phases(self, levels: range, stop_early: bool) -> list[Phase]:
         """Dense levels, those down to the last mask, the other levels with rows, and then the tails."""
-        reach = {level: self._reach_of(range(level, level + 1)) for level in levels}
-        dense = max((s.levels.stop for s in self._tries[0].segments if s.words is None), default=0)
-        with_rows = max((level + 1 for level in levels if reach[level].rows), default=0)
-        with_masks = max((level + 1 for level in levels if reach[level].masks), default=0)
-        bounds = {max(levels.start, min(stop, with_rows)) for stop in (0, dense, with_masks, with_rows)}
-        done = self._lone if stop_early else self._past_rows
-        phases = [Phase(self, range(*pair), done) for pair in itertools.pairwise(sorted(bounds))]
-        if not stop_early and (tails := [level for level in levels if reach[level].tails]):
-            over = None if self.end_token is None else self._over
+        built, phases, view = self._tries[0], [], self
+
+        def done(state: jax.Array) -> jax.Array:
+            return (self._lone if stop_early else self._past_rows)(state).all()
+
+        def past_added_rows(state: jax.Array) -> jax.Array:
+            return ~_vntk.is_row(state[..., 2:]).any() | (stop_early and done(state))
+
+        def through(holds: Callable[[Reach], bool]) -> int:
+            return max((level + 1 for level in levels if holds(built.reach[level])), default=0)
+
+        end = through(lambda reach: reach.rows)
+        if len(self._tries) > 1:
+            # The added trie has room for wide rows at every level, but beams soon stand on its tails.
+            phases.append(Phase(self, levels, past_added_rows))
+            view, end = IndexConstraint((built, self._tries[1].without_rows()), self._filter), levels.stop
+        dense = max((s.levels.stop for s in built.segments if s.words is None), default=0)
+        bounds = {max(levels.start, min(stop, end)) for stop in (0, dense, through(lambda r: r.masks), end)}
+        phases += [Phase(view, range(*pair), done) for pair in itertools.pairwise(sorted(bounds))]
+        tails = [level for level in levels if self._reach_of(range(level, level + 1)).tails]
+        if tails and not stop_early:
+            over = None if self.end_token is None else self._all_over
             phases.append(Phase(self._without_rows(), range(tails[0], levels.stop), over))
         return phases
 
@@ -199,7 +221,7 @@ class IndexConstraint(Constraint):
 
         def more(carry: Any) -> jax.Array:
             within = carry[0] < self.length
-            return within if self.end_token is None else within & ~self._over(carry[2]).all()
+            return within if self.end_token is None else within & ~self._all_over(carry[2])
 
         carry = lax.while_loop(
             lambda carry: ~self._past_rows(carry[2]).all(),

@@ -154,7 +154,7 @@ def _search(
 
         def unfinished(carry: Any) -> jax.Array:
             within = carry[0] < levels.stop
-            return within & ~done(carry[1]._state).all() if done else within
+            return within & ~done(carry[1]._state) if done else within
 
         def body(carry: Any) -> Any:
             grown = grow(view, levels, dataclasses.replace(rules[-1], freeze=stop_early), *carry)

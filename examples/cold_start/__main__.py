@@ -27,7 +27,7 @@ _COLD = flags.DEFINE_float("cold", 0.02, "The share of the items that are cold."
 _VALIDATION = flags.DEFINE_bool("validation", False, "Tests on the newest warm items, for choosing settings.")
 _ENCODER = flags.DEFINE_string("encoder", "Xenova/all-MiniLM-L6-v2", "A sentence encoder with an ONNX build.")
 _RQVAE_STEPS = flags.DEFINE_integer("rqvae_steps", 500, "Of training.", lower_bound=1)
-_STEPS = flags.DEFINE_integer("steps", 1500, "Of training each recommender.", lower_bound=1)
+_STEPS = flags.DEFINE_integer("steps", 400, "Of training each recommender.", lower_bound=1)
 _CONFIG = flags.DEFINE_string("config", "cpu-2x4", "The mesh for decoding.")
 _OUTPUT = flags.DEFINE_string("output", "cold-start", "The folder for results and for finished stages.")
 

@@ -121,7 +121,7 @@ def _search(params: Any, constraint: Any, prompts: Any, lengths: Any, normalize:
 @jax.jit
 def _free_search(params: Any, prompts: jax.Array, lengths: jax.Array) -> jax.Array:
     logits, shared, cache = recommender.prefill(params, prompts, lengths)
-    logits, cache, users = logits[:, None], cache[:, None], jnp.arange(len(prompts))[:, None]
+    logits, users = logits[:, None], jnp.arange(len(prompts))[:, None]
     scores, ids = jnp.zeros((len(prompts), 1)), jnp.zeros((len(prompts), 1, 0), int)
     for position in range(1, LEVELS + 1):
         totals = scores[..., None] + jax.nn.log_softmax(logits)
@@ -129,5 +129,5 @@ def _free_search(params: Any, prompts: jax.Array, lengths: jax.Array) -> jax.Arr
         parents, tokens = jnp.divmod(places, CODES)
         ids = jnp.concatenate([ids[users, parents], tokens[..., None]], -1)
         if position < LEVELS:
-            logits, cache = recommender.step(shared, cache[users, parents], tokens, position)
+            logits, cache = recommender.step(shared, cache, tokens, position)
     return ids

@@ -11,7 +11,7 @@ from tqdm import trange
 
 def fit(
     name: str,
-    loss: Callable[[Any, Any, jax.Array], jax.Array],
+    loss: Callable[[Any, Any], jax.Array],
     params: Any,
     batch_of: Callable[[np.random.Generator], Any],
     *,
@@ -19,19 +19,19 @@ def fit(
     rate: float,
     decay: float,
 ) -> Any:
-    """Minimizes `loss(params, batch, key)` by AdamW."""
+    """Minimizes `loss(params, batch)` by AdamW."""
     schedule = optax.warmup_cosine_decay_schedule(0, rate, steps // 20, steps)
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule, weight_decay=decay))
 
     @jax.jit
-    def update(params: Any, state: Any, batch: Any, step: int) -> Any:
-        value, gradients = jax.value_and_grad(loss)(params, batch, jax.random.key(step))
+    def update(params: Any, state: Any, batch: Any) -> Any:
+        value, gradients = jax.value_and_grad(loss)(params, batch)
         changes, state = optimizer.update(gradients, state, params)
         return optax.apply_updates(params, changes), state, value
 
     rng, state = np.random.default_rng(0), optimizer.init(params)
-    for step in (bar := trange(steps, desc=name)):
-        params, state, value = update(params, state, batch_of(rng), step)
+    for _ in (bar := trange(steps, desc=name)):
+        params, state, value = update(params, state, batch_of(rng))
         bar.set_postfix(loss=f"{value:.3f}", refresh=False)
     return jax.device_get(params)
 

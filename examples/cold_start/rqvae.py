@@ -70,7 +70,7 @@ def _quantize(latents: jax.Array, books: jax.Array) -> tuple[jax.Array, jax.Arra
     return jnp.stack(codes, 1), jnp.stack(chosen, 1)
 
 
-def _loss(params: Any, vectors: jax.Array, _: jax.Array) -> jax.Array:
+def _loss(params: Any, vectors: jax.Array) -> jax.Array:
     def distance(one: jax.Array, other: jax.Array) -> jax.Array:
         return ((one - other) ** 2).sum(-1).mean()
 
