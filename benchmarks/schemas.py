@@ -16,13 +16,13 @@ import jax
 import jsonschema
 import numpy as np
 import referencing
-from absl import app, flags
+from absl import app, flags, logging
 
 from static_dist import grammar
 from static_dist._tokenizer import load_tokenizer
 from static_dist.grammar._automaton import FINISHED, ROOT
 
-_LENGTH = 1024
+_LENGTH = 4096
 
 
 def walks(constraint: Any, count: int, rng: np.random.Generator) -> Iterator[list[int]]:
@@ -77,6 +77,7 @@ def check(cases: Sequence[dict[str, Any]], name: str, path: Any, walk_count: int
 
 
 def main(_: Sequence[str]) -> None:
+    logging.set_verbosity(logging.WARNING)  # or the hub's client reports each request
     cases = [json.loads(line) for line in Path(flags.FLAGS.corpus).read_bytes().splitlines()]
     for path in ("auto", "host"):
         print(path, json.dumps(check(cases, flags.FLAGS.tokenizer, path, 20), indent=1), flush=True)

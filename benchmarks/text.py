@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 
 import static_dist as sd
 from benchmarks import report, timing
@@ -66,7 +66,7 @@ def names() -> report.Rows:
     case = timing.Case(
         f"{len(index):,} names", "batch 2, beam 20", search, (constraint, _table(index.vocab_size))
     )
-    if not all(items for request in index.items_batch(case.output.tokens) for items in request):
+    if not all(index.items_batch(case.output.tokens[case.output.valid])):
         raise AssertionError("a result is not in the list")
     held = sum(leaf.nbytes for leaf in jax.tree.leaves(constraint))
     case.notes |= {"build_s": seconds, "bytes_a_name": held / len(index), "longest": index.length - 1}
@@ -74,29 +74,30 @@ def names() -> report.Rows:
 
 
 def grammars() -> report.Rows:
-    """A step is a mask, an arg max and an advance. Each call has new logits, so the host's cache is no help."""
+    """A step is a mask and an advance, along sampled outputs. Each is timed once, so the host's cache is no help."""
 
-    def walk(constraint: sd.Constraint | None, table: jax.Array, seed: Any, beams: int) -> jax.Array:
-        def step(state: Any, rows: jax.Array) -> Any:
-            if constraint is None:
-                return state, table[rows].argmax(-1)
-            tokens = jnp.where(constraint.mask(state), table[rows], -jnp.inf).argmax(-1)
-            return constraint.advance(state, tokens), tokens
+    @jax.jit
+    def walk(constraint: sd.Constraint, tokens: jax.Array) -> jax.Array:
+        def step(state: Any, column: jax.Array) -> Any:
+            return constraint.advance(state, column), jax.lax.optimization_barrier(constraint.mask(state))[
+                ..., 0
+            ]
 
-        rows = jax.random.randint(jax.random.key(seed), (_STEPS, beams, 1), 0, _STATES)
-        return jax.lax.scan(step, constraint and constraint.start(beams), rows)[1]
+        return jax.lax.scan(step, constraint.start(*tokens.shape[1:]), tokens)[1]
 
-    paths: dict[str, Any] = {
-        path: sharding.place(grammar.from_json_schema(_SCHEMA, _TOKENIZER.value, path=path))
+    device, host = (
+        sharding.place(grammar.from_json_schema(_SCHEMA, _TOKENIZER.value, max_length=_STEPS, path=path))
         for path in ("device", "host")
-    }
-    table, rows = jnp.asarray(_table(paths["host"].vocab_size)), []
+    )
+    table, rows = jnp.asarray(_table(device.vocab_size)), []
     for beams in (1, 16, 128):
-        run, times = jax.jit(functools.partial(walk, beams=beams)), collections.defaultdict(list)
-        for seed in range(8):
-            for name, constraint in (paths | {"no constraint": None}).items():
+        times = collections.defaultdict(list)
+        for seed in range(6):
+            drawn = sd.sample(_lookup, table, (), device, table[:1], key=seed + 10 * beams, num_samples=beams)
+            tokens = jax.block_until_ready(drawn.tokens[..., :_STEPS].transpose(2, 0, 1))
+            for name, constraint in (("device", device), ("host", host)):
                 started = time.perf_counter()
-                jax.block_until_ready(run(constraint, table, seed))
+                jax.block_until_ready(walk(constraint, tokens))
                 times[name].append(1000 * (time.perf_counter() - started) / _STEPS)
         rows.append(
             {"beams": beams} | {f"{name}, ms a step": np.median(ms[1:]) for name, ms in times.items()}
@@ -148,6 +149,7 @@ def processor() -> report.Rows:
 
 
 def main(_: Sequence[str]) -> None:
+    logging.set_verbosity(logging.WARNING)  # or the hub's client reports each request
     studies = {study.__name__: study for study in (names, grammars, processor)}
     if unknown := set(_ONLY.value) - set(studies):
         raise app.UsageError(f"unknown study {unknown.pop()!r}; --only takes {', '.join(studies)}")

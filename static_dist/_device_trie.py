@@ -71,6 +71,10 @@ class DeviceTrie:
     coding: Coding = static()
     layout: Layout = static()
 
+    @property
+    def dense_levels(self) -> int:
+        return max((s.levels.stop for s in self.segments if s.words is None), default=0)
+
     def reach_of(self, levels: range) -> Reach:
         return functools.reduce(operator.or_, (self.reach[level] for level in levels))
 
@@ -83,13 +87,18 @@ class DeviceTrie:
 
     def only_option(self, links: jax.Array, levels: range) -> Candidates:
         """The one token that each link allows, for links with one ID below them."""
-        dense = any(segment.words is None for segment in self._segments_at(levels))
-        reach = self.reach_of(levels)
-        reach = dataclasses.replace(reach, list_width=min(1, reach.list_width), masks=dense)
-        return self._run(_only_option, levels, reach, links)
+        return self._run(_only_option, levels, self.lone_only().reach_of(levels), links)
 
     def follow(self, links: jax.Array, tokens: jax.Array, levels: range, rules: Filter) -> jax.Array:
         return self._filtered(_follow, levels, rules, links, tokens)
+
+    def lone_only(self) -> "DeviceTrie":
+        """All that links with at most one ID below them need: a row of theirs has one child."""
+        narrowed = (
+            dataclasses.replace(reach, list_width=min(1, reach.list_width), masks=level < self.dense_levels)
+            for level, reach in enumerate(self.reach)
+        )
+        return dataclasses.replace(self, reach=tuple(narrowed))
 
     def without_rows(self) -> "DeviceTrie":
         """All that links past the rows need."""

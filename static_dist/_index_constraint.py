@@ -133,7 +133,7 @@ class IndexConstraint(Constraint):
         if not self._branches(levels):
             return self._only_option(state, levels)
         (built, in_built), (added, in_added) = self._each(state)
-        if built.reach_of(levels).masks or added.reach_of(levels).rows:
+        if self._reach_of(levels).masks:
             return self._masks(state, levels)
         listed = built.options(in_built, levels, self._filter)
         assert isinstance(listed, Candidates)
@@ -159,7 +159,7 @@ class IndexConstraint(Constraint):
 
     def _lone(self, state: jax.Array) -> jax.Array:
         """bool [B, K]: beams with at most one ID below them."""
-        return self._single(state, lambda links: _vntk.is_lone(links) | (_vntk.kind(links) == 0))
+        return self._single(state, _lone_or_dead)
 
     def _past_rows(self, state: jax.Array) -> jax.Array:
         """bool [B, K]: beams that are dead or on one tail, and so need only `_without_rows`."""
@@ -191,19 +191,18 @@ class IndexConstraint(Constraint):
         def done(state: jax.Array) -> jax.Array:
             return (self._lone if stop_early else self._past_rows)(state).all()
 
-        def past_added_rows(state: jax.Array) -> jax.Array:
-            return ~_vntk.is_row(state[..., 2:]).any() | (stop_early and done(state))
-
         def through(holds: Callable[[Reach], bool]) -> int:
             return max((level + 1 for level in levels if holds(built.reach[level])), default=0)
 
         end = through(lambda reach: reach.rows)
         if len(self._tries) > 1:
-            # The added trie has room for wide rows at every level, but beams soon stand on its tails.
-            phases.append(Phase(self, levels, past_added_rows))
-            view, end = IndexConstraint((built, self._tries[1].without_rows()), self._filter), levels.stop
-        dense = max((s.levels.stop for s in built.segments if s.words is None), default=0)
-        bounds = {max(levels.start, min(stop, end)) for stop in (0, dense, through(lambda r: r.masks), end)}
+            # The added trie has room for wide rows at every level, but beams soon have one ID of it at most.
+            phases.append(Phase(self, levels, lambda state: _lone_or_dead(state[..., 2:]).all()))
+            view, end = IndexConstraint((built, self._tries[1].lone_only()), self._filter), levels.stop
+        bounds = {
+            max(levels.start, min(stop, end))
+            for stop in (0, built.dense_levels, through(lambda r: r.masks), end)
+        }
         phases += [Phase(view, range(*pair), done) for pair in itertools.pairwise(sorted(bounds))]
         tails = [level for level in levels if self._reach_of(range(level, level + 1)).tails]
         if tails and not stop_early:
@@ -229,3 +228,7 @@ class IndexConstraint(Constraint):
             (position, codes, state),
         )
         return lax.while_loop(more, functools.partial(step, self._without_rows()), carry)[1:]
+
+
+def _lone_or_dead(links: jax.Array) -> jax.Array:
+    return _vntk.is_lone(links) | (_vntk.kind(links) == 0)

@@ -48,6 +48,7 @@ class LogitsProcessor(transformers.LogitsProcessor):
         )
         self._seen, self._position, self._state = np.empty((0, 0), np.int64), 0, np.empty(0, np.uint32)
 
+    @torch.no_grad()
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         tokens, constraint = input_ids.cpu().numpy().copy(), self._constraint
         if scores.shape[1] < (needed := max(self._offsets) + constraint.vocab_size):
@@ -113,19 +114,27 @@ def _masks(constraint: Constraint, state: jax.Array, levels: range) -> jax.Array
 
 
 def _only(scores: torch.Tensor, masks: np.ndarray, offset: int) -> torch.Tensor:
-    """`scores` with -inf outside the masks. Only the packed masks cross to the model's device."""
-    words = torch.from_numpy(masks.view(np.int32).copy()).to(scores.device)
-    bits, kept = (
-        torch.arange(WORD_BITS, dtype=torch.int32, device=scores.device),
-        torch.full_like(scores, -torch.inf),
-    )
-    rows, places = words.nonzero(as_tuple=True)
-    if 16 * len(rows) > words.numel():
-        allowed = (words[..., None] >> bits & 1).bool().flatten(1)[:, : scores.shape[1] - offset]
-        span = slice(offset, offset + allowed.shape[1])
-        kept[:, span] = scores[:, span].where(allowed, -torch.inf)
+    """`scores` with -inf outside the masks. Only packed masks, or the places of a few, go to the model's device."""
+    kept = _empty_like(scores).fill_(-torch.inf)
+    if 16 * np.count_nonzero(masks) > masks.size:
+        packed = torch.from_numpy(masks.view(np.uint8).copy()).to(scores.device)
+        bits = torch.arange(8, dtype=torch.uint8, device=scores.device)
+        allowed = (packed[..., None] >> bits).bitwise_and_(1).view(torch.bool).flatten(1)
+        span = slice(offset, min(scores.shape[1], offset + allowed.shape[1]))
+        torch.where(allowed[:, : span.stop - offset], scores[:, span], kept[:, span], out=kept[:, span])
     else:
-        which, bit = (words[rows, places, None] >> bits & 1).nonzero(as_tuple=True)
-        at = rows[which], offset + WORD_BITS * places[which] + bit
+        words = np.flatnonzero(masks != 0)
+        bits_set = np.flatnonzero(np.unpackbits(masks.take(words).view(np.uint8), bitorder="little"))
+        rows, codes = np.divmod(
+            words[bits_set // WORD_BITS] * WORD_BITS + bits_set % WORD_BITS, masks.shape[1] * WORD_BITS
+        )
+        at = torch.from_numpy(rows), torch.from_numpy(offset + codes)
         kept[at] = scores[at]
     return kept
+
+
+def _empty_like(scores: torch.Tensor) -> torch.Tensor:
+    """NumPy asks the system for huge pages. With small ones, first touching the memory is most of a step."""
+    if not scores.is_cpu:
+        return torch.empty_like(scores)
+    return torch.from_numpy(np.empty(scores.nbytes, np.uint8)).view(scores.dtype).view(scores.shape)

@@ -1,7 +1,9 @@
 """Grammars, against `re`, `jsonschema`, and each path against the other."""
 
+import calendar
 import itertools
 import json
+import math
 import re
 
 import hypothesis
@@ -14,6 +16,7 @@ from hypothesis import strategies as st
 
 from benchmarks import schemas
 from static_dist import grammar, sharding
+from static_dist.grammar._json_values import BOUNDS
 from static_dist.launch import _cli
 from tests import reference, support
 
@@ -182,6 +185,49 @@ def test_a_schema_agrees_with_jsonschema(path, tokenizer_file, tokenizer):
             assert constraint.accepts(ids) == validator.is_valid(data)
 
 
+@hypothesis.given(
+    st.dictionaries(
+        st.sampled_from(BOUNDS), st.sampled_from([-120, -10, -1, 0, 0.5, 1, 9, 37, 100, 1001]), min_size=1
+    ),
+    st.sampled_from(["integer", "number"]),
+)
+def test_bounds_agree_with_jsonschema(tokenizer_file, tokenizer, bounds, kind):
+    schema = {"type": kind, **bounds}
+    validator = jsonschema.Draft202012Validator(schema)
+    near = {math.floor(bound) + step for bound in bounds.values() for step in (-1, 0, 1)} | {
+        *range(-130, 1100, 7),
+        10**6,
+    }
+    values = [*near, *(n + 0.25 for n in near)]
+    try:
+        constraint = grammar.from_json_schema(schema, tokenizer_file, path="device")
+    except ValueError as error:
+        assert (kind == "number" and "forbidden" in str(error)) or not any(map(validator.is_valid, values))
+        return
+    assert [
+        v for v in values if constraint.accepts(tokenizer.encode(str(v)).ids) != validator.is_valid(v)
+    ] == []
+
+
+@pytest.mark.parametrize("pattern", ["^a.$", "b", r"^\d|€", '["\n]$', r"^[^\w]+$"])
+def test_a_string_holds_its_pattern(pattern, tokenizer_file, tokenizer):
+    schema = {"type": "object", "additionalProperties": {"type": "string", "pattern": pattern}}
+    constraint = grammar.from_json_schema(schema, tokenizer_file)
+    assert constraint.on_device == (pattern != r"^\d|€")
+    for text in [*TEXTS[:91], 'a"', "\\"]:
+        ids = tokenizer.encode(json.dumps({"key": text, "other": text}, ensure_ascii=False)).ids
+        assert constraint.accepts(ids) == bool(re.search(pattern.replace("$", r"\Z"), text))
+
+
+def test_dates_are_those_of_the_calendar(tokenizer_file, tokenizer):
+    constraint = grammar.from_json_schema({"type": "string", "format": "date"}, tokenizer_file, path="device")
+    for year, month, day in itertools.product(
+        (0, 1900, 2000, 2023, 2024), range(14), (0, 1, 28, 29, 30, 31, 32)
+    ):
+        real = year > 0 and 1 <= month <= 12 and 1 <= day <= calendar.monthrange(year, month)[1]
+        assert constraint.accepts(tokenizer.encode(f'"{year:04}-{month:02}-{day:02}"').ids) == real
+
+
 def test_part_of_the_corpus():
     cases = [
         json.loads(line) for line in support.shared_file("data/json_schemas.jsonl").read_bytes().splitlines()
@@ -195,7 +241,7 @@ def test_part_of_the_corpus():
     [
         (grammar.from_regex, "(a|b)*a(a|b){20}", "too large", "a" * 21),
         (grammar.from_json_schema, {"type": "array", "items": {"$ref": "#"}}, "recursive", "[[], [[]]]"),
-        (grammar.from_json_schema, {"type": "integer", "minimum": 3}, "'minimum'", "12"),
+        (grammar.from_json_schema, {"type": "integer", "multipleOf": 3}, "'multipleOf'", "12"),
         (grammar.from_json_schema, True, "any depth", '{"a": [1]}'),
         (grammar.from_lark, 'start: "(" start* ")"', "context-free", "(()())"),
     ],

@@ -28,7 +28,7 @@ def pip(command, *arguments):
 
 
 def test_the_core_imports_no_extra():
-    extras = "duckdb huggingface_hub llguidance pyarrow tokenizers torch transformers".split()
+    extras = ["duckdb", "huggingface_hub", "llguidance", "pyarrow", "tokenizers", "torch", "transformers"]
     script = "import sys, static_dist.launch._cli; print(*sys.modules)"
     assert set(extras).isdisjoint(subprocess.check_output([sys.executable, "-c", script], text=True).split())
 

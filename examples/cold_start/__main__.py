@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 
 import static_dist as sd
 from examples.cold_start import data, evaluate, recommender, rqvae
@@ -100,6 +100,7 @@ def _save_for_decode(table: data.Data, split: data.Split, codes: np.ndarray, par
 
 
 def main(_: Sequence[str]) -> None:
+    logging.set_verbosity(logging.WARNING)  # or the hub's client reports each request
     try:
         _run()
     except (ValueError, OSError) as error:

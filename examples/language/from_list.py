@@ -5,7 +5,7 @@ python -m examples.language.from_list --names=cities500.tsv.gz --question="What 
 
 from collections.abc import Sequence
 
-from absl import app, flags
+from absl import app, flags, logging
 
 import static_dist as sd
 from examples.language import smollm
@@ -20,6 +20,7 @@ _BEAMS = flags.DEFINE_integer("beam_size", 5, "How many answers.")
 
 
 def main(_: Sequence[str]) -> None:
+    logging.set_verbosity(logging.WARNING)  # or the hub's client reports each request
     chat, index = Chat(_MODEL.value), sd.build_index(sd.read_catalog(_NAMES.value, tokenizer=_MODEL.value))
     example = "Answer with a name and nothing else. What is the capital of Peru?", "Lima"
     result = chat.search(

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import jsonschema
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 
 import static_dist as sd
 from examples.language import smollm
@@ -46,6 +46,7 @@ def judged(text: str, answer: int) -> tuple[bool, bool]:
 
 
 def main(_: Sequence[str]) -> None:
+    logging.set_verbosity(logging.WARNING)  # or the hub's client reports each request
     rng, chat = np.random.default_rng(0), Chat(_MODEL.value)
     (shown, working, known), *problems = (problem(rng) for _ in range(_COUNT.value + 1))
     reply = json.dumps({"answer": known})

@@ -7,7 +7,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from absl import app, flags
+from absl import app, flags, logging
 
 import static_dist as sd
 from examples.language import smollm
@@ -32,6 +32,7 @@ _LENGTH = flags.DEFINE_integer("max_length", 64, "The most tokens in an answer."
 
 
 def main(_: Sequence[str]) -> None:
+    logging.set_verbosity(logging.WARNING)  # or the hub's client reports each request
     schema = Path(_SCHEMA.value).read_text(encoding="utf-8-sig") if _SCHEMA.value else json.dumps(_CITY)
     chat, allowed = (
         Chat(_MODEL.value),

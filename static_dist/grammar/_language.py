@@ -27,6 +27,9 @@ class Chars:
             merged.append((start, stop))
         return cls(tuple(merged))
 
+    def __and__(self, other: "Chars") -> "Chars":
+        return Chars.of([*self.others().spans, *other.others().spans]).others()
+
     def others(self) -> "Chars":
         bounds = [0, *(bound for span in self.spans for bound in span), CHARACTERS]
         return Chars(tuple((a, b) for a, b in zip(bounds[::2], bounds[1::2], strict=True) if a < b))

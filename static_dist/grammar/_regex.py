@@ -11,6 +11,7 @@ from static_dist.grammar._language import CHARACTERS, SURROGATES, Chain, Chars, 
 
 MAX_DEPTH = 64
 _MAX_SCANS = 200  # each takes up to 20 ms
+_LINE_ENDS = Chars.of([(0x0D, 0x0E), (0x2028, 0x202A)])  # which a dot does not match in JavaScript
 _REFUSED = {
     "ASSERT": "a lookahead or lookbehind",
     "ASSERT_NOT": "a lookahead or lookbehind",
@@ -25,17 +26,34 @@ _REFUSED = {
 
 def parse(pattern: str) -> Language:
     """The strings for which `re.fullmatch(pattern, string)` holds."""
+    tree = _tree(pattern)
+    return _Reader(False).chain(tree, tree.state.flags, True, True, 0)
+
+
+def parse_for_schema(pattern: str) -> Language:
+    """The strings in which `pattern` is found. Validators differ on \\d, \\w and \\s, so only what all take is kept."""
+    tree, anything = _tree(pattern), Repeat(Chars(()).others(), 0, None)
+    items = list(tree)
+    opens, closes = (
+        items[:1] == [(_parser.AT, _parser.AT_BEGINNING)],
+        items[-1:] == [(_parser.AT, _parser.AT_END)],
+    )
+    found = _Reader(True).chain(items[opens : len(items) - closes], tree.state.flags, False, False, 0)
+    return Chain((Chain() if opens else anything, found, Chain() if closes else anything))
+
+
+def _tree(pattern: str) -> Any:
     try:
-        tree = _parser.parse(pattern)
+        return _parser.parse(pattern)
     except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"the pattern is not a regular expression: {error}") from None
-    return _Reader().chain(tree, tree.state.flags, True, True, 0)
 
 
 class _Reader:
     """`first` and `last` say that nothing can come before, or after, what is being read."""
 
-    def __init__(self) -> None:
+    def __init__(self, portable: bool):
+        self._portable = portable
         self._scanned: set[Any] = set()
 
     def chain(self, tree: Any, flags: int, first: bool, last: bool, depth: int) -> Language:
@@ -80,7 +98,11 @@ class _Reader:
             raise ValueError(
                 f"the pattern has over {_MAX_SCANS} different letters or sets that need Unicode tables"
             )
-        return _scan(kind, value, flags)
+        found = _scan(kind, value, flags)
+        if self._portable:
+            found &= _scan(kind, value, flags & ~re.UNICODE | re.ASCII)
+            found &= _LINE_ENDS.others() if kind is _parser.ANY else found
+        return found
 
 
 @functools.lru_cache(1024)
@@ -115,7 +137,7 @@ def as_lark(language: Language) -> str:
 
     lines = ["start: TEXT", f"TEXT: {spelled(language)}"]
     for chars, name in sets.items():
-        spans = Chars.of([*chars.others().spans, SURROGATES]).others().spans
+        spans = (chars & Chars((SURROGATES,)).others()).spans
         listed = "".join(rf"\x{{{start:x}}}-\x{{{stop - 1:x}}}" for start, stop in spans)
         lines.append(f"{name}: /[{listed or 'a&&b'}]/")
     return "\n".join(lines)

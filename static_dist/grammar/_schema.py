@@ -1,24 +1,22 @@
 """Checks a JSON Schema, and turns the part of the standard that is regular into a language."""
 
-import json
 import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 
-from static_dist.grammar import _regex
-from static_dist.grammar._language import Chain, Either, HostOnlyError, Language, Members, Repeat, literal
+from static_dist.grammar import _json_values, _regex
+from static_dist.grammar._json_values import BOUNDS, enclosed, written
+from static_dist.grammar._language import Chain, Either, HostOnlyError, Language, Members, Repeat
 
 MAX_DEPTH = 64
 _MAX_INLINED = 20_000  # schemas, once references are replaced
 
+_LENGTHS = {"minLength", "maxLength"}
 _ON_DEVICE = {
-    *("type", "enum", "const", "$ref", "anyOf", "allOf", "minLength", "maxLength"),
+    *("type", "enum", "const", "$ref", "anyOf", "allOf", "pattern", "format", *_LENGTHS, *BOUNDS),
     *("properties", "required", "additionalProperties", "items", "minItems", "maxItems"),
 }
-_ON_HOST = {
-    *("oneOf", "pattern", "format", "prefixItems", "additionalItems", "patternProperties", "multipleOf"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minProperties", "maxProperties"),
-}
+_ON_HOST = {"oneOf", "prefixItems", "patternProperties", "multipleOf", "minProperties", "maxProperties"}
 _NOWHERE = {
     *("not", "if", "uniqueItems", "contains", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
     *("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
@@ -28,18 +26,7 @@ _HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalPropertie
 
 # One optional space follows a comma or a colon. With free whitespace, a model can fill its length with nothing.
 COMMA, COLON = ", ?", ": ?"
-_HEX = "[0-9a-fA-F]"
-_ESCAPE = (
-    rf"[0-9a-cA-Ce-fE-F]{_HEX}{{3}}|[dD]([0-7]{_HEX}{{2}}|[89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})"
-)
-_CHARACTER = _regex.parse(rf'[^"\\\x00-\x1f]|\\(["\\/bfnrt]|u({_ESCAPE}))')
 _COMMA, _COLON = _regex.parse(COMMA), _regex.parse(COLON)
-_SCALARS = {
-    "null": literal("null"),
-    "boolean": _regex.parse("true|false"),
-    "integer": _regex.parse("-?(0|[1-9][0-9]*)"),
-    "number": _regex.parse(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?"),
-}
 _TYPES_OF = {
     type(None): {"null"},
     bool: {"boolean"},
@@ -121,7 +108,10 @@ class Translator:
         types = [schema["type"]] if isinstance(schema.get("type"), str) else schema.get("type")
         if used & {"enum", "const"}:
             return _listed(schema, types)
-        if types is None:
+        types = types or [
+            name for key, name in (("properties", "object"), ("items", "array")) if key in schema
+        ]
+        if not types:
             raise HostOnlyError("part of the schema has no 'type', and so allows JSON of any depth")
         return Either(tuple(self._typed(name, schema, above) for name in types))
 
@@ -131,27 +121,42 @@ class Translator:
         return _target(reference, self._root)
 
     def _typed(self, name: str, schema: dict[str, Any], above: tuple[Any, ...]) -> Language:
-        if name in _SCALARS:
-            return _SCALARS[name]
-        if name == "string":
-            return _enclosed('""', Repeat(_CHARACTER, *_counts(schema, "Length")))
-        if name == "array":
-            if isinstance(items := schema.get("items", True), list):
-                raise HostOnlyError("the schema has a list under 'items'")
-            return _enclosed("[]", Repeat(self.language(items, above), *_counts(schema, "Items"), _COMMA))
+        match name:
+            case "null":
+                return written(None)
+            case "boolean":
+                return Either((written(True), written(False)))
+            case "integer" | "number":
+                return _json_values.number(schema, name == "integer")
+            case "string":
+                if not (shapes := schema.keys() & {"pattern", "format"}):
+                    return _json_values.string(*_counts(schema, "Length"))
+                if len(shapes) > 1 or _LENGTHS.intersection(schema):
+                    raise HostOnlyError("a string has more than one of a 'pattern', a 'format' and a length")
+                make = _json_values.matching if "pattern" in shapes else _json_values.formatted
+                return make(schema[shapes.pop()])
+            case "array":
+                if isinstance(items := schema.get("items", True), list):
+                    raise HostOnlyError("the schema has a list under 'items'")
+                return enclosed("[]", Repeat(self.language(items, above), *_counts(schema, "Items"), _COMMA))
+        return enclosed("{}", self._members(schema, above))
+
+    def _members(self, schema: dict[str, Any], above: tuple[Any, ...]) -> Language:
+        """An object has its declared keys only; if it declares none, any keys."""
+
+        def member(key: Language, value: Any) -> Language:
+            return Chain((key, _COLON, self.language(value, above)))
+
         declared, required = schema.get("properties", {}), schema.get("required", [])
-        others = schema.get("additionalProperties", True)
-        if (
-            others not in (True, False, {})
-            or (others is not False and not declared)
-            or set(required) - set(declared)
-        ):
-            raise HostOnlyError("an object needs keys that its 'properties' do not declare")
-        members = tuple(
-            (Chain((_written(key), _COLON, self.language(value, above))), key in required)
-            for key, value in declared.items()
+        if set(required) - set(declared):
+            raise HostOnlyError("an object requires keys that its 'properties' do not declare")
+        if not declared:
+            return Repeat(
+                member(_json_values.string(), schema.get("additionalProperties", True)), 0, None, _COMMA
+            )
+        return Members(
+            tuple((member(written(key), value), key in required) for key, value in declared.items()), _COMMA
         )
-        return _enclosed("{}", Members(members, _COMMA))
 
 
 def _counts(schema: dict[str, Any], what: str) -> tuple[int, int | None]:
@@ -161,6 +166,8 @@ def _counts(schema: dict[str, Any], what: str) -> tuple[int, int | None]:
 
 def _listed(schema: dict[str, Any], types: list[str] | None) -> Language:
     values = schema["enum"] if "enum" in schema else [schema["const"]]
+    if others := sorted(schema.keys() & {"pattern", "format", *BOUNDS}):
+        raise HostOnlyError(f"the schema intersects an 'enum' or 'const' with {others[0]!r}")
     if {"enum", "const"} <= schema.keys() or any(type(value) not in _TYPES_OF for value in values):
         raise HostOnlyError("the schema has an 'enum' or 'const' that is not a plain list of scalars")
     least, most = _counts(schema, "Length")
@@ -170,12 +177,4 @@ def _listed(schema: dict[str, Any], types: list[str] | None) -> Language:
         sized = not isinstance(value, str) or (least <= len(value) and (most is None or len(value) <= most))
         return sized and (types is None or not kinds.isdisjoint(types))
 
-    return Either(tuple(map(_written, filter(fits, values))))
-
-
-def _written(value: Any) -> Language:
-    return literal(json.dumps(value, ensure_ascii=False))
-
-
-def _enclosed(marks: str, inner: Language) -> Language:
-    return Chain((literal(marks[0]), inner, literal(marks[1])))
+    return Either(tuple(map(written, filter(fits, values))))
