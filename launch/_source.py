@@ -63,7 +63,7 @@ def read(values: flags.FlagValues) -> Source:
         "json_schema": grammar.from_json_schema,
         "grammar": grammar.from_lark,
     }
-    allowed = make[given[0]](text, values.tokenizer, **options)  # type: ignore[operator]
+    allowed = make[given[0]](text, values.tokenizer, **options)
     tokenizer = load_tokenizer(values.tokenizer, values.end_token)
     digest = hashlib.sha256(f"{given} {options} {text!r} {tokenizer.library.to_str()}".encode()).hexdigest()
     return Source(allowed, digest, tokenizer)

@@ -241,7 +241,7 @@ def _finish(constraint: Constraint, beams: Beams) -> SearchResult:
 
 
 def check_length_penalty(penalty: Any, constraint: Constraint) -> float:
-    if not isinstance(penalty, numbers.Real) or not abs(penalty) <= MAX_LENGTH_PENALTY:
+    if not isinstance(penalty, numbers.Real) or not abs(float(penalty)) <= MAX_LENGTH_PENALTY:
         raise ValueError(
             f"length_penalty must be a number from -{MAX_LENGTH_PENALTY} to {MAX_LENGTH_PENALTY}, not {penalty!r}"
         )

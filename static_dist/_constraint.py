@@ -13,6 +13,7 @@ from jax import lax
 
 from static_dist import _bits, _checks
 from static_dist._device_trie import Options
+from static_dist._format import Coding
 from static_dist._layout import Layout
 
 Position = int | jax.Array
@@ -115,6 +116,12 @@ class Constraint(abc.ABC):
 
     def _options(self, state: jax.Array, levels: range) -> Options:
         return self._masks(state, levels)
+
+    def _end_mask(self, state: jax.Array) -> jax.Array:
+        """uint32 [B, K, W] that allow the end token alone."""
+        assert self.end_token is not None
+        ends = jnp.full(state.shape[:2], self.end_token, jnp.int32)
+        return _bits.single(ends, Coding(self.vocab_size).mask_words)
 
     def _over(self, state: jax.Array) -> jax.Array:
         return self._finished(state) | (state == 0).all(-1)

@@ -127,7 +127,7 @@ class ReasoningConstraint(Constraint):
         for each in sorted(set(self._offsets)):
             here = (matched == len(self._delimiter)) & (offset == each)
             masks = jnp.where(here[..., None], _bits.moved(inner, each, words), masks)
-        end = _bits.single(jnp.full_like(taken, self.end_token), words)
+        end = self._end_mask(state)
         return jnp.where(self._finished(state)[..., None], end, jnp.where(matched[..., None] < 0, 0, masks))
 
     def _follow(self, state: jax.Array, tokens: jax.Array, levels: range) -> jax.Array:

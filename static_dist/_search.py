@@ -165,7 +165,8 @@ def _search(
 
     beams = rules[0].start(constraint, len(first_logits), key)
     beams = _beams.extend(constraint, beams, first_logits[:, None], 0, range(1), rules[0])
-    cache = reorder(cache, beams.parents)
+    # These parents may be constants, and XLA would take seconds to fold a gather from a cache of zeros.
+    cache = reorder(cache, lax.optimization_barrier(beams.parents))
     # One step before the loops lets the cache take the types and sharding that `step` gives it.
     rolled = min(length, max(_settled(rules), 1 if stop_early else 2))
     for level in range(1, rolled):

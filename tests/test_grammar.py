@@ -58,6 +58,7 @@ PERSON = {
     "additionalProperties": False,
     "$defs": {"tag": {"anyOf": [{"enum": ["é", 1.5, True], "type": ["string", "number"]}, {"const": None}]}},
 }
+CHAIN = {"$ref": "#/0", "9000": {}} | {str(n): {"items": {"$ref": f"#/{n + 1}"}} for n in range(9000)}
 
 
 @pytest.fixture(scope="module")
@@ -289,6 +290,7 @@ def test_the_host_takes_the_rest_and_says_why(make, source, reason, text, tokeni
         (grammar.from_json_schema, '{"items": ' * 100 + "{}" + "}" * 100, "nested"),
         (grammar.from_json_schema, "{'type': 'string'}", "not JSON"),
         (grammar.from_lark, "start: missing", "missing"),
+        (grammar.from_json_schema, CHAIN, "too deep"),
     ],
     ids=lambda value: str(getattr(value, "__name__", value))[:30],
 )

@@ -53,19 +53,22 @@ def main(_: Sequence[str]) -> None:
     schema = grammar.from_json_schema(_SCHEMA, _MODEL.value, max_length=_ANSWER_TOKENS)
     any_text = grammar.from_regex("(?s).+", _MODEL.value, max_length=_BUDGET.value + _ANSWER_TOKENS)
     reasoned = sd.reason_first(schema, delimiter=chat.encode(_DELIMITER), budget=_BUDGET.value)
-    ways = {
-        "unconstrained": (any_text, reply),
-        "constrained": (schema, reply),
-        "unconstrained, reasoning first": (any_text, working + _DELIMITER + reply),
-        "constrained, reasoning first": (reasoned, working + _DELIMITER + reply),
-    }
-    print("| Percent | Valid JSON | Right answer |\n|---|---|---|")
-    for name, (allowed, example) in ways.items():
-        prompts = [chat.prompt(shown, example, question) for question, _, _ in problems]
+    direct, worked = (shown, reply), (shown, working + _DELIMITER + reply)
+    ways = [
+        ("none", (), "unconstrained", any_text),
+        ("none", (), "constrained", schema),
+        ("none", (), "reasoning first", reasoned),
+        ("answer only", direct, "constrained", schema),
+        ("worked", worked, "unconstrained", any_text),
+        ("worked", worked, "reasoning first", reasoned),
+    ]
+    print("| Example in the prompt | Output | Valid JSON, % | Right answer, % |\n|---|---|---|---|")
+    for kind, example, name, allowed in ways:
+        prompts = [chat.prompt(*example, question) for question, _, _ in problems]
         texts = chat.texts(chat.search(sd.sample, allowed, prompts, key=0, temperature=0))
         answers = [text.split(_DELIMITER, 1)[-1] for (text,) in texts]
         verdicts = [judged(text, answer) for text, (_, _, answer) in zip(answers, problems, strict=True)]
-        print("| {} | {:.0f} | {:.0f} |".format(name, *100 * np.mean(verdicts, 0)), flush=True)
+        print("| {} | {} | {:.0f} | {:.0f} |".format(kind, name, *100 * np.mean(verdicts, 0)), flush=True)
 
 
 if __name__ == "__main__":

@@ -168,7 +168,8 @@ class _Utf8:
         """Adds the states that stand within a character."""
         table = np.zeros((MAX_STATES, 256), np.uint16)
         table[: len(rows), :0x80] = rows[:, self._ascii]
-        inner, done = {bytes(2 * 64): DEAD}, {}
+        inner = {bytes(2 * 64): DEAD}
+        done: dict[bytes, int] = {}
         for state, row in enumerate(rows):
             if (like := done.setdefault(row[self._used].tobytes(), state)) != state:
                 table[state, 0xC0:] = table[like, 0xC0:]

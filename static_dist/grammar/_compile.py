@@ -139,4 +139,4 @@ def _compiled(
         raise ValueError("no text that this tokenizer can write is allowed")
     if needs > length:
         raise ValueError(f"the shortest output has {needs - 1:,} tokens, and max_length is {length - 1:,}")
-    return _on_device.DeviceGrammar(form(_on_device.STATE_WORDS), table)
+    return _on_device.DeviceGrammar(form(_on_device.STATE_WORDS), _table=table)

@@ -1,5 +1,6 @@
 """The languages of JSON's scalars: literals, numbers within bounds, and strings by length or by pattern."""
 
+import functools
 import json
 import math
 from typing import Any
@@ -45,15 +46,17 @@ def string(least: int = 0, most: int | None = None) -> Language:
     return enclosed('""', Repeat(_CHARACTER, least, most))
 
 
+@functools.cache
 def formatted(name: str) -> Language:
     if name not in FORMATS:
         raise HostOnlyError(f"the schema has the format {name!r}")
     return enclosed('""', _regex.parse(FORMATS[name]))
 
 
-def matching(pattern: str) -> Language:
+def matching(pattern: str, reader: _regex.Reader) -> Language:
     """The strings that hold a match, with an escape only where JSON needs one."""
 
+    @functools.cache
     def escaped(part: Language) -> Language:
         match part:
             case Chars():
@@ -67,7 +70,7 @@ def matching(pattern: str) -> Language:
         return type(part)(tuple(map(escaped, part.parts)))
 
     try:
-        return enclosed('""', escaped(_regex.parse_for_schema(pattern)))
+        return enclosed('""', escaped(_regex.parse_for_schema(pattern, reader)))
     except ValueError as error:
         raise HostOnlyError(f"a 'pattern' is beyond the device: {error}") from None
 

@@ -2,6 +2,8 @@
 
 import collections
 import functools
+import subprocess
+import sys
 import threading
 from typing import Any
 
@@ -14,6 +16,8 @@ from static_dist._tokenizer import Tokenizer
 # By default llguidance allows only one tokenization of fixed text; the device path allows every one.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 _KEPT_PREFIXES = 2048
+MAX_COMPILE_SECONDS = 5
+_TRIAL = "import sys, llguidance; llguidance.LLMatcher.validate_grammar(sys.stdin.buffer.read().decode())"
 
 
 @functools.lru_cache(8)
@@ -25,11 +29,23 @@ def engine_tokenizer(tokenizer: Tokenizer) -> Any:
         raise ValueError(f"grammars need a tokenizer whose tokens spell out bytes: {error!s:.200}") from None
 
 
+def _try_apart(lark: str, what: str) -> None:
+    """Compiles once in a child. The engine cannot be interrupted, and a long chain of rules overflows its stack."""
+    command = [sys.executable, "-P", "-c", _TRIAL]
+    try:
+        trial = subprocess.run(command, input=lark.encode(), capture_output=True, timeout=MAX_COMPILE_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise ValueError(f"{what} takes over {MAX_COMPILE_SECONDS} seconds to compile") from None
+    if trial.returncode < 0:
+        raise ValueError(f"{what} is too deep to compile: its rules or references form too long a chain")
+
+
 class Matcher:
     """Keeps the matchers of recent prefixes, so calls may come in any order, or twice, and from any thread."""
 
     def __init__(self, lark: str, tokenizer: Tokenizer, what: str):
         engine = optional("llguidance", "grammar")
+        _try_apart(lark, what)
         limits = engine.LLParserLimits(verbose_errors=False)
         self._root = engine.LLMatcher(
             engine_tokenizer(tokenizer), lark + _OPTIONS, log_level=0, limits=limits

@@ -20,7 +20,7 @@ STATE_WORDS = 2  # the automaton's state, and the tokens taken
 class DeviceGrammar(Grammar):
     """It allows only tokens after which the output can still be finished within its length."""
 
-    _table: TokenTable
+    _table: TokenTable = dataclasses.field(kw_only=True)
 
     @property
     def host_reason(self) -> None:

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from static_dist import _bits
 from static_dist._constraint import written
 from static_dist._vntk import U32, static
 from static_dist.grammar._grammar import Grammar
@@ -48,9 +47,8 @@ class HostGrammar(Grammar):
             return jax.pure_callback(self._matcher.masks, shape, counts, state[:, HEAD_WORDS:])
 
         masks = self._layout.over_beams(ask, (), state)  # each device asks about its own beams
-        end = _bits.single(jnp.full(state.shape[:2], self.end_token, jnp.int32), self._matcher.words)
         must_end = self._finished(state) | (state[..., 1] == self.length - 1)
-        return jnp.where(must_end[..., None], masks & end, masks)
+        return jnp.where(must_end[..., None], masks & self._end_mask(state), masks)
 
     def _follow(self, state: jax.Array, tokens: jax.Array, levels: range) -> jax.Array:
         count, ends = state[..., 1], tokens == self.end_token

@@ -10,7 +10,7 @@ import numpy as np
 from static_dist.grammar._language import CHARACTERS, SURROGATES, Chain, Chars, Either, Language, Repeat
 
 MAX_DEPTH = 64
-_MAX_SCANS = 200  # each takes up to 20 ms
+_MAX_SCANS = 100  # each takes some 20 ms
 _LINE_ENDS = Chars.of([(0x0D, 0x0E), (0x2028, 0x202A)])  # which a dot does not match in JavaScript
 _REFUSED = {
     "ASSERT": "a lookahead or lookbehind",
@@ -27,18 +27,18 @@ _REFUSED = {
 def parse(pattern: str) -> Language:
     """The strings for which `re.fullmatch(pattern, string)` holds."""
     tree = _tree(pattern)
-    return _Reader(False).chain(tree, tree.state.flags, True, True, 0)
+    return Reader().chain(tree, tree.state.flags, True, True, 0)
 
 
-def parse_for_schema(pattern: str) -> Language:
-    """The strings in which `pattern` is found. Validators differ on \\d, \\w and \\s, so only what all take is kept."""
+def parse_for_schema(pattern: str, reader: "Reader") -> Language:
+    """The strings in which `pattern` is found."""
     tree, anything = _tree(pattern), Repeat(Chars(()).others(), 0, None)
     items = list(tree)
     opens, closes = (
         items[:1] == [(_parser.AT, _parser.AT_BEGINNING)],
         items[-1:] == [(_parser.AT, _parser.AT_END)],
     )
-    found = _Reader(True).chain(items[opens : len(items) - closes], tree.state.flags, False, False, 0)
+    found = reader.chain(items[opens : len(items) - closes], tree.state.flags, False, False, 0)
     return Chain((Chain() if opens else anything, found, Chain() if closes else anything))
 
 
@@ -49,12 +49,15 @@ def _tree(pattern: str) -> Any:
         raise ValueError(f"the pattern is not a regular expression: {error}") from None
 
 
-class _Reader:
-    """`first` and `last` say that nothing can come before, or after, what is being read."""
+class Reader:
+    """`first` and `last` say that nothing can come before, or after, what is being read.
 
-    def __init__(self, portable: bool):
+    Validators of schemas differ on \\d, \\w and \\s. With `portable`, only what they all take is kept.
+    """
+
+    def __init__(self, portable: bool = False):
         self._portable = portable
-        self._scanned: set[Any] = set()
+        self._scanned: dict[Any, Chars] = {}
 
     def chain(self, tree: Any, flags: int, first: bool, last: bool, depth: int) -> Language:
         if depth > MAX_DEPTH:
@@ -66,8 +69,10 @@ class _Reader:
             del items[-1]
         return Chain(
             tuple(
-                self._item(*item, flags, first and place == 0, last and place == len(items) - 1, depth + 1)
-                for place, item in enumerate(items)
+                self._item(
+                    kind, value, flags, first and place == 0, last and place == len(items) - 1, depth + 1
+                )
+                for place, (kind, value) in enumerate(items)
             )
         )
 
@@ -93,16 +98,17 @@ class _Reader:
             ends = [v if k is _parser.RANGE else (v, v) for k, v in members if k is not _parser.NEGATE]
             listed = Chars.of((low, high + 1) for low, high in ends)
             return listed.others() if members[0][0] is _parser.NEGATE else listed
-        self._scanned.add((kind, value, flags))
-        if len(self._scanned) > _MAX_SCANS:
-            raise ValueError(
-                f"the pattern has over {_MAX_SCANS} different letters or sets that need Unicode tables"
-            )
-        found = _scan(kind, value, flags)
-        if self._portable:
-            found &= _scan(kind, value, flags & ~re.UNICODE | re.ASCII)
-            found &= _LINE_ENDS.others() if kind is _parser.ANY else found
-        return found
+        if (key := (kind, value, flags)) not in self._scanned:
+            if len(self._scanned) == _MAX_SCANS:
+                raise ValueError(
+                    f"the pattern has over {_MAX_SCANS} different letters or sets that need Unicode tables"
+                )
+            found = _scan(*key)
+            if self._portable:
+                found &= _scan(kind, value, flags & ~re.UNICODE | re.ASCII)
+                found &= _LINE_ENDS.others() if kind is _parser.ANY else found
+            self._scanned[key] = found
+        return self._scanned[key]
 
 
 @functools.lru_cache(1024)

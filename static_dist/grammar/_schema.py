@@ -9,7 +9,8 @@ from static_dist.grammar._json_values import BOUNDS, enclosed, written
 from static_dist.grammar._language import Chain, Either, HostOnlyError, Language, Members, Repeat
 
 MAX_DEPTH = 64
-_MAX_INLINED = 20_000  # schemas, once references are replaced
+_MAX_WORK = 400_000  # in characters of literal text, once references are replaced
+_WORK_A_CHARACTER = {"enum": 1, "const": 1, "pattern": 20, **dict.fromkeys(BOUNDS, 100)}
 
 _LENGTHS = {"minLength", "maxLength"}
 _ON_DEVICE = {
@@ -40,7 +41,7 @@ def check(root: Any) -> None:
     """Refuses what neither path enforces. Words that are no keyword of any draft are annotations."""
     if not isinstance(root, dict | bool):
         raise ValueError(f"a JSON Schema must be an object, not {root!r:.60}")
-    layer = [root]
+    layer: list[Any] = [root]
     for _ in range(MAX_DEPTH):
         layer = [v for node in layer for v in _values(node) if isinstance(v, dict | list)]
     if layer:
@@ -87,16 +88,19 @@ class Translator:
     """For a schema that has been checked, and that the host's engine has found well-formed."""
 
     def __init__(self, root: Any):
-        self._root, self._inlined = root, 0
+        self._root, self._work, self._reader = root, 0, _regex.Reader(portable=True)
 
     def language(self, schema: Any, above: tuple[Any, ...] = ()) -> Language:
-        self._inlined += 1
         if any(schema is outer for outer in above):
             raise HostOnlyError("the schema is recursive")
-        if self._inlined > _MAX_INLINED or len(above) > MAX_DEPTH:
-            raise HostOnlyError("the schema is too large with its references replaced")
         if isinstance(schema, bool):
             schema = {} if schema else {"enum": []}
+        self._work += 20 + sum(map(len, schema.get("properties", ())))
+        self._work += sum(
+            work * len(repr(schema[key])) for key, work in _WORK_A_CHARACTER.items() if key in schema
+        )
+        if self._work > _MAX_WORK or len(above) > MAX_DEPTH:
+            raise HostOnlyError("the schema is too large for the device")
         if others := sorted(_ON_HOST.intersection(schema)):
             raise HostOnlyError(f"the schema has the keyword {others[0]!r}")
         used, above = _ON_DEVICE.intersection(schema), (*above, schema)
@@ -133,8 +137,9 @@ class Translator:
                     return _json_values.string(*_counts(schema, "Length"))
                 if len(shapes) > 1 or _LENGTHS.intersection(schema):
                     raise HostOnlyError("a string has more than one of a 'pattern', a 'format' and a length")
-                make = _json_values.matching if "pattern" in shapes else _json_values.formatted
-                return make(schema[shapes.pop()])
+                if "format" in shapes:
+                    return _json_values.formatted(schema["format"])
+                return _json_values.matching(schema["pattern"], self._reader)
             case "array":
                 if isinstance(items := schema.get("items", True), list):
                     raise HostOnlyError("the schema has a list under 'items'")
