@@ -183,6 +183,7 @@ QUOTED = ['"' + name.replace('"', '""') + '"' for name in NAMES]
         ("names.jsonl", "\n".join(json.dumps({"label": name, "size": 1}) for name in NAMES).encode()),
         ("names.csv", "".join(f"{name},XX\n" for name in ["Name", *QUOTED]).encode()),
     ],
+    ids=["lines", "packed lines", "json", "jsonl", "csv"],
 )
 def test_text_in_any_form(name, content, tokenizer_file, tmp_path):
     (tmp_path / name).write_bytes(content)
