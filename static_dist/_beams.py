@@ -173,14 +173,14 @@ def _extend(
     if parents is None:
         parents = lax.broadcasted_iota(jnp.int32, live.shape, 1)
     else:
-        history, state = take_beams(history, parents), take_beams(state, parents)
+        history, state, options = jax.tree.map(lambda x: take_beams(x, parents), (history, state, options))
     codes = jnp.where(live, choice.codes, 0)  # the model is fed a real token, even for an empty slot
     return Beams(
         tokens=codes + step.offset,
         parents=parents,
         scores=choice.scores,
         _codes=written(history, codes, position),
-        _state=jnp.where(live[..., None], constraint._follow(state, codes, levels), 0),
+        _state=jnp.where(live[..., None], constraint._take(state, codes, options, levels), 0),
         _saw_nan=jnp.broadcast_to((beams._saw_nan | scorer.saw_nan()).any(1, keepdims=True), live.shape),
         _draws=choice.draws,
         _length_penalty=rule.length_penalty,

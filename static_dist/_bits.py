@@ -32,6 +32,13 @@ def pack(places: jax.Array, live: jax.Array, words: int) -> jax.Array:
     return jnp.zeros(len(places) * words, U32).at[flat].add(bits, mode="promise_in_bounds").reshape(-1, words)
 
 
+def count_below(masks: jax.Array, places: jax.Array) -> jax.Array:
+    """int32 [N]: how many bits of `masks` [N, W] are set below each of `places`."""
+    above = places[:, None] - WORD_BITS * jnp.arange(masks.shape[1], dtype=jnp.int32)[None]
+    below = (U32(1) << jnp.clip(above, 0, WORD_BITS).astype(U32)) - 1
+    return lax.population_count(masks & below).sum(-1, dtype=U32).astype(jnp.int32)
+
+
 def shifted(low: jax.Array, high: jax.Array, shift: jax.Array) -> jax.Array:
     """The 32 bits that begin `shift` bits into `low`. XLA shifts by 32 to zero."""
     return low >> shift.astype(U32) | high << (WORD_BITS - shift.astype(U32))

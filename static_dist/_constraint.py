@@ -117,6 +117,10 @@ class Constraint(abc.ABC):
     def _options(self, state: jax.Array, levels: range) -> Options:
         return self._masks(state, levels)
 
+    def _take(self, state: jax.Array, tokens: jax.Array, options: Options, levels: range) -> jax.Array:
+        """`_follow`, for tokens that were chosen from the states' `options`."""
+        return self._follow(state, tokens, levels)
+
     def _end_mask(self, state: jax.Array) -> jax.Array:
         """uint32 [B, K, W] that allow the end token alone."""
         assert self.end_token is not None

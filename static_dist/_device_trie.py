@@ -92,6 +92,10 @@ class DeviceTrie:
     def follow(self, links: jax.Array, tokens: jax.Array, levels: range, rules: Filter) -> jax.Array:
         return self._filtered(_follow, levels, rules, links, tokens)
 
+    def take(self, links: jax.Array, tokens: jax.Array, options: Options, levels: range) -> jax.Array:
+        """`follow`, for tokens among the links' unfiltered `options`. Those give the rank, so no row is read again."""
+        return self._run(_take, levels, self.reach_of(levels), links, tokens, options)
+
     def lone_only(self) -> "DeviceTrie":
         """All that links with at most one ID below them need: a row of theirs has one child."""
         narrowed = (
@@ -216,11 +220,7 @@ def _follow(
     reach: Reach,
 ) -> jax.Array:
     token, forced = _forced(read, segments, links, coding)
-    rest, below = _vntk.tail_rest(links, coding), jnp.zeros_like(links)
-    if reach.pool:
-        rest = jnp.where(_vntk.kind(links)[:, None] == _format.POOL, _vntk.pool_rest(links), rest)
-    if coding.end_token is not None:
-        rest = jnp.where(_vntk.is_spent(links)[:, None], links, rest)
+    rest, below = _rest(links, coding, reach), jnp.zeros_like(links)
     if reach.rows:
         kernel = functools.partial(_vntk.follow, coding=coding, reach=reach, with_rank=closed is not None)
         below = _read_rows(read, segments, kernel, links, tokens, plane)
@@ -229,3 +229,31 @@ def _follow(
         word = jnp.take_along_axis(closed, (rank >> 5).astype(jnp.int32), axis=1, mode="clip")
         below = jnp.where(word >> (rank & 31) & 1 == 1, 0, below)
     return jnp.where((forced & (token == tokens))[:, None], rest, below)
+
+
+def _take(
+    read: Read,
+    segments: tuple[Segment, ...],
+    links: jax.Array,
+    tokens: jax.Array,
+    options: Options,
+    *,
+    coding: Coding,
+    reach: Reach,
+) -> jax.Array:
+    if not reach.rows:
+        return _rest(links, coding, reach)
+    if isinstance(options, Candidates):
+        ranks = (options.live & (options.tokens < tokens[:, None])).sum(-1, dtype=jnp.int32)
+    else:
+        ranks = _bits.count_below(options, tokens)
+    below = _read_rows(read, segments, functools.partial(_vntk.read_edge, coding=coding), links, ranks)
+    return jnp.where(_vntk.is_row(links)[:, None], below, _rest(links, coding, reach))
+
+
+def _rest(links: jax.Array, coding: Coding, reach: Reach) -> jax.Array:
+    """Each tail without its first token."""
+    rest = _vntk.tail_rest(links, coding)
+    if reach.pool:
+        rest = jnp.where(_vntk.kind(links)[:, None] == _format.POOL, _vntk.pool_rest(links), rest)
+    return rest if coding.end_token is None else jnp.where(_vntk.is_spent(links)[:, None], links, rest)

@@ -157,6 +157,11 @@ class IndexConstraint(Constraint):
         below = [trie.follow(links, tokens, levels, self._filter) for trie, links in self._each(state)]
         return jnp.concatenate(below, axis=-1)
 
+    def _take(self, state: jax.Array, tokens: jax.Array, options: Options, levels: range) -> jax.Array:
+        if len(self._tries) > 1 or jax.tree.leaves(self._filter):
+            return self._follow(state, tokens, levels)
+        return self._tries[0].take(state, tokens, options, levels)
+
     def _lone(self, state: jax.Array) -> jax.Array:
         """bool [B, K]: beams with at most one ID below them."""
         return self._single(state, _lone_or_dead)

@@ -181,6 +181,15 @@ def follow(
     return jnp.where((owned & found)[:, None], below, 0)
 
 
+def read_edge(segment: Segment, links: jax.Array, ranks: jax.Array, *, coding: Coding) -> jax.Array:
+    """uint32 [N, 2]: the link below each row's edge of this rank, which it is known to have."""
+    assert segment.links is not None
+    slots, owned = _locate(segment, links)
+    return jnp.where(
+        owned[:, None], segment.links.at[_first_edges(segment, slots, coding) + ranks].get(mode="clip"), 0
+    )
+
+
 def unpack(words: jax.Array, coding: Coding, width: int) -> jax.Array:
     """int32 [N, width]: the first tokens packed in `words`."""
     return words.view(coding.dtype)[:, :width].astype(jnp.int32)
