@@ -26,8 +26,8 @@ class LogitsProcessor(transformers.LogitsProcessor):
       offsets: as in `beam_search`.
       end_token: what a row takes, in the model's vocabulary, once nothing else is allowed. By default the
         constraint's; IDs of fixed length need one, unless `max_new_tokens` stops them.
-      prompt_length: the width of the padded prompts, or 1 for an encoder-decoder. It is needed only where one
-        generation's output is the next one's whole prompt.
+      prompt_length: the width of the padded prompts, or 1 for an encoder-decoder. It is needed only for
+        assisted generation, and where one generation's output is the next one's whole prompt.
     """
 
     def __init__(
