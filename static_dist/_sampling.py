@@ -100,7 +100,9 @@ def check_options(temperature: Any, top_k: Any, top_p: Any, distinct: Any, resam
 def _request_keys(key: Any, batch: int) -> jax.Array:
     """uint32 [B, 2]"""
     if _checks.is_integer(key):
-        key = jax.random.key(np.uint32(_checks.check_integer("key", key, 0, 2**32 - 1)))
+        key = jnp.uint32(_checks.check_integer("key", key, 0, 2**32 - 1))
+    if isinstance(key, jax.Array) and key.shape == () and jnp.issubdtype(key.dtype, jnp.integer):
+        key = jax.random.key(key.astype(jnp.uint32))
     if getattr(key, "dtype", None) == np.uint32 and key.shape[-1:] == (2,):
         key = jax.random.wrap_key_data(key)
     typed = isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)

@@ -1,6 +1,7 @@
 """Eight simulated devices, and stricter rules than users have. Set JAX_PLATFORMS=cuda,cpu to use a GPU too."""
 
 import os
+import signal
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # The programs here are tiny, so compiling them is nearly all of the time.
@@ -10,6 +11,9 @@ import hypothesis
 import jax
 import pytest
 import tokenizers
+
+# A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")

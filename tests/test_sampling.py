@@ -92,7 +92,7 @@ def test_every_mesh_gives_the_same_draws(options):
     for field in ("tokens", "scores", "log_probs", "log_kept"):
         np.testing.assert_array_equal(getattr(one, field), getattr(many, field))
     assert one.valid.all() and all(items for request in index.items_batch(one.tokens) for items in request)
-    other = model.sample(support.place(index, None), key=8, num_samples=8, **options)
+    other = model.sample(support.place(index, None), key=jax.numpy.int32(8), num_samples=8, **options)
     assert (other.tokens != one.tokens).any()
 
 

@@ -194,6 +194,12 @@ def test_text_in_any_form(name, content, tokenizer_file, tmp_path):
     assert [index.items(tokenizer.encode(" " + text).ids) for text in NAMES] == [[text] for text in NAMES]
 
 
+def test_an_accent_saved_apart_gives_the_same_id(tokenizer_file, tmp_path):
+    (tmp_path / "names").write_text("\u00e9\ne\u0301\n", "utf-8")
+    index = sd.build_index(sd.read_catalog(tmp_path / "names", tokenizer=tokenizer_file))
+    assert (len(index), index.num_items) == (1, 2)
+
+
 def test_the_commands_take_text_and_lists(tokenizer_file, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name, text in {

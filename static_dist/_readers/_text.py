@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,9 @@ def tokenize(texts: Sequence[Any], name: RowName, options: Options) -> Ragged:
             raise ValueError(
                 f"{name(row)}: expected text of 1 to {_MAX_CHARACTERS:,} characters, got {text!r:.60}"
             )
-    lists = options.tokenizer.encode([options.text_prefix + text for text in texts])
+    lists = options.tokenizer.encode(
+        [options.text_prefix + unicodedata.normalize("NFC", text) for text in texts]
+    )
     sizes = np.fromiter(map(len, lists), np.int64, len(lists))
     tokens = np.fromiter(itertools.chain.from_iterable(lists), np.int32, sizes.sum())
     return Ragged.from_flat(tokens, sizes, options.tokenizer.end_token, name)
