@@ -62,7 +62,8 @@ class LogitsProcessor(transformers.LogitsProcessor):
         self._seen = tokens
         masks = np.asarray(_masks(constraint, self._state, self._levels())).reshape(len(tokens), -1)
         kept = _only(scores, masks, self._offset())
-        if (stuck := torch.from_numpy(np.flatnonzero(~masks.any(1)))).numel() and self._end_token is not None:
+        if self._end_token is not None:
+            stuck = torch.from_numpy(np.flatnonzero(~masks.any(1)))
             kept[stuck, self._end_token] = scores[stuck, self._end_token]
         elif self._position >= constraint.length:
             raise ValueError(

@@ -51,6 +51,20 @@ def test_only_what_is_read_is_verified(tmp_path):
         sharding.place(index)
 
 
+def test_version_1_keeps_its_bytes(tmp_path):
+    """If this fails, stored indexes have changed: raise the version, and migrate those of version 1."""
+    ids = [[n % 7, n * n % 40, n % 3 + 1][: 1 + n % 3] + [5] * (n % 11) for n in range(60)]
+    sd.build_index([(row + [1] * 13)[:13] for row in ids], 41).save(tmp_path / "plain")
+    named = {"item_ids": [f"i{n}" for n in range(60)], "subsets": {"even": np.arange(60) % 2 == 0}}
+    full = sd.build_index(ids, 41, end_token=40, **named)
+    full.update(add=[[9, 9]], item_ids=["new"], remove=["i3"]).save(tmp_path / "full")
+    manifests = [json.loads((tmp_path / name / "manifest.json").read_text()) for name in ("plain", "full")]
+    assert [(m["version"], m["digest"][:16]) for m in manifests] == [
+        (1, "567c3f0fd19f19fb"),
+        (1, "3520280165010802"),
+    ]
+
+
 def test_a_newer_format_is_named(stored):
     manifest = json.loads((stored / "manifest.json").read_text())
     (stored / "manifest.json").write_text(json.dumps(manifest | {"version": 99}))

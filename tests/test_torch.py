@@ -89,6 +89,11 @@ def test_ids_of_fixed_length_with_offsets(loaded):
         generate(loaded, logits_processor=[hf.LogitsProcessor(constraint, offsets=offsets)])
 
 
+def test_finished_rows_may_go_on_past_the_longest_id():
+    processor = hf.LogitsProcessor(sharding.place(sd.build_index([[1]], 3, end_token=2)), prompt_length=0)
+    assert processor(torch.tensor([[1, 2, 2, 2]]), torch.zeros(1, 3)).tolist() == [[-np.inf, -np.inf, 0]]
+
+
 def test_a_grammar_with_wide_masks():
     constraint = grammar.from_regex('"[^"]+"', support.hub_model("distilbert/distilgpt2"))
     rows, scores = torch.tensor([[5, 1, 64], [5, 1, 1]]), torch.randn(2, 50_257)
