@@ -1,7 +1,9 @@
 """Work out what an index needs on a mesh, before you have either."""
 
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 
 from absl import flags
 
@@ -54,8 +56,9 @@ def run(values: flags.FlagValues) -> None:
     )
     print(f"one copy         {format_size(total)}, {total / outline.num_items:.1f} bytes an item")
     print(f"a device         {format_size(held)} ({held:,} bytes)")
-    steps = ", ".join(f"{format_size(size)} at level {level}" for level, size in enumerate(exchanged) if size)
-    print(f"exchanged        {steps or 'nothing'} (a device, batch {batch}, beam {values.beam_size})")
+    print(
+        f"exchanged        {_by_level(exchanged) or 'nothing'} (a device, batch {batch}, beam {values.beam_size})"
+    )
     print(
         f"fewest shards    {fewest or 'no number of shards fits'}, for {format_size(budget)} a device",
         flush=True,
@@ -75,6 +78,15 @@ def run(values: flags.FlagValues) -> None:
             f"scratch          {format_size(memory.temp_size_in_bytes)} ({memory.temp_size_in_bytes:,} bytes)"
         )
         print(f"collectives      {counts or 'none'}")
+
+
+def _by_level(sizes: Sequence[int]) -> str:
+    parts = []
+    for size, group in itertools.groupby(range(len(sizes)), sizes.__getitem__):
+        first, *rest = group
+        where = f"each of levels {first} to {rest[-1]}" if rest else f"level {first}"
+        parts += [f"{format_size(size)} at {where}"] * (size > 0)
+    return ", ".join(parts)
 
 
 def _outline(values: flags.FlagValues) -> Outline:
