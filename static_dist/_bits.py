@@ -25,9 +25,9 @@ def first(words: jax.Array, count: int) -> jax.Array:
 
 def pack(places: jax.Array, live: jax.Array, words: int) -> jax.Array:
     """uint32 [N, words], with bits set at the live `places` [N, C], which differ within a row."""
-    bits = live.astype(U32) << (places & (WORD_BITS - 1)).astype(U32)
     if places.shape[1] == 1:
-        return jnp.where(places >> 5 == jnp.arange(words, dtype=jnp.int32)[None], bits, 0)
+        return jnp.where(live, single(places[:, 0], words), 0)
+    bits = live.astype(U32) << (places & (WORD_BITS - 1)).astype(U32)
     flat = jnp.clip(places >> 5, 0, words - 1) + words * lax.broadcasted_iota(jnp.int32, places.shape, 0)
     return jnp.zeros(len(places) * words, U32).at[flat].add(bits, mode="promise_in_bounds").reshape(-1, words)
 

@@ -143,10 +143,8 @@ def _forced(
         )
         forced |= pooled
     if coding.end_token is not None:
-        tokens, forced = (
-            jnp.where(_vntk.is_spent(links), coding.end_token, tokens),
-            forced | _vntk.is_spent(links),
-        )
+        spent = _vntk.is_spent(links)
+        tokens, forced = jnp.where(spent, coding.end_token, tokens), forced | spent
     return tokens, forced
 
 

@@ -4,7 +4,6 @@ A stretch needs only its two neighbours, so stretches can be done in any order, 
 """
 
 import collections
-from collections.abc import Mapping
 
 import numpy as np
 
@@ -18,7 +17,7 @@ _BLOCK_TOKENS = 2**20
 #   tokens, links, first: one entry an edge. Links to rows and into the pool still lack their addresses.
 #   starts: the edges that open a row, counted from the piece's first at that level.
 #   pool: the long tails below the level's edges.
-Piece = Mapping[str, np.ndarray]
+Piece = dict[str, np.ndarray]
 
 
 def find_edges(
@@ -30,7 +29,7 @@ def find_edges(
     dtype: np.dtype,
     before: np.ndarray | None = None,
     after: np.ndarray | None = None,
-) -> dict[str, np.ndarray]:
+) -> Piece:
     """The piece for `ids[order]`, whose first item is number `position` in ID order.
 
     `before` is the previous item's ID, and `after` the next ID that differs from the stretch's last.
