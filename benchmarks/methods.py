@@ -13,7 +13,7 @@ from benchmarks.baselines import bitmap, host_trie, paper_code, paper_layout, pp
 from benchmarks.timing import Case
 from benchmarks.workloads import LENGTH, VOCAB_SIZE, lookup_model, lookup_step
 from static_dist import sharding
-from static_dist.launch._unconstrained import unconstrained_search
+from static_dist._search._unconstrained import unconstrained_search
 
 OURS, FLOOR, UNCONSTRAINED = "static_dist", "floor", "unconstrained"
 BASELINES: dict[str, Callable[..., Any]] = {

@@ -19,7 +19,7 @@ import referencing
 from absl import app, flags, logging
 
 from static_dist import grammar
-from static_dist._tokenizer import load_tokenizer
+from static_dist._catalog._tokenizer import load_tokenizer
 from static_dist.grammar._automaton import FINISHED, ROOT
 
 _LENGTH = 4096

@@ -14,8 +14,8 @@ from benchmarks.methods import STATIC, Catalog
 from benchmarks.timing import Case
 from benchmarks.workloads import LENGTH, VOCAB_SIZE
 from static_dist import sharding
+from static_dist._search._unconstrained import unconstrained_search
 from static_dist.launch import _transformer
-from static_dist.launch._unconstrained import unconstrained_search
 
 Groups = Iterator[list[Case]]
 

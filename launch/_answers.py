@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from static_dist._arrays import write_synced
-from static_dist._beams import SearchResult
+from static_dist._base import write_synced
+from static_dist._catalog import Tokenizer
 from static_dist._constraint import Constraint
-from static_dist._index_constraint import IndexConstraint
-from static_dist._sampling import SampleResult
-from static_dist._tokenizer import Tokenizer
-from static_dist.grammar._matcher import engine_tokenizer
+from static_dist._search import SampleResult, SearchResult
+from static_dist._trie import IndexConstraint
+from static_dist.grammar import _engine_tokenizer as engine_tokenizer
 from static_dist.launch._requests import Request
 
 

@@ -7,7 +7,7 @@ from types import ModuleType
 
 from absl import flags
 
-from static_dist.launch import _build, _compact, _decode, _demo, _inspect, _plan, _update
+from static_dist.launch.commands import _build, _compact, _decode, _demo, _inspect, _plan, _update
 
 COMMANDS: dict[str, ModuleType] = {
     "demo": _demo,

@@ -13,15 +13,19 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from static_dist._device_trie import Filter
-from static_dist._format import Outline
-from static_dist._index_constraint import IndexConstraint
+from static_dist._index import Outline
+from static_dist._search import search_prompts
+from static_dist._trie import Filter, IndexConstraint
 from static_dist.launch import _transformer
-from static_dist.launch._model import search_prompts
-from static_dist.sharding import _cuts, _mesh, _place
-from static_dist.sharding._config import Config
-from static_dist.sharding._frame import Frame
-from static_dist.sharding._shards import Devices
+from static_dist.sharding import (
+    _COPY_BYTES as COPY_BYTES,
+    _assemble as assemble,
+    _Config as Config,
+    _Devices as Devices,
+    _Frame as Frame,
+    _mesh_layout as mesh_layout,
+    _mesh_over as mesh_over,
+)
 
 # With these, libtpu asks no metadata server and sends no telemetry.
 _OFFLINE = {
@@ -40,9 +44,9 @@ _COLLECTIVE = re.compile(
 
 def compile_search(outline: Outline, config: Config, batch: int, beam_size: int) -> Any:
     mesh = absent_mesh(config)
-    layout = _place.mesh_layout(mesh)
-    frame = Frame.around(outline, mesh.shape["index"], _cuts.COPY_BYTES, outline.planes)
-    trie = _place.assemble(frame, frame.cuts, None, layout, Devices(mesh, layout.index_axes).describe)
+    layout = mesh_layout(mesh)
+    frame = Frame.around(outline, mesh.shape["index"], COPY_BYTES, outline.bits_per_edge)
+    trie = assemble(frame, frame.cuts, None, layout, Devices(mesh, layout.index_axes).describe)
     constraint = IndexConstraint((trie,), Filter())
     model = _transformer.make_model(outline.length, outline.vocab_size)
     everywhere = NamedSharding(mesh, PartitionSpec())
@@ -73,7 +77,7 @@ def absent_mesh(config: Config) -> Mesh:
         devices = topologies.get_topology_desc(config.topology, "tpu", **slices).devices
     except RuntimeError as error:
         raise ValueError(f"the compiler does not know the topology {config.topology}: {error}") from None
-    return _mesh.mesh_over(devices, config.shape(len(devices)))
+    return mesh_over(devices, config.shape(len(devices)))
 
 
 def collectives(program: str) -> dict[str, int]:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from static_dist import _restriction
-from static_dist._contents import Contents
-from static_dist._readers._plain import unique_keys
+from static_dist._base import unique_keys
+from static_dist._index import Contents
+from static_dist._trie import check_exclude
 
 MAX_PROMPT_TOKENS = 2**13
 _KEYS = ("id", "prompt", "subset", "exclude")
@@ -70,10 +70,10 @@ def _parse(line: str, number: int, place: int, contents: Contents | None) -> Req
             raise ValueError("subset and exclude apply to an index only")
         return Request(fields["id"], tokens, number, place, None, None)
     if (subset := fields.get("subset")) is not None:
-        contents.outline.plane(subset)
+        contents.outline.subset_bit(subset)
     if not isinstance(exclude := fields.get("exclude"), list | None):
         raise ValueError(f"exclude must be a list of item ids, not {exclude!r:.60}")
-    excluded = _restriction.check_exclude("exclude", exclude, contents) if exclude else None
+    excluded = check_exclude("exclude", exclude, contents) if exclude else None
     return Request(fields["id"], tokens, number, place, subset, excluded)
 
 

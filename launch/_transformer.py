@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from static_dist._constraint import Position
-from static_dist.launch._model import Model
+from static_dist._search import Model
 
 LAYERS, HEADS, WIDTH = 2, 4, 128
 MIN_VOCAB_SIZE = 256

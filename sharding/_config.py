@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from static_dist import _checks
+from static_dist._base import check_integer, is_integer
 
 PLATFORMS = ("cpu", "gpu", "tpu")
 AXES = ("data", "beam", "index")  # outermost first: the last is laid on the fastest links
@@ -29,7 +29,7 @@ class Config:
             raise ValueError(f"platform must be one of {', '.join(PLATFORMS)}, not {self.platform!r}")
         _check_keys(self.mesh, AXES, "mesh")
         for axis, size in self.mesh.items():
-            if not _checks.is_integer(size) or not (size >= 1 or size == -1):
+            if not is_integer(size) or not (size >= 1 or size == -1):
                 raise ValueError(f"mesh.{axis} must be a positive integer or -1, not {size!r}")
         if list(self.mesh.values()).count(-1) > 1:
             raise ValueError("only one mesh axis can be -1")
@@ -39,7 +39,7 @@ class Config:
             )
         if self.topology is not None and not re.fullmatch(r"\w+:[1-9]\d*(x[1-9]\d*)+", str(self.topology)):
             raise ValueError(f"topology must look like v5e:4x4, not {self.topology!r}")
-        _checks.check_integer("slices", self.slices, 1)
+        check_integer("slices", self.slices, 1)
 
     @property
     def fixed_devices(self) -> int:

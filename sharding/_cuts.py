@@ -9,8 +9,8 @@ import itertools
 
 import numpy as np
 
-from static_dist._format import Coding, Outline
-from static_dist._vntk import Reach, plane_words
+from static_dist._index import Coding, Outline
+from static_dist._trie import Reach, plane_words
 
 COPY_BYTES = 4_000_000
 MAX_SHARD_SLOTS = 2**31 - 2**22  # the planes' padding must stay within int32 too

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from static_dist._layout import Layout, flatten_beams
-from static_dist._vntk import Segment
+from static_dist._base import Layout, flatten_beams
+from static_dist._trie import Segment
 
 Axes = tuple[str, ...]
 

@@ -4,8 +4,8 @@ import dataclasses
 import itertools
 import math
 
-from static_dist._format import Coding, Outline, added_dense_levels
-from static_dist._vntk import Reach
+from static_dist._index import Coding, Outline, added_dense_levels
+from static_dist._trie import Reach
 from static_dist.sharding import _cuts
 from static_dist.sharding._cuts import Cut
 
@@ -69,7 +69,7 @@ class Frame:
                 raise ValueError(
                     f"the index has {name}={new}, but the constraint was placed for {name}={placed}"
                 )
-        if outline.planes > (planes := self.cuts[0].planes):
+        if outline.bits_per_edge > (planes := self.cuts[0].planes):
             raise _outgrown(
                 f"it has {len(outline.subsets)} subsets, and there is room for {max(0, planes - 1)}"
             )

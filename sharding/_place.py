@@ -9,15 +9,10 @@ from typing import Any, TypeVar, overload
 import numpy as np
 from jax.sharding import Mesh
 
-from static_dist import _checks, _format
+from static_dist._base import Layout, check_integer
 from static_dist._constraint import Constraint
-from static_dist._device_trie import DeviceTrie, Filter
-from static_dist._edits import EditedTrie, Overlay
-from static_dist._index import Index
-from static_dist._index_constraint import Host, IndexConstraint
-from static_dist._layout import Layout
-from static_dist._trie import Trie
-from static_dist._vntk import Segment
+from static_dist._index import MAX_ADDED, EditedTrie, Index, Overlay, Trie
+from static_dist._trie import DeviceTrie, Filter, Host, IndexConstraint, Segment
 from static_dist.sharding import _cuts, _shards
 from static_dist.sharding._exchange import Axes, MeshLayout
 from static_dist.sharding._frame import Frame
@@ -67,18 +62,18 @@ def place(  # type: ignore[misc]
         copies = Layout() if mesh is None else mesh_layout(mesh, (), batch_axes, beam_axes)
         return index._copied_to(copies, _shards.Devices(mesh).put)
     contents = _checked(index)._contents
-    _checks.check_integer("copy_bytes", copy_bytes, 0)
+    check_integer("copy_bytes", copy_bytes, 0)
     if not isinstance(headroom, numbers.Real) or not 0 <= headroom <= MAX_HEADROOM:
         raise ValueError(f"headroom must be a number from 0 to {MAX_HEADROOM}, not {headroom!r}")
     if spare is None and contents.pending:
         spare = contents.num_added
     if spare is not None:
-        spare = _checks.check_integer("spare", spare, 0, _format.MAX_ADDED)
+        spare = check_integer("spare", spare, 0, MAX_ADDED)
     layout, devices, shards = Layout(), _shards.Devices(None), 1
     if mesh is not None:
         layout = spread = mesh_layout(mesh, index_axes, batch_axes, beam_axes)
         devices, shards = _shards.Devices(mesh, spread.index_axes), spread.size(spread.index_axes)
-    outline, planes = contents.outline, contents.outline.planes or int(spare is not None)
+    outline, planes = contents.outline, contents.outline.bits_per_edge or int(spare is not None)
     frame = Frame.around(outline, shards, copy_bytes, planes, headroom)
     added = Frame.for_additions(outline.coding, outline.length, spare, planes) if spare else None
     return _Placement(layout, devices, frame, added, spare).replace(None, index)

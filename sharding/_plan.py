@@ -6,8 +6,7 @@ import math
 
 import numpy as np
 
-from static_dist import _format
-from static_dist._format import Coding, Level, Outline
+from static_dist._index import LINK_BYTES, Coding, Level, Outline, choose_dense_levels
 from static_dist.sharding import _cuts
 
 MAX_SHARDS = 2**16
@@ -15,7 +14,7 @@ MAX_SHARDS = 2**16
 
 def bytes_a_device(outline: Outline, shards: int) -> int:
     cuts = [
-        dataclasses.replace(cut, planes=outline.planes * cut.has_links)
+        dataclasses.replace(cut, planes=outline.bits_per_edge * cut.has_links)
         for cut in _cuts.cut_index(outline, shards)
     ]
     return sum(cut.device_bytes(outline.coding) for cut in cuts)
@@ -35,7 +34,7 @@ def fewest_shards(outline: Outline, budget: int) -> int | None:
 def exchanged_bytes(outline: Outline, shards: int, beams_a_request: int, requests: int) -> list[int]:
     """For each level, the bytes in one device's collectives, for the `requests` that share a copy of the index."""
     sharded = [cut for cut in _cuts.cut_index(outline, shards) if cut.shards > 1]
-    link, token, sizes = _format.LINK_BYTES, 4, []
+    link, token, sizes = LINK_BYTES, 4, []
     for level, reach in enumerate(_cuts.reaches(outline)):
         reads = follows = 0
         for cut in (cut for cut in sharded if level in cut.levels):
@@ -61,7 +60,7 @@ def expected_outline(items: int, length: int, vocab_size: int) -> Outline:
         chained[depth + 1 : length - kept] += alone
         tails[length - 1 - kept] += alone
         pooled[depth] = alone * kept * (kept > coding.tail_capacity)
-    dense_levels = _format.choose_dense_levels(coding, length, items)
+    dense_levels = choose_dense_levels(coding, length, items)
     levels = []
     for depth in range(length):
         rows = round(used[depth] - lone[depth] + chained[depth])

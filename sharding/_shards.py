@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from static_dist._edits import EditedTrie, Overlay
-from static_dist._format import WORD_BITS
-from static_dist._trie import Trie
+from static_dist._base import WORD_BITS
+from static_dist._index import EditedTrie, Overlay, Trie
 from static_dist.sharding._cuts import Cut
 from static_dist.sharding._exchange import Axes
 
@@ -88,7 +87,7 @@ def _fill_planes(planes: np.ndarray, trie: Trie, begin: int, end: int) -> None:
         return
     for start in range(begin, end, _BLOCK_SLOTS):
         words = trie.arrays["edge_sets"][start : min(end, start + _BLOCK_SLOTS)]
-        for number, plane in enumerate(planes[: trie.outline.planes, (start - begin) // 8 :]):
+        for number, plane in enumerate(planes[: trie.outline.bits_per_edge, (start - begin) // 8 :]):
             packed = np.packbits(words & 1 << number != 0, bitorder="little")
             plane[: len(packed)] = packed
 

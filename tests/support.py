@@ -1,6 +1,7 @@
 """Meshes, catalogs and a toy model that the tests share."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -19,10 +20,15 @@ ROOT = Path(__file__).parents[1]
 STATES = 509
 
 
+def lacking(what, expected):
+    """Skips the test, or fails it where `.ci/run` has said that the data or the hub is there."""
+    (pytest.fail if os.environ.get(expected) else pytest.skip)(f"needs {what}")
+
+
 def shared_file(name):
     path = ROOT.parent / "shared" / name
     if not path.exists():
-        pytest.skip(f"needs {name}, which is not part of the repository")
+        lacking(f"{name}, which is not part of the repository", "EXPECT_SHARED_DATA")
     return path
 
 
@@ -30,7 +36,7 @@ def hub_model(name, file="config.json"):
     try:
         huggingface_hub.hf_hub_download(name, file)
     except (huggingface_hub.errors.LocalEntryNotFoundError, huggingface_hub.errors.HfHubHTTPError):
-        pytest.skip(f"needs {name} from the Hugging Face hub")
+        lacking(f"{name} from the Hugging Face hub", "EXPECT_HUB")
     return name
 
 

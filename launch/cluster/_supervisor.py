@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 
 import jax
 
-from static_dist.launch._cluster import Member
+from static_dist.launch.cluster._cluster import Member
 
 _VARIABLE = "STATIC_DIST_WORKER"
 _JOINED = "joined"

@@ -4,10 +4,8 @@ import functools
 
 from absl import flags
 
-from static_dist._disk_build import build_index_on_disk
-from static_dist._index import Index, build_index
-from static_dist._store import prepare_folder
-from static_dist.launch import _flags, _reading
+from static_dist._index import Index, build_index, build_index_on_disk, prepare_folder
+from static_dist.launch.commands.flags import _flags, _reading
 
 
 def define_flags(values: flags.FlagValues) -> None:

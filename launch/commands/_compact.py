@@ -2,8 +2,8 @@
 
 from absl import flags
 
-from static_dist._stored_changes import compact_index
-from static_dist.launch import _flags
+from static_dist._index import compact_index
+from static_dist.launch.commands.flags import _flags
 
 
 def define_flags(values: flags.FlagValues) -> None:

@@ -14,17 +14,22 @@ from absl import flags
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from static_dist import sharding
-from static_dist._beams import SearchResult
+from static_dist._base import progress_bar
 from static_dist._constraint import Constraint
 from static_dist._index import Index
-from static_dist._index_constraint import IndexConstraint
-from static_dist._progress import progress_bar
-from static_dist.launch import _cluster, _flags, _requests, _source, _strategy, _supervisor, _transformer
+from static_dist._search import Model, SearchResult, search_prompts
+from static_dist._trie import IndexConstraint
+from static_dist.launch import _requests, _transformer
 from static_dist.launch._answers import AnswerFile, format_answers
-from static_dist.launch._model import Model, load_model, search_prompts
+from static_dist.launch._factory import load_model
 from static_dist.launch._requests import Request
-from static_dist.sharding import _mesh
-from static_dist.sharding._config import Config
+from static_dist.launch.cluster import _cluster, _supervisor
+from static_dist.launch.commands.flags import _flags, _source, _strategy
+from static_dist.sharding import (
+    _build_mesh as build_mesh,
+    _Config as Config,
+    _select_platform as select_platform,
+)
 
 _Search = Callable[[Sequence[Request]], tuple[SearchResult, Constraint]]
 
@@ -90,9 +95,9 @@ def run(values: flags.FlagValues) -> None:
 
 def _decode(job: _Job, processes: int) -> None:
     values, identity = job.values, job.identity()
-    _mesh.select_platform(job.config, processes)
+    select_platform(job.config, processes)
     _cluster.check_agreement(identity | {"config": repr(job.config), "batch size": str(values.batch_size)})
-    mesh, leader = _mesh.build_mesh(job.config), jax.process_index() == 0
+    mesh, leader = build_mesh(job.config), jax.process_index() == 0
     allowed = job.source.allowed
     if leader and not isinstance(allowed, Index) and not allowed.on_device:
         print(f"Masks are made on the host: {allowed.host_reason}.", file=sys.stderr)

@@ -8,12 +8,12 @@ import numpy as np
 from absl import flags
 
 from static_dist import sharding
+from static_dist._base import format_size
 from static_dist._index import build_index
-from static_dist._sizes import format_size
-from static_dist.launch import _flags, _transformer
-from static_dist.launch._model import search_prompts
-from static_dist.launch._unconstrained import unconstrained_search
-from static_dist.sharding._mesh import build_mesh
+from static_dist._search import search_prompts, unconstrained_search
+from static_dist.launch import _transformer
+from static_dist.launch.commands.flags import _flags
+from static_dist.sharding import _build_mesh as build_mesh
 
 _ITEMS, _LENGTH, _VOCAB_SIZE = 2_000_000, 4, 256
 _BATCH, _BEAMS = 8, 20

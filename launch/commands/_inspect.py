@@ -5,12 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 from absl import flags
 
-from static_dist._arrays import Array
-from static_dist._contents import Contents
-from static_dist._index import load_index
-from static_dist._progress import progress_bar
-from static_dist._sizes import format_size
-from static_dist.launch import _build, _flags
+from static_dist._base import format_size, progress_bar
+from static_dist._index import Array, Contents, load_index
+from static_dist.launch.commands import _build
+from static_dist.launch.commands.flags import _flags
 
 _VERIFY_ENTRIES = 2**22
 

@@ -7,12 +7,19 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from static_dist import _beams, _checks
-from static_dist._format import MAX_LENGTH, Outline
-from static_dist._index import load_index
-from static_dist._sizes import format_size, parse_size
-from static_dist.launch import _compile, _flags
-from static_dist.sharding import _cuts, _plan
+from static_dist._base import MAX_LENGTH, check_vocab_size, format_size, parse_size
+from static_dist._index import Outline, load_index
+from static_dist._search import MAX_BEAM_SIZE
+from static_dist.launch import _compile
+from static_dist.launch.commands.flags import _flags
+from static_dist.sharding import (
+    _bytes_a_device as bytes_a_device,
+    _check_cuts as check_cuts,
+    _cut_index as cut_index,
+    _exchanged_bytes as exchanged_bytes,
+    _expected_outline as expected_outline,
+    _fewest_shards as fewest_shards,
+)
 
 MAX_ITEMS = 10**11
 
@@ -27,7 +34,7 @@ def define_flags(values: flags.FlagValues) -> None:
     )
     integer("length", 8, "With --items: tokens in an ID.", upper_bound=MAX_LENGTH)
     integer("vocab_size", 2048, "With --items: codes a level.")
-    integer("beam_size", 70, "The beam width.", upper_bound=_beams.MAX_BEAM_SIZE)
+    integer("beam_size", 70, "The beam width.", upper_bound=MAX_BEAM_SIZE)
     integer("batch_size", None, "Requests a batch; by default 2 for each device that splits them.")
     flags.DEFINE_string(
         "memory_budget", "4GB", "The most that the index may take of a device.", flag_values=values
@@ -43,12 +50,10 @@ def run(values: flags.FlagValues) -> None:
     shape = config.shape(config.planned_devices)
     shards = shape["index"]
     batch = values.batch_size or 2 * shape["data"] * shards
-    total, held = outline.device_bytes(), _plan.bytes_a_device(outline, shards)
+    total, held = outline.device_bytes(), bytes_a_device(outline, shards)
     requests = math.ceil(batch / shape["data"])
-    exchanged = _plan.exchanged_bytes(
-        outline, shards, math.ceil(values.beam_size / shape.get("beam", 1)), requests
-    )
-    fewest = _plan.fewest_shards(outline, budget)
+    exchanged = exchanged_bytes(outline, shards, math.ceil(values.beam_size / shape.get("beam", 1)), requests)
+    fewest = fewest_shards(outline, budget)
     source = "" if values.index else ", estimated for uniform IDs"
     print(f"index            {outline.num_items:,} items{source}")
     print(
@@ -63,7 +68,7 @@ def run(values: flags.FlagValues) -> None:
         f"fewest shards    {fewest or 'no number of shards fits'}, for {format_size(budget)} a device",
         flush=True,
     )
-    _cuts.check_cuts(_cuts.cut_index(outline, shards))
+    check_cuts(cut_index(outline, shards))
     if values.compile:
         compiled = _compile.compile_search(outline, config, batch, values.beam_size)
         memory = compiled.memory_analysis()
@@ -96,6 +101,4 @@ def _outline(values: flags.FlagValues) -> Outline:
         return load_index(values.index)._outline
     if not 1 <= values.items <= MAX_ITEMS:
         raise ValueError(f"--items must be from 1 to {MAX_ITEMS:,}, not {values.items:g}")
-    return _plan.expected_outline(
-        int(values.items), values.length, _checks.check_vocab_size(values.vocab_size)
-    )
+    return expected_outline(int(values.items), values.length, check_vocab_size(values.vocab_size))

@@ -2,10 +2,9 @@
 
 from absl import flags
 
-from static_dist._index import load_index
-from static_dist._readers import read_item_ids
-from static_dist._stored_changes import update_index
-from static_dist.launch import _flags, _reading
+from static_dist._catalog import read_item_ids
+from static_dist._index import load_index, update_index
+from static_dist.launch.commands.flags import _flags, _reading
 
 
 def define_flags(values: flags.FlagValues) -> None:

@@ -4,9 +4,10 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from static_dist._format import MAX_LENGTH, MAX_SUBSETS, MAX_VOCAB_SIZE
+from static_dist._base._limits import MAX_LENGTH, MAX_SUBSETS, MAX_VOCAB_SIZE
 
 RowName = Callable[[int], str]
 
@@ -128,3 +129,16 @@ def as_item_ids(item_ids: Any, count: int, name: RowName = row_number) -> np.nda
         return np.array(entries, np.int64 if max(entries, default=0) < 2**63 else np.uint64)
     except OverflowError:
         raise ValueError(f"item ids from {min(entries)} to {max(entries)} do not fit 64 bits") from None
+
+
+def per_level(name: str, value: Any, length: int, low: int, high: int | None = None) -> tuple[int, ...]:
+    """One integer for each level, from one for all or a sequence."""
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(f"{name} must be known when compiling: pass Python integers, not a traced value")
+    values = np.asarray(value).tolist()
+    values = values if isinstance(values, list) else [values] * length
+    if len(values) != length:
+        raise ValueError(
+            f"{name} must be one integer, or one for each of the {length} levels, not {len(values)}"
+        )
+    return tuple(check_integer(name, each, low, high) for each in values)

@@ -9,15 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from static_dist._vntk import Segment
-
 # read(segment, kernel, *queries) is kernel(segment, *queries), summed over the segment's shards.
 Read = Callable[..., jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    def over_beams(self, function: Callable[..., Any], segments: tuple[Segment, ...], *arrays: Any) -> Any:
+    def over_beams(self, function: Callable[..., Any], segments: tuple[Any, ...], *arrays: Any) -> Any:
         """Runs `function(read, segments, *arrays)` with [B, K, ...] arrays and results flattened to [N, ...]."""
         return flatten_beams(
             function, lambda segment, kernel, *queries: kernel(segment, *queries), segments, *arrays

@@ -2,7 +2,7 @@
 
 import re
 
-from static_dist import _checks
+from static_dist._base import _checks
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 

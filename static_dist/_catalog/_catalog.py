@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from static_dist import _checks, _chunks, _item_ids, _ragged
-from static_dist._chunks import Chunk
-from static_dist._progress import progress_bar
-from static_dist._readers import _columns, _files, _plain, _table, _table_rows, _text
-from static_dist._readers._options import Options, Rows
-from static_dist._tokenizer import load_tokenizer
+from static_dist._base import check_end_token, check_integer, check_subset_names, progress_bar
+from static_dist._catalog import _chunks, _ragged
+from static_dist._catalog._chunks import Chunk
+from static_dist._catalog._item_ids import INTEGER
+from static_dist._catalog._options import Options, Rows
+from static_dist._catalog._tokenizer import load_tokenizer
+from static_dist._catalog.formats import _columns, _files, _plain, _table, _table_rows, _text
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-_INTEGER_LINES = re.compile(rf"(?:(?:{_item_ids.INTEGER})\n)*+", re.ASCII)
+_INTEGER_LINES = re.compile(rf"(?:(?:{INTEGER})\n)*+", re.ASCII)
 
 
 def read_catalog(
@@ -55,9 +56,9 @@ def read_catalog(
       end_token: lets IDs vary in length, as in `build_index`. A tokenizer brings its own.
       progress: whether to show a progress bar.
     """
-    subsets = {name: (subsets or {})[name] for name in _checks.check_subset_names(subsets or {})}
+    subsets = {name: (subsets or {})[name] for name in check_subset_names(subsets or {})}
     if skip_lines is not None:
-        skip_lines = _checks.check_integer("skip_lines", skip_lines, 0)
+        skip_lines = check_integer("skip_lines", skip_lines, 0)
     columns = (id_columns,) if isinstance(id_columns, str) else tuple(id_columns)
     files, loaded = (
         _files.find_files(paths),
@@ -65,7 +66,7 @@ def read_catalog(
     )
     if not isinstance(text_prefix, str) or (text_prefix and not loaded):
         raise ValueError("text_prefix must be text, and needs a tokenizer")
-    end_token = loaded.end_token if loaded else _checks.check_end_token(end_token)
+    end_token = loaded.end_token if loaded else check_end_token(end_token)
     options = Options(
         columns, item_column, header, skip_lines, where, subsets, end_token, loaded, text_prefix
     )
@@ -74,9 +75,7 @@ def read_catalog(
             raise ValueError(f"a rule must be SQL text, not {rule!r:.60}")
         if len(files) > 1 and _table_rows.COMPARES_ROWS.search(rule):
             raise ValueError(f"the rule {rule!r} compares rows, which needs the catalog in one file")
-    offsets = [
-        _checks.check_integer("level_offsets", n, 0, 2**62) for n in np.array(level_offsets, object).ravel()
-    ]
+    offsets = [check_integer("level_offsets", n, 0, 2**62) for n in np.array(level_offsets, object).ravel()]
     if end_token is not None and (any(offsets) or drop_padding):
         raise ValueError("level_offsets and drop_padding are for IDs of one length")
     return Catalog(files, options, np.array(offsets, np.int64), drop_padding, progress)
@@ -101,7 +100,9 @@ class Catalog(_chunks.ChunkSource):
                 self._count(rows)
                 bar.update(len(rows.kept))
                 if len((chunk := rows.chunk).ids):
-                    self.vocab_size = max(self.vocab_size, _ragged.check_tokens(chunk.ids, None, chunk.name))
+                    self.vocab_size = max(
+                        self.vocab_size, _ragged.check_id_tokens(chunk.ids, None, chunk.name)
+                    )
                     if self.end_token is not None:
                         self._longest = max(self._longest, chunk.ids.shape[1] - 1)
                         continue

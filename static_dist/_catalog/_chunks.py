@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from static_dist import _checks, _item_ids
-from static_dist._checks import RowName
-from static_dist._format import Coding, Subsets, sets_dtype
-from static_dist._ragged import Ragged
+from static_dist._base import RowName, as_item_ids, as_table, check_subset_names, row_number
+from static_dist._catalog._item_ids import join_item_ids
+from static_dist._catalog._ragged import Ragged
+
+Subsets = tuple[tuple[str, str], ...]  # each name, with the SQL rule that it came from or ""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Chunk:
     ids: Any  # an array [rows, length], or Ragged; its tokens are not checked yet
     item_ids: np.ndarray | None
-    name: RowName = _checks.row_number
+    name: RowName = row_number
     subsets: Subsets = ()
     sets: np.ndarray | None = None  # a word a row: bit 0, and bit n for the n-th subset
 
@@ -29,13 +30,11 @@ class Chunk:
         item_ids: Any = None,
         subsets: Any = None,
         *,
-        name: RowName = _checks.row_number,
+        name: RowName = row_number,
         end_token: int | None = None,
     ) -> "Chunk":
-        table = _checks.as_table(ids, name) if end_token is None else Ragged.of(ids, end_token, name)
-        chunk = cls(
-            table, None if item_ids is None else _checks.as_item_ids(item_ids, len(table), name), name
-        )
+        table = as_table(ids, name) if end_token is None else Ragged.of(ids, end_token, name)
+        chunk = cls(table, None if item_ids is None else as_item_ids(item_ids, len(table), name), name)
         return chunk if subsets is None else chunk.within(subsets)
 
     def ending_in(self, end_token: int | None) -> "Chunk":
@@ -50,7 +49,7 @@ class Chunk:
 
     def within(self, members: Mapping[str, Any], rules: Mapping[str, str] | None = None) -> "Chunk":
         """This chunk, with its rows in these subsets."""
-        names = _checks.check_subset_names(members)
+        names = check_subset_names(members)
         sets = np.ones(len(self.ids), sets_dtype(len(names)))
         for plane, name in enumerate(names, 1):
             flags = np.asarray(members[name])
@@ -93,17 +92,17 @@ class ChunkSource(abc.ABC):
     def __iter__(self) -> Iterator[Chunk]: ...
 
 
-def whole(ids: Any, item_ids: Any, subsets: Any, end_token: int | None) -> Chunk:
+def as_one_chunk(ids: Any, item_ids: Any, subsets: Any, end_token: int | None) -> Chunk:
     """A caller's catalog as one chunk."""
     if not isinstance(ids, ChunkSource):
         return Chunk.of(ids, item_ids, subsets, end_token=end_token)
     if item_ids is not None or subsets is not None:
         raise ValueError("a catalog from read_catalog brings its own item ids and subsets")
     chunks = list(as_chunks(ids))
-    return (joined(chunks) if chunks else Chunk.of([])).ending_in(end_token)
+    return (join_chunks(chunks) if chunks else Chunk.of([])).ending_in(end_token)
 
 
-def joined(chunks: Sequence[Chunk]) -> Chunk:
+def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
     item_ids, sets = (
         [c.item_ids for c in chunks if c.item_ids is not None],
         [c.sets for c in chunks if c.sets is not None],
@@ -117,7 +116,7 @@ def joined(chunks: Sequence[Chunk]) -> Chunk:
     ids = [chunk.ids for chunk in chunks]
     return Chunk(
         Ragged.joined(ids) if isinstance(ids[0], Ragged) else np.concatenate(ids),
-        _item_ids.join(item_ids) if item_ids else None,
+        join_item_ids(item_ids) if item_ids else None,
         name,
         chunks[0].subsets,
         np.concatenate(sets) if sets else None,
@@ -140,30 +139,5 @@ def as_chunks(chunks: Iterable[Any]) -> Iterator[Chunk]:
             yield chunk
 
 
-def batches(chunks: Iterable[Chunk], coding: Coding, size: int) -> Iterator[Chunk]:
-    """`size` checked rows at a time. Rows are copied, so a producer may reuse its buffer."""
-    parts: list[Chunk] = []
-    room = size
-
-    def flush() -> Chunk:
-        batch = joined(parts)
-        parts.clear()
-        return batch
-
-    for chunk in chunks:
-        start = 0
-        while start < len(chunk.ids):
-            part = chunk.part(range(start, start + room))
-            _checks.check_tokens(part.ids, coding.vocab_size, part.name)
-            item_ids = None if part.item_ids is None else part.item_ids.copy()
-            parts.append(
-                Chunk(
-                    part.ids.astype(coding.dtype, order="C"), item_ids, subsets=part.subsets, sets=part.sets
-                )
-            )
-            start, room = start + len(part.ids), room - len(part.ids)
-            if room == 0:
-                yield flush()
-                room = size
-    if parts:
-        yield flush()
+def sets_dtype(subsets: int) -> np.dtype:
+    return np.min_scalar_type(2 ** (subsets + 1) - 1)

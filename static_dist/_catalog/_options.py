@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from static_dist._chunks import Chunk
-from static_dist._extras import optional
-from static_dist._tokenizer import Tokenizer
+from static_dist._base import optional
+from static_dist._catalog._chunks import Chunk
+from static_dist._catalog._tokenizer import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)

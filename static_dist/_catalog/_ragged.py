@@ -7,10 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from static_dist import _checks
-from static_dist._arrays import spans
-from static_dist._checks import RowName
-from static_dist._format import MAX_LENGTH
+from static_dist._base import MAX_LENGTH, RowName, as_table, check_rows, check_tokens, row_number, spans
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,14 +20,14 @@ class Ragged:
     end_token: int
 
     @classmethod
-    def of(cls, ids: Any, end_token: int, name: RowName = _checks.row_number) -> "Ragged":
+    def of(cls, ids: Any, end_token: int, name: RowName = row_number) -> "Ragged":
         """From lists of tokens, or from a table. Rows may already end in, or be padded with, the end token."""
         if isinstance(ids, Ragged):
             return ids
         if hasattr(ids, "__array__") and np.asarray(ids).dtype != object:
-            table = _checks.as_table(ids, name)
+            table = as_table(ids, name)
             return cls.from_flat(table.ravel(), np.full(len(table), table.shape[1]), end_token, name)
-        rows = _checks.check_rows(ids, name)
+        rows = check_rows(ids, name)
         sizes = np.fromiter(map(len, rows), np.int64, len(rows))
         return cls.from_flat(np.array(list(itertools.chain.from_iterable(rows))), sizes, end_token, name)
 
@@ -81,7 +78,7 @@ class Ragged:
     def check_tokens(self, vocab_size: int | None, name: RowName) -> int:
         """As `_checks.check_tokens`."""
         ends = np.cumsum(self.sizes)
-        fits = _checks.check_tokens(
+        fits = check_tokens(
             self.flat()[:, None], vocab_size, lambda place: name(int(ends.searchsorted(place, "right")))
         )
         if vocab_size is not None and self.end_token >= vocab_size:
@@ -92,15 +89,15 @@ class Ragged:
 Ids = np.ndarray | Ragged
 
 
-def columns(ids: Ids, start: int, stop: int) -> np.ndarray:
+def id_columns(ids: Ids, start: int, stop: int) -> np.ndarray:
     return ids.columns(start, stop) if isinstance(ids, Ragged) else ids[:, start:stop]
 
 
-def take(ids: Ids, rows: np.ndarray) -> Ids:
+def take_ids(ids: Ids, rows: np.ndarray) -> Ids:
     return ids[rows] if isinstance(ids, Ragged) else ids.take(rows, axis=0)
 
 
-def check_tokens(ids: Ids, vocab_size: int | None, name: RowName) -> int:
+def check_id_tokens(ids: Ids, vocab_size: int | None, name: RowName) -> int:
     if isinstance(ids, Ragged):
         return ids.check_tokens(vocab_size, name)
-    return _checks.check_tokens(ids, vocab_size, name)
+    return check_tokens(ids, vocab_size, name)

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from static_dist import _checks
-from static_dist._extras import optional
+from static_dist._base import check_end_token, check_integer, is_integer, optional
 
 _END_NAMES = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "</s>", "<eos>")
 
@@ -34,7 +33,7 @@ def load_tokenizer(source: str | os.PathLike[str], end_token: int | None) -> Tok
     path = Path(source, "tokenizer.json") if Path(source).is_dir() else Path(source)
     if not path.is_file():
         path = _downloaded(str(source))
-    return _read(path.absolute(), path.stat().st_mtime_ns, _checks.check_end_token(end_token))
+    return _read(path.absolute(), path.stat().st_mtime_ns, check_end_token(end_token))
 
 
 @functools.cache
@@ -68,7 +67,7 @@ def _read(path: Path, _version: int, end_token: int | None) -> Tokenizer:
     library.no_truncation()
     library.encode_special_tokens = True  # so a name that holds "</s>" stays text
     found = Tokenizer(library, _find_end_token(library, path) if end_token is None else end_token)
-    _checks.check_integer("end_token", found.end_token, 0, found.vocab_size - 1)
+    check_integer("end_token", found.end_token, 0, found.vocab_size - 1)
     return found
 
 
@@ -83,7 +82,7 @@ def _find_end_token(library: Any, path: Path) -> int:
         and (token := library.token_to_id(named["content"] if isinstance(named, dict) else named)) is not None
     ):
         return token
-    if _checks.is_integer(token := setting("config.json", "eos_token_id")):
+    if is_integer(token := setting("config.json", "eos_token_id")):
         return token
     choices = {name: token for name in _END_NAMES if (token := library.token_to_id(name)) is not None}
     if len(choices) != 1:

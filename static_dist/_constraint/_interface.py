@@ -11,10 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from static_dist import _bits, _checks
-from static_dist._device_trie import Options
-from static_dist._format import Coding
-from static_dist._layout import Layout
+from static_dist._base import Layout, check_integer, first_bits, mask_words, single_bit
+from static_dist._constraint._options import Options
 
 Position = int | jax.Array
 
@@ -63,7 +61,7 @@ class Constraint(abc.ABC):
 
     def start(self, batch_size: int, beams: int = 1) -> Any:
         """The state of beams that have no token yet."""
-        shape = _checks.check_integer("batch_size", batch_size, 1), _checks.check_integer("beams", beams, 1)
+        shape = check_integer("batch_size", batch_size, 1), check_integer("beams", beams, 1)
         self._check_batch(batch_size)
         return _start(self, shape)
 
@@ -125,7 +123,7 @@ class Constraint(abc.ABC):
         """uint32 [B, K, W] that allow the end token alone."""
         assert self.end_token is not None
         ends = jnp.full(state.shape[:2], self.end_token, jnp.int32)
-        return _bits.single(ends, Coding(self.vocab_size).mask_words)
+        return single_bit(ends, mask_words(self.vocab_size))
 
     def _over(self, state: jax.Array) -> jax.Array:
         return self._finished(state) | (state == 0).all(-1)
@@ -176,7 +174,7 @@ class Constraint(abc.ABC):
     def _levels(self, position: Position | None) -> range:
         if position is None or isinstance(position, jax.Array):
             return range(self.length)
-        position = _checks.check_integer("position", position, 0, self.length - 1)
+        position = check_integer("position", position, 0, self.length - 1)
         return range(position, position + 1)
 
 
@@ -206,7 +204,7 @@ def _start(constraint: Constraint, shape: tuple[int, int]) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=2)
 def _mask(constraint: Constraint, state: jax.Array, levels: range) -> jax.Array:
     def allowed(constraint: Constraint, state: jax.Array) -> jax.Array:
-        return _bits.first(constraint._masks(state, levels), constraint.vocab_size)
+        return first_bits(constraint._masks(state, levels), constraint.vocab_size)
 
     return constraint._layout.partition(allowed, *state.shape[:2])(constraint, state)
 

@@ -8,10 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from static_dist import _beams, _bits, _checks
-from static_dist._constraint import Constraint, Form, check_constraint
-from static_dist._format import MAX_VOCAB_SIZE, WORD_BITS, Coding
-from static_dist._vntk import U32, static
+from static_dist._base import (
+    MAX_VOCAB_SIZE,
+    U32,
+    WORD_BITS,
+    check_integer,
+    mask_words,
+    moved_bits,
+    per_level,
+    single_bit,
+    static,
+)
+from static_dist._constraint._interface import Constraint, Form, check_constraint
 
 MAX_BUDGET, MAX_DELIMITER = 2**15, 64
 
@@ -37,9 +45,9 @@ def reason_first(
       offsets: where the answer's code 0 lies in the model's vocabulary: one offset, or one for each level.
       end_token: pads the results, and is forbidden in the free span. An answer that has an end token gives its own.
     """
-    offsets = _beams.per_level("offsets", offsets, check_constraint(answer).length, 0)
+    offsets = per_level("offsets", offsets, check_constraint(answer).length, 0)
     least = max(offsets) + answer.vocab_size
-    vocab_size = _checks.check_integer(
+    vocab_size = check_integer(
         "vocab_size", least if vocab_size is None else vocab_size, least, MAX_VOCAB_SIZE
     )
     if answer.end_token is not None:
@@ -50,16 +58,14 @@ def reason_first(
         raise ValueError(
             "an answer of fixed length needs vocab_size, and an end_token that is none of its codes"
         )
-    end_token = _checks.check_integer("end_token", end_token, 0, vocab_size - 1)
+    end_token = check_integer("end_token", end_token, 0, vocab_size - 1)
     if np.ndim(delimiter) != 1 or not 1 <= len(delimiter) <= MAX_DELIMITER:
         raise ValueError(f"delimiter must be a list of 1 to {MAX_DELIMITER} tokens, not {delimiter!r:.60}")
-    marks = tuple(
-        _checks.check_integer("delimiter", t, 0, vocab_size - 1) for t in np.asarray(delimiter).tolist()
-    )
+    marks = tuple(check_integer("delimiter", t, 0, vocab_size - 1) for t in np.asarray(delimiter).tolist())
     if end_token in marks:
         raise ValueError(f"delimiter must not hold the end token, {end_token}")
-    budget = _checks.check_integer("budget", budget, 0, MAX_BUDGET)
-    return ReasoningConstraint(answer, marks, budget, Coding(vocab_size, end_token), offsets)
+    budget = check_integer("budget", budget, 0, MAX_BUDGET)
+    return ReasoningConstraint(answer, marks, budget, vocab_size, end_token, offsets)
 
 
 @jax.tree_util.register_dataclass
@@ -71,7 +77,8 @@ class ReasoningConstraint(Constraint):
     _answer: Constraint
     _delimiter: tuple[int, ...] = static()
     _budget: int = static()
-    _coding: Coding = static()
+    _vocab_size: int = static()
+    _end_token: int = static()
     _offsets: tuple[int, ...] = static()
 
     def answers(self, tokens: Any) -> np.ndarray:
@@ -86,9 +93,9 @@ class ReasoningConstraint(Constraint):
 
     @property
     def _form(self) -> Form:
-        inner, coding = self._answer._form, self._coding
+        inner = self._answer._form
         length = self._budget + len(self._delimiter) + inner.length
-        return Form(coding.vocab_size, length, coding.end_token, 2 + inner.state_words, inner.layout)
+        return Form(self._vocab_size, length, self._end_token, 2 + inner.state_words, inner.layout)
 
     @property
     def _requests(self) -> int | None:
@@ -117,16 +124,16 @@ class ReasoningConstraint(Constraint):
         return jnp.broadcast_to(jnp.array(marks, jnp.int32), reached.shape), reached
 
     def _masks(self, state: jax.Array, levels: range) -> jax.Array:
-        (matched, taken, offset), words = self._parts(state), self._coding.mask_words
+        (matched, taken, offset), words = self._parts(state), mask_words(self.vocab_size)
         codes, (marks, reached) = np.arange(words * WORD_BITS), self._overlaps(matched)
         free = np.packbits((codes < self.vocab_size) & (codes != self.end_token), bitorder="little")
         in_time = taken[..., None] - reached < self._budget
-        masks = jnp.where(in_time[..., None], _bits.single(marks, words), 0).sum(2, dtype=U32)
+        masks = jnp.where(in_time[..., None], single_bit(marks, words), 0).sum(2, dtype=U32)
         masks = jnp.where(taken[..., None] < self._budget, free.view(np.uint32)[None, None], masks)
         inner = self._answer._masks(state[..., 2:], range(self._answer.length))
         for each in sorted(set(self._offsets)):
             here = (matched == len(self._delimiter)) & (offset == each)
-            masks = jnp.where(here[..., None], _bits.moved(inner, each, words), masks)
+            masks = jnp.where(here[..., None], moved_bits(inner, each, words), masks)
         end = self._end_mask(state)
         return jnp.where(self._finished(state)[..., None], end, jnp.where(matched[..., None] < 0, 0, masks))
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from static_dist import _format, _item_ids
-from static_dist._arrays import Array, spans
-from static_dist._build import build_trie
-from static_dist._chunks import Chunk
-from static_dist._edits import SCOPE_SHIFT, EditedTrie, Overlay
-from static_dist._format import Outline
-from static_dist._trie import Trie
+from static_dist._base import spans
+from static_dist._catalog import Chunk
+from static_dist._index import _format, _item_table
+from static_dist._index._edits import SCOPE_SHIFT, EditedTrie, Overlay
+from static_dist._index._format import Outline
+from static_dist._index._host_trie import Trie
+from static_dist._index.build._in_memory import build_trie
+from static_dist._index.store._arrays import Array
 
 _WINDOW_SLOTS = 2**21  # read at a time, in a batched lookup
 _CHUNK_TOKENS = 2**22
@@ -123,7 +124,7 @@ class Contents:
             arrays |= {
                 "ids": self.added.ids.ravel(),
                 "sets": self.added.sets,
-                **_item_ids.encode(self.added.item_ids),
+                **_item_table.encode(self.added.item_ids),
             }
         if self.next_row != Contents.of(self.built.trie).next_row:
             arrays["next_row"] = np.array([self.next_row], np.int64)
@@ -138,7 +139,7 @@ class Contents:
         ]
         added = None
         if "ids" in arrays:
-            item_ids = _item_ids.decode(arrays, np.arange(len(arrays["sets"])))
+            item_ids = _item_table.decode(arrays, np.arange(len(arrays["sets"])))
             added = Chunk(
                 arrays["ids"].reshape(-1, outline.length),
                 item_ids,

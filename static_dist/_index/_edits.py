@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 
-from static_dist import _format
-from static_dist._arrays import spans
-from static_dist._trie import Trie
+from static_dist._base import spans
+from static_dist._index import _format
+from static_dist._index._host_trie import Trie
 
 # A key is a request's number above a position or a slot, so that a whole batch is worked out at once.
 SCOPE_SHIFT = _format.ADDRESS_BITS

@@ -5,11 +5,11 @@ says what lies below it. A link is 64 bits, and is also all the state that a bea
 
     0                                                dead: nothing is allowed
     1 | 1 above the tokens | tokens, first lowest    a tail: the one remaining ID, spelled out
-    0 | kind:2 | lone:1 | count:22 | address:38      `count` entries from `address` on
+    0 | kind:2 | one_id:1 | count:22 | address:38      `count` entries from `address` on
 
 A LIST row keeps its tokens in order. A MASK row keeps one bit a code, in the slots where its tokens would
 be; its n-th set bit is its n-th edge. A POOL link is a tail too long to spell out, kept in the `pool` array.
-`lone` says that exactly one ID lies below.
+`one_id` says that exactly one ID lies below.
 
 In the dense top levels every row is a MASK, kept in a header of link slots before the row's edges. Those
 levels need no tokens, so the `tokens` array begins at the first slot after them.
@@ -20,23 +20,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-MAX_VOCAB_SIZE = 2**21
-MAX_LENGTH = 1024
-MAX_SUBSETS = 31
+from static_dist._base import WORD_BITS
+from static_dist._catalog import Subsets
+
 MAX_ADDED = 2**22
 ADDED_ORIGIN = 2**37  # the trie of added items has addresses of its own
 
 ADDRESS_BITS = 38
 COUNT_BITS = 22
-LONE_BIT = 60
+ONE_ID_BIT = 60
 KIND_SHIFT = 61
 TAIL_BIT = 63
 LIST, MASK, POOL = 1, 2, 3
 
 LINK_BYTES = 8
-WORD_BITS = 32
-
-Subsets = tuple[tuple[str, str], ...]  # each name, with the SQL rule that it came from or ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,14 +131,16 @@ class Outline:
     def root(self) -> int:
         top = self.levels[0]
         kind = MASK if top.mask_rows else LIST
-        return kind << KIND_SHIFT | (self.num_ids == 1) << LONE_BIT | top.edges << ADDRESS_BITS | self.origin
+        return (
+            kind << KIND_SHIFT | (self.num_ids == 1) << ONE_ID_BIT | top.edges << ADDRESS_BITS | self.origin
+        )
 
     @property
-    def planes(self) -> int:
+    def bits_per_edge(self) -> int:
         """Bits on each edge: whether any item lies below it, and whether any of each subset does."""
         return len(self.subsets) + 1 if self.subsets else 0
 
-    def plane(self, subset: str) -> int:
+    def subset_bit(self, subset: str) -> int:
         names = [name for name, _ in self.subsets]
         if not isinstance(subset, str) or subset not in names:
             raise ValueError(f"unknown subset {subset!r:.60}; the index has {', '.join(names) or 'none'}")
@@ -152,7 +151,7 @@ class Outline:
 
     def level_bytes(self, level: int) -> int:
         token_bytes = 0 if level < self.dense_levels else self.coding.dtype.itemsize
-        return self.levels[level].slots * (8 * (token_bytes + LINK_BYTES) + self.planes) // 8
+        return self.levels[level].slots * (8 * (token_bytes + LINK_BYTES) + self.bits_per_edge) // 8
 
     def device_bytes(self) -> int:
         """Bytes of one whole copy of the arrays that the search reads."""
@@ -175,10 +174,6 @@ def added_dense_levels(coding: Coding, length: int) -> int:
 def position_dtype(end: int) -> np.dtype:
     """The type of item numbers below `end`."""
     return np.dtype(np.uint32 if end <= 2**32 else np.uint64)
-
-
-def sets_dtype(subsets: int) -> np.dtype:
-    return np.min_scalar_type(2 ** (subsets + 1) - 1)
 
 
 def is_row(links: np.ndarray) -> np.ndarray:

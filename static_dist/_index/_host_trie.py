@@ -13,9 +13,10 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from static_dist import _format, _item_ids
-from static_dist._arrays import Array, search
-from static_dist._format import Outline
+from static_dist._base import WORD_BITS
+from static_dist._index import _format, _item_table
+from static_dist._index._format import Outline
+from static_dist._index.store._arrays import Array, search
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Trie:
     def item_ids(self, positions: np.ndarray) -> np.ndarray:
         rows = self.arrays["rows"].take(positions).astype(np.int64)
         return (
-            _item_ids.decode(self.arrays, rows - self.outline.origin)
+            _item_table.decode(self.arrays, rows - self.outline.origin)
             if "item_lookup" in self.arrays
             else rows
         )
@@ -48,7 +49,7 @@ class Trie:
         """Every match, as a place in `item_ids` and a position."""
         origin = self.outline.origin
         if "item_lookup" in self.arrays:
-            places, rows = _item_ids.find_rows(self.arrays, item_ids)
+            places, rows = _item_table.find_rows(self.arrays, item_ids)
         else:
             places = np.flatnonzero((item_ids >= origin) & (item_ids < origin + self.outline.num_items))
             rows = item_ids[places].astype(np.int64) - origin
@@ -187,7 +188,7 @@ def _going_on(hop: Hop) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _find_in_masks(words: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    place, bit = np.divmod(tokens, _format.WORD_BITS)
+    place, bit = np.divmod(tokens, WORD_BITS)
     word = words[np.arange(len(words)), place]
     earlier = np.bitwise_count(words).sum(1, np.int64, where=np.arange(words.shape[1]) < place[:, None])
     return earlier + np.bitwise_count(word & ((1 << bit) - 1)), word >> bit & 1 == 1

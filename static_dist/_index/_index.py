@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from static_dist import _checks, _chunks, _ragged, _store, _update
-from static_dist._build import build_trie
-from static_dist._contents import Contents
-from static_dist._format import MAX_LENGTH, Coding, Outline
+from static_dist._base import MAX_LENGTH, check_end_token, check_integer, check_vocab_size
+from static_dist._catalog import ChunkSource, as_one_chunk, check_id_tokens, join_chunks
+from static_dist._index import _update
+from static_dist._index._contents import Contents
+from static_dist._index._format import Coding, Outline
+from static_dist._index.build._in_memory import build_trie
+from static_dist._index.store import _store
 
 
 class Index:
@@ -93,13 +96,13 @@ class Index:
         """
         if add is None and (item_ids is not None or subsets):
             raise ValueError("item_ids and subsets describe added items, so they need add")
-        added = None if add is None else _chunks.whole(add, item_ids, subsets, self.end_token)
+        added = None if add is None else as_one_chunk(add, item_ids, subsets, self.end_token)
         return Index(_update.updated(self._contents, added, remove, join or {}, leave or {}))
 
     def compact(self) -> "Index":
         """The same items, rebuilt in memory, so that no change is pending."""
         check_not_empty(self)
-        catalog = _chunks.joined(list(self._contents.chunks()))
+        catalog = join_chunks(list(self._contents.chunks()))
         built = Contents.of(
             build_trie(catalog, self._outline.coding, self._outline.dense_levels, length=self.length)
         )
@@ -129,20 +132,20 @@ def build_index(
       dense_levels: top levels that keep every row as a bit mask; by default, chosen from the catalog's size.
     """
     if vocab_size is not None:
-        vocab_size = _checks.check_vocab_size(vocab_size)
-    if isinstance(ids, _chunks.ChunkSource):
+        vocab_size = check_vocab_size(vocab_size)
+    if isinstance(ids, ChunkSource):
         end_token = ids.end_token if end_token is None else end_token
         vocab_size = ids.vocab_size if vocab_size is None else vocab_size
-    end_token = _checks.check_end_token(end_token)
-    catalog = _chunks.whole(ids, item_ids, subsets, end_token)
-    coding = Coding(_ragged.check_tokens(catalog.ids, vocab_size, catalog.name), end_token)
+    end_token = check_end_token(end_token)
+    catalog = as_one_chunk(ids, item_ids, subsets, end_token)
+    coding = Coding(check_id_tokens(catalog.ids, vocab_size, catalog.name), end_token)
     length = catalog.ids.shape[1]
     if max_length is not None:
         if end_token is None:
             raise ValueError("max_length is for IDs of varying length, which need an end_token")
-        length = _checks.check_integer("max_length", max_length, length - 1, MAX_LENGTH - 1) + 1
+        length = check_integer("max_length", max_length, length - 1, MAX_LENGTH - 1) + 1
     if dense_levels is not None:
-        dense_levels = _checks.check_integer("dense_levels", dense_levels, 0, length)
+        dense_levels = check_integer("dense_levels", dense_levels, 0, length)
     return Index(Contents.of(build_trie(catalog, coding, dense_levels, length=length)))
 
 

@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from static_dist import _store
-from static_dist._disk_build import plan_build
-from static_dist._index import Index, check_not_empty, load_index
+from static_dist._index._index import Index, check_not_empty, load_index
+from static_dist._index.build._on_disk import plan_build
+from static_dist._index.store import _store
 
 
 def update_index(path: str | os.PathLike[str], **changes: Any) -> Index:

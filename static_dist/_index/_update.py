@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from static_dist import _checks, _chunks, _format, _item_ids, _ragged
-from static_dist._chunks import Chunk
-from static_dist._contents import Contents
+from static_dist._base import row_number
+from static_dist._catalog import Chunk, check_id_tokens, conform_item_ids, id_columns, join_chunks
+from static_dist._index import _format
+from static_dist._index._contents import Contents
 
 
 def updated(
@@ -21,7 +22,7 @@ def updated(
         if not isinstance(moves, Mapping):
             raise ValueError(f"{argument} must map subset names to lists of item ids, not {moves!r:.60}")
         for name, item_ids in moves.items():
-            bit = np.uint32(1 << contents.outline.plane(name))
+            bit = np.uint32(1 << contents.outline.subset_bit(name))
             contents = _edited(
                 contents, f"{argument}[{name!r}]", item_ids, lambda w, c=change, b=bit: c(w, b)
             )
@@ -36,7 +37,7 @@ def _edited(
     contents: Contents, name: str, item_ids: Any, change: Callable[..., np.ndarray], required: bool = True
 ) -> Contents:
     """Applies `change` to these items' words. Added items whose word becomes 0 are dropped."""
-    item_ids = _item_ids.conform(name, item_ids, contents.has_text_ids)
+    item_ids = conform_item_ids(name, item_ids, contents.has_text_ids)
     if len(item_ids) == 0:
         return contents
     places, positions = contents.built.present(item_ids)
@@ -72,9 +73,9 @@ def _with_added(contents: Contents, add: Chunk) -> Contents:
         raise ValueError(
             f"{add.name(0)}: has {add.ids.shape[1]} tokens, but the index's IDs have {outline.length}"
         )
-    _ragged.check_tokens(add.ids, outline.vocab_size, add.name)
+    check_id_tokens(add.ids, outline.vocab_size, add.name)
     if add.item_ids is not None:
-        item_ids = _item_ids.conform("item_ids", add.item_ids, contents.has_text_ids)
+        item_ids = conform_item_ids("item_ids", add.item_ids, contents.has_text_ids)
         contents = _edited(contents, "item_ids", item_ids, np.zeros_like, required=False)
     elif next_row is not None:
         item_ids = np.arange(next_row, next_row + count)
@@ -87,10 +88,10 @@ def _with_added(contents: Contents, add: Chunk) -> Contents:
     sets = np.ones(count, np.uint32)
     for plane, (name, _) in enumerate(add.subsets, 1):
         assert add.sets is not None
-        sets |= (add.sets >> plane & 1).astype(np.uint32) << outline.plane(name)
-    ids = _ragged.columns(add.ids.astype(outline.coding.dtype), 0, outline.length)
+        sets |= (add.sets >> plane & 1).astype(np.uint32) << outline.subset_bit(name)
+    ids = id_columns(add.ids.astype(outline.coding.dtype), 0, outline.length)
     new = Chunk(ids, item_ids, subsets=outline.subsets, sets=sets)
     if next_row is not None:  # numbers are never used again, and stay within int64
         next_row = min(2**62, max(next_row, int(item_ids.max()) + 1))
-    added = _chunks.joined([contents.added, new] if contents.added else [new])
-    return Contents(contents.built, dataclasses.replace(added, name=_checks.row_number), next_row)
+    added = join_chunks([contents.added, new] if contents.added else [new])
+    return Contents(contents.built, dataclasses.replace(added, name=row_number), next_row)

@@ -11,11 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from static_dist import _checks
-from static_dist._constraint import Constraint, Position, check_constraint, written
-from static_dist._device_trie import Candidates, Options
-from static_dist._select import Normalize, Scorer, Step, select, take_beams
-from static_dist._vntk import static
+from static_dist._base import check_integer, per_level, static
+from static_dist._constraint import Candidates, Constraint, Options, Position, check_constraint, written
+from static_dist._search._select import Normalize, Scorer, Step, select, take_beams
 
 MAX_BEAM_SIZE = 2**16
 MAX_LENGTH_PENALTY = 8
@@ -75,7 +73,7 @@ def extend_beams(
     offsets = per_level("offsets", offsets, check_constraint(constraint).length, 0)
     levels = constraint._levels(position)
     check_logits("logits", logits, beams.scores.shape, constraint, offsets, levels)
-    width = _checks.check_integer("beam_size", beam_size, 1, MAX_BEAM_SIZE)
+    width = check_integer("beam_size", beam_size, 1, MAX_BEAM_SIZE)
     rule = Rule(width, offsets, check_normalize(normalize), check_length_penalty(length_penalty, constraint))
     return extend(constraint, beams, logits, position, levels, rule)
 
@@ -254,19 +252,6 @@ def check_normalize(normalize: Any) -> Normalize:
     if normalize not in get_args(Normalize):
         raise ValueError(f"normalize must be one of {', '.join(get_args(Normalize))}, not {normalize!r}")
     return normalize
-
-
-def per_level(name: str, value: Any, length: int, low: int, high: int | None = None) -> tuple[int, ...]:
-    """One integer for each level, from one for all or a sequence."""
-    if isinstance(value, jax.core.Tracer):
-        raise ValueError(f"{name} must be known when compiling: pass Python integers, not a traced value")
-    values = np.asarray(value).tolist()
-    values = values if isinstance(values, list) else [values] * length
-    if len(values) != length:
-        raise ValueError(
-            f"{name} must be one integer, or one for each of the {length} levels, not {len(values)}"
-        )
-    return tuple(_checks.check_integer(name, each, low, high) for each in values)
 
 
 def check_logits(

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from static_dist import _checks
-from static_dist._select import take_beams
+from static_dist._base import is_integer
+from static_dist._search._select import take_beams
 
 Reorder = Callable[[Any, jax.Array], Any]
 
@@ -23,7 +23,7 @@ def make_reorder(batch_axes: Any) -> Reorder:
     """
     axes, structure = jax.tree.flatten(batch_axes, is_leaf=lambda axis: axis is None)
     for axis in axes:
-        if axis is not None and not _checks.is_integer(axis):
+        if axis is not None and not is_integer(axis):
             raise ValueError(f"a batch axis must be an integer or None, not {axis!r}")
     return _FlatReorder(tuple(axes), structure)
 

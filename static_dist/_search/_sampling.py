@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from static_dist import _beams, _checks, _search
-from static_dist._beams import Beams, Choice, Rule, SearchResult
-from static_dist._constraint import Constraint, Position, check_constraint
-from static_dist._device_trie import Candidates, Options
-from static_dist._reorder import Reorder
-from static_dist._select import Normalize, Scorer, Step, keep_best, masked, take_beams
+from static_dist._base import check_integer, is_integer, per_level
+from static_dist._constraint import Candidates, Constraint, Options, Position, check_constraint
+from static_dist._search import _beams, _search
+from static_dist._search._beams import Beams, Choice, Rule, SearchResult
+from static_dist._search._reorder import Reorder
+from static_dist._search._select import Normalize, Scorer, Step, keep_best, masked, take_beams
 
 _ONE = 2**30  # a probability of 1, as an integer
 _IMPL = "threefry2x32"
@@ -67,12 +67,12 @@ def sample(
       resample: draws again from the samples, in proportion to `exp(log_kept)`. With more samples, the result
         tends to the model's own distribution given that the sequence is allowed.
     """
-    offsets = _beams.per_level("offsets", offsets, check_constraint(constraint).length, 0)
+    offsets = per_level("offsets", offsets, check_constraint(constraint).length, 0)
     rule = _Draw(
-        _checks.check_integer("num_samples", num_samples, 1, _beams.MAX_BEAM_SIZE),
+        check_integer("num_samples", num_samples, 1, _beams.MAX_BEAM_SIZE),
         offsets,
         _beams.check_normalize(normalize),
-        **check_options(temperature, top_k, top_p, distinct, resample),
+        **check_sampling_options(temperature, top_k, top_p, distinct, resample),
     )
     keys = _request_keys(key, (np.shape(first_logits) or (1,))[0])
     return _search.run(
@@ -80,7 +80,9 @@ def sample(
     )
 
 
-def check_options(temperature: Any, top_k: Any, top_p: Any, distinct: Any, resample: Any) -> dict[str, Any]:
+def check_sampling_options(
+    temperature: Any, top_k: Any, top_p: Any, distinct: Any, resample: Any
+) -> dict[str, Any]:
     if not isinstance(temperature, numbers.Real) or not (
         temperature == 0 or 1e-6 <= float(temperature) <= 1e6
     ):
@@ -88,7 +90,7 @@ def check_options(temperature: Any, top_k: Any, top_p: Any, distinct: Any, resam
     if top_p is not None and not (isinstance(top_p, numbers.Real) and 0 < float(top_p) <= 1):
         raise ValueError(f"top_p must be a number above 0 and at most 1, not {top_p!r}")
     top_p = None if top_p is None or top_p == 1 else float(top_p)
-    top_k = None if top_k is None else _checks.check_integer("top_k", top_k, 1, 2**31 - 1)
+    top_k = None if top_k is None else check_integer("top_k", top_k, 1, 2**31 - 1)
     if distinct and temperature == 0:
         raise ValueError("distinct samples need a temperature above 0; for the best few, use beam search")
     if resample and (distinct or temperature == 0 or top_k or top_p):
@@ -99,8 +101,8 @@ def check_options(temperature: Any, top_k: Any, top_p: Any, distinct: Any, resam
 
 def _request_keys(key: Any, batch: int) -> jax.Array:
     """uint32 [B, 2]"""
-    if _checks.is_integer(key):
-        key = jnp.uint32(_checks.check_integer("key", key, 0, 2**32 - 1))
+    if is_integer(key):
+        key = jnp.uint32(check_integer("key", key, 0, 2**32 - 1))
     if isinstance(key, jax.Array) and key.shape == () and jnp.issubdtype(key.dtype, jnp.integer):
         key = jax.random.key(key.astype(jnp.uint32))
     if getattr(key, "dtype", None) == np.uint32 and key.shape[-1:] == (2,):

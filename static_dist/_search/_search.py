@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from static_dist import _beams
-from static_dist._beams import Beams, Rule, SearchResult
+from static_dist._base import per_level
 from static_dist._constraint import Constraint, Phase, Position, check_constraint
-from static_dist._reorder import Reorder, add_beam_axis, reorder_default
-from static_dist._select import Normalize
+from static_dist._search import _beams
+from static_dist._search._beams import Beams, Rule, SearchResult
+from static_dist._search._reorder import Reorder, add_beam_axis, reorder_default
+from static_dist._search._select import Normalize
 
 StepFunction = Callable[
     [chex.ArrayTree, chex.ArrayTree, jax.Array, Position], tuple[jax.Array, chex.ArrayTree]
@@ -58,8 +59,8 @@ def beam_search(
         given finite logits, but a request's scores cover only the steps before its own beams came to that.
     """
     length = check_constraint(constraint).length
-    offsets = _beams.per_level("offsets", offsets, length, 0)
-    widths = _beams.per_level("beam_size", beam_size, length, 1, _beams.MAX_BEAM_SIZE)
+    offsets = per_level("offsets", offsets, length, 0)
+    widths = per_level("beam_size", beam_size, length, 1, _beams.MAX_BEAM_SIZE)
     scoring = _beams.check_normalize(normalize), _beams.check_length_penalty(length_penalty, constraint)
     rules = tuple(Rule(width, offsets, *scoring) for width in widths)
     return run(step, params, cache, constraint, first_logits, rules, reorder, stop_early=bool(stop_early))

@@ -14,11 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from static_dist import _bits
-from static_dist._constraint import Position
-from static_dist._device_trie import Candidates, Options
-from static_dist._format import WORD_BITS
-from static_dist._layout import Layout
+from static_dist._base import WORD_BITS, Layout, unpack_bits
+from static_dist._constraint import Candidates, Options, Position
 
 Normalize = Literal["vocab", "level", "allowed"]
 
@@ -112,7 +109,7 @@ def masked(codes: jax.Array, masks: jax.Array) -> jax.Array:
     """float32 [B, K, W, 32], -inf where not allowed."""
     codes = jnp.pad(codes, ((0, 0), (0, 0), (0, -codes.shape[-1] % WORD_BITS)))
     groups = einops.rearrange(codes, "b k (w bit) -> b k w bit", bit=WORD_BITS)
-    return jnp.where(_bits.unpack(masks), groups.astype(jnp.float32), -jnp.inf)
+    return jnp.where(unpack_bits(masks), groups.astype(jnp.float32), -jnp.inf)
 
 
 def _maxima(codes: jax.Array, masks: jax.Array) -> jax.Array:
@@ -139,7 +136,7 @@ def select(
     logits = jax.vmap(lambda x, *at: x.at[at].get(mode="clip"))(
         step.logits, parents[..., None], codes + step.offset
     )
-    live = _bits.unpack(take_beams(options.reshape(len(options), -1), places))
+    live = unpack_bits(take_beams(options.reshape(len(options), -1), places))
     scores = jax.tree.map(lambda field: take_beams(field, parents), scorer)(logits)
     groups, codes, scores = keep_best(jnp.where(live, scores, -jnp.inf), codes, width, layout)
     return take_beams(parents, groups), codes, scores

@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from static_dist._format import Coding
-from static_dist._layout import Layout
-from static_dist._reorder import add_beam_axis, reorder_default
-from static_dist._search import StepFunction
-from static_dist._select import Scorer, Step, select, take_beams
+from static_dist._base import Layout, mask_words
+from static_dist._search._reorder import add_beam_axis, reorder_default
+from static_dist._search._search import StepFunction
+from static_dist._search._select import Scorer, Step, select, take_beams
 
 
 @functools.partial(jax.jit, static_argnames=("step", "length", "beam_size"))
@@ -22,7 +21,7 @@ def unconstrained_search(
     batch, vocab_size = first_logits.shape
     logits, cache = first_logits[:, None], add_beam_axis(cache, batch)
     scores, history = jnp.zeros((batch, 1)), jnp.zeros((batch, 1, 0), jnp.int32)
-    everything = np.packbits(np.arange(32 * Coding(vocab_size).mask_words) < vocab_size, bitorder="little")
+    everything = np.packbits(np.arange(32 * mask_words(vocab_size)) < vocab_size, bitorder="little")
     for position in range(1, length + 1):
         masks = jnp.tile(everything.view(np.uint32)[None, None], (*scores.shape, 1))
         scorer = Scorer.over(logits, scores)

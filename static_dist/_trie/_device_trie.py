@@ -10,34 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from static_dist import _bits, _format, _vntk
-from static_dist._format import Coding
-from static_dist._layout import Layout, Read
-from static_dist._vntk import Reach, Segment, static
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Candidates:
-    """Each beam's allowed tokens, ascending, as a short list."""
-
-    tokens: jax.Array  # int32 [B, K, C]
-    live: jax.Array  # bool [B, K, C]
-
-    def including(self, one: "Candidates") -> "Candidates":
-        """These, with the one token of each beam in `one` put in its place, unless it is there already."""
-        columns = jnp.arange(self.tokens.shape[-1] + 1, dtype=jnp.int32)[None, None]
-        place = jnp.where(self.live & (self.tokens < one.tokens), columns[..., 1:], 0).max(-1, keepdims=True)
-        new = one.live & ~(self.live & (self.tokens == one.tokens)).any(-1, keepdims=True)
-
-        def inserted(old: jax.Array, entry: jax.Array) -> jax.Array:
-            before, after = jnp.concatenate([old, entry], -1), jnp.concatenate([entry, old], -1)
-            return jnp.where(columns < place, before, jnp.where(columns == place, entry, after))
-
-        return Candidates(inserted(self.tokens, one.tokens), inserted(self.live, new))
-
-
-Options = Candidates | jax.Array  # the latter are masks, uint32 [B, K, W]
+from static_dist._base import Layout, Read, count_bits_below, deposit_bits, first_bits, pack_bits, static
+from static_dist._constraint import Candidates, Options
+from static_dist._index import LIST, MASK, POOL, Coding
+from static_dist._trie import _vntk
+from static_dist._trie._vntk import Reach, Segment
 
 
 @jax.tree_util.register_dataclass
@@ -137,7 +114,7 @@ def _forced(
     """The next token of beams on a tail, spelled out or pooled, and which beams those are."""
     tokens, forced = _vntk.tail_token(links, coding), _vntk.on_tail(links)
     for pool in (segment for segment in segments if segment.links is None):
-        pooled = _vntk.kind(links) == _format.POOL
+        pooled = _vntk.kind(links) == POOL
         tokens = jnp.where(
             pooled, read(pool, functools.partial(_vntk.read_pool, coding=coding), links), tokens
         )
@@ -176,21 +153,21 @@ def _options(
     kinds = _vntk.kind(links)[:, None]
     if reach.list_width:
         tokens = _vntk.unpack(window, coding, reach.list_width)
-        counts = jnp.where(kinds == _format.LIST, _vntk.count(links)[:, None], 0)
+        counts = jnp.where(kinds == LIST, _vntk.count(links)[:, None], 0)
         steps = jnp.arange(reach.list_width, dtype=jnp.int32)[None]
-        live = (steps < counts) & _bits.first(opened, reach.list_width) if opened.size else steps < counts
+        live = (steps < counts) & first_bits(opened, reach.list_width) if opened.size else steps < counts
         if not reach.masks:
             return Candidates(jnp.where(forced, token, tokens), live | forced & (steps == 0))
-    masks = jnp.where(kinds == _format.MASK, _bits.deposit(opened, window) if opened.size else window, 0)
+    masks = jnp.where(kinds == MASK, deposit_bits(opened, window) if opened.size else window, 0)
     if reach.list_width:
-        masks |= _bits.pack(tokens, live, coding.mask_words)
-    return masks | _bits.pack(token, forced, coding.mask_words) if reach.tails else masks
+        masks |= pack_bits(tokens, live, coding.mask_words)
+    return masks | pack_bits(token, forced, coding.mask_words) if reach.tails else masks
 
 
 def _masks(*arguments: Any, coding: Coding, reach: Reach) -> jax.Array:
     options = _options(*arguments, coding=coding, reach=reach)
     return (
-        _bits.pack(options.tokens, options.live, coding.mask_words)
+        pack_bits(options.tokens, options.live, coding.mask_words)
         if isinstance(options, Candidates)
         else options
     )
@@ -202,7 +179,7 @@ def _only_option(
     options = _options(read, segments, links, None, None, coding=coding, reach=reach)
     if isinstance(options, Candidates):
         return options
-    allowed = _bits.first(options, coding.vocab_size)
+    allowed = first_bits(options, coding.vocab_size)
     return Candidates(allowed.argmax(-1, keepdims=True).astype(jnp.int32), allowed.any(-1, keepdims=True))
 
 
@@ -244,7 +221,7 @@ def _take(
     if isinstance(options, Candidates):
         ranks = (options.live & (options.tokens < tokens[:, None])).sum(-1, dtype=jnp.int32)
     else:
-        ranks = _bits.count_below(options, tokens)
+        ranks = count_bits_below(options, tokens)
     below = _read_rows(read, segments, functools.partial(_vntk.read_edge, coding=coding), links, ranks)
     return jnp.where(_vntk.is_row(links)[:, None], below, _rest(links, coding, reach))
 
@@ -253,5 +230,5 @@ def _rest(links: jax.Array, coding: Coding, reach: Reach) -> jax.Array:
     """Each tail without its first token."""
     rest = _vntk.tail_rest(links, coding)
     if reach.pool:
-        rest = jnp.where(_vntk.kind(links)[:, None] == _format.POOL, _vntk.pool_rest(links), rest)
+        rest = jnp.where(_vntk.kind(links)[:, None] == POOL, _vntk.pool_rest(links), rest)
     return rest if coding.end_token is None else jnp.where(_vntk.is_spent(links)[:, None], links, rest)

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from static_dist import _restriction, _vntk
-from static_dist._constraint import Constraint, Form, Phase, written
-from static_dist._device_trie import Candidates, DeviceTrie, Filter, Options
+from static_dist._constraint import Candidates, Constraint, Form, Options, Phase, written
 from static_dist._index import Index, flatten_ids, nested
-from static_dist._vntk import Reach
+from static_dist._trie import _restriction, _vntk
+from static_dist._trie._device_trie import DeviceTrie, Filter
+from static_dist._trie._vntk import Reach
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from static_dist import _checks, _item_ids
-from static_dist._contents import Contents
-from static_dist._edits import SCOPE_SHIFT, Overlay
-from static_dist._format import WORD_BITS
+from static_dist._base import WORD_BITS, check_integer
+from static_dist._catalog import conform_item_ids, join_item_ids
+from static_dist._index import SCOPE_SHIFT, Contents, Overlay
 
 MAX_EXCLUDE = 8192
 _ROOMS = (128, 1024, MAX_EXCLUDE)  # few sizes, so that few programs are compiled
@@ -33,16 +32,12 @@ def restrict(contents: Contents, subsets: Any, exclude: Any, max_exclude: int | 
             "restrict takes subsets, exclude or both, with one entry for each request of the batch"
         )
     names = [None] * sizes.pop() if subsets is None else subsets
-    planes = np.array([0 if name is None else contents.outline.plane(name) for name in names], np.int32)
+    planes = np.array([0 if name is None else contents.outline.subset_bit(name) for name in names], np.int32)
     if exclude is None:
         return Restriction(planes, (), ())
-    limit = (
-        MAX_EXCLUDE
-        if max_exclude is None
-        else _checks.check_integer("max_exclude", max_exclude, 1, MAX_EXCLUDE)
-    )
+    limit = MAX_EXCLUDE if max_exclude is None else check_integer("max_exclude", max_exclude, 1, MAX_EXCLUDE)
     lists = [check_exclude(f"exclude[{n}]", each, contents, limit) for n, each in enumerate(exclude)]
-    item_ids = _item_ids.join(lists)
+    item_ids = join_item_ids(lists)
     requests = np.repeat(np.arange(len(lists)), [len(each) for each in lists])
     excluded, edges = [], []
     for part in contents.tries:
@@ -76,7 +71,7 @@ def _room_for(count: int) -> int:
 def check_exclude(name: str, item_ids: Any, contents: Contents, limit: int = MAX_EXCLUDE) -> np.ndarray:
     if hasattr(item_ids, "__len__") and len(item_ids) > limit:
         raise ValueError(f"{name}: a request can exclude at most {limit:,} items, not {len(item_ids):,}")
-    return _item_ids.conform(name, () if item_ids is None else item_ids, contents.has_text_ids)
+    return conform_item_ids(name, () if item_ids is None else item_ids, contents.has_text_ids)
 
 
 def _batch(name: str, value: Any) -> int:

@@ -10,24 +10,27 @@ M the model's vocabulary, W words of a mask, C candidates a beam.
 
 import dataclasses
 import math
-from typing import Any
 
 import einops
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from static_dist import _bits, _format
-from static_dist._format import WORD_BITS, Coding
+from static_dist._base import U32, WORD_BITS, shifted_bits, static
+from static_dist._index import (
+    ADDRESS_BITS,
+    COUNT_BITS,
+    KIND_SHIFT,
+    LIST,
+    MASK,
+    ONE_ID_BIT,
+    POOL,
+    TAIL_BIT,
+    Coding,
+)
 
-_ADDRESS_HIGH = _format.ADDRESS_BITS - WORD_BITS
-_TAIL = 1 << (_format.TAIL_BIT - WORD_BITS)
-U32 = jnp.uint32
-
-
-def static(**kwargs: Any) -> Any:
-    """A dataclass field that is part of a pytree's structure."""
-    return dataclasses.field(metadata={"static": True}, **kwargs)
+_ADDRESS_HIGH = ADDRESS_BITS - WORD_BITS
+_TAIL = 1 << (TAIL_BIT - WORD_BITS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,11 +78,11 @@ def plane_words(slots: int, coding: Coding) -> int:
 
 def kind(links: jax.Array) -> jax.Array:
     """0 if dead, LIST, MASK, POOL, or more for a tail."""
-    return links[..., 1] >> (_format.KIND_SHIFT - WORD_BITS)
+    return links[..., 1] >> (KIND_SHIFT - WORD_BITS)
 
 
 def count(links: jax.Array) -> jax.Array:
-    return (links[..., 1] >> _ADDRESS_HIGH & (2**_format.COUNT_BITS - 1)).astype(jnp.int32)
+    return (links[..., 1] >> _ADDRESS_HIGH & (2**COUNT_BITS - 1)).astype(jnp.int32)
 
 
 def on_tail(links: jax.Array) -> jax.Array:
@@ -93,11 +96,11 @@ def is_spent(links: jax.Array) -> jax.Array:
 
 
 def is_row(links: jax.Array) -> jax.Array:
-    return (kind(links) == _format.LIST) | (kind(links) == _format.MASK)
+    return (kind(links) == LIST) | (kind(links) == MASK)
 
 
 def is_lone(links: jax.Array) -> jax.Array:
-    return (kind(links) > _format.POOL) | (links[..., 1] >> (_format.LONE_BIT - WORD_BITS) & 1 == 1)
+    return (kind(links) > POOL) | (links[..., 1] >> (ONE_ID_BIT - WORD_BITS) & 1 == 1)
 
 
 def tail_token(links: jax.Array, coding: Coding) -> jax.Array:
@@ -169,7 +172,7 @@ def follow(
         bit = U32(1) << jnp.clip(above, 0, WORD_BITS).astype(U32)
         own = (masks & bit != 0) & (above >= 0)
         tally = (2 * lax.population_count(masks & (bit - 1)) + own.astype(U32)).sum(-1, dtype=U32)
-        masked = kind(links) == _format.MASK
+        masked = kind(links) == MASK
         ranks = jnp.where(masked, (tally >> 1).astype(jnp.int32), ranks)
         found = jnp.where(masked, tally & 1 == 1, found)
     edges = _first_edges(segment, slots, coding) + jnp.where(found, ranks, 0)
@@ -200,7 +203,7 @@ def _locate(segment: Segment, links: jax.Array) -> tuple[jax.Array, jax.Array]:
     low, high = links[:, 0], links[:, 1] & (2**_ADDRESS_HIGH - 1)
     slots = low - segment.span[0]
     inside = (high == segment.span[1] + (low < segment.span[0]).astype(U32)) & (slots < segment.span[2])
-    owned = inside & (kind(links) == _format.POOL if segment.links is None else is_row(links))
+    owned = inside & (kind(links) == POOL if segment.links is None else is_row(links))
     return jnp.where(owned, slots, 0).astype(jnp.int32), owned
 
 
@@ -212,7 +215,7 @@ def _window(segment: Segment, slots: jax.Array, coding: Coding, reach: Reach) ->
     # A row may begin within a word, so read one word more and shift.
     words = _gather(segment.words, slots >> (coding.per_word // 2), reach.window_words(coding) + 1)
     shift = ((slots & (coding.per_word - 1)) * (WORD_BITS // coding.per_word))[:, None]
-    return _bits.shifted(words[:, :-1], words[:, 1:], shift)
+    return shifted_bits(words[:, :-1], words[:, 1:], shift)
 
 
 def _first_edges(segment: Segment, slots: jax.Array, coding: Coding) -> jax.Array:
@@ -223,7 +226,7 @@ def _edge_bits(segment: Segment, plane: jax.Array, edges: jax.Array, coding: Cod
     """uint32 [N, width]: each link's plane, from these edges on."""
     assert segment.planes is not None and segment.links is not None
     words = _gather(segment.planes, plane * plane_words(len(segment.links), coding) + (edges >> 5), width + 1)
-    return _bits.shifted(words[:, :-1], words[:, 1:], edges[:, None] & (WORD_BITS - 1))
+    return shifted_bits(words[:, :-1], words[:, 1:], edges[:, None] & (WORD_BITS - 1))
 
 
 def _gather(table: jax.Array, starts: jax.Array, width: int) -> jax.Array:

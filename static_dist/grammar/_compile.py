@@ -6,11 +6,9 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, get_args
 
-from static_dist import _checks
+from static_dist._base import Layout, check_integer, unique_keys
+from static_dist._catalog import Tokenizer, load_tokenizer
 from static_dist._constraint import Form
-from static_dist._layout import Layout
-from static_dist._readers._plain import unique_keys
-from static_dist._tokenizer import Tokenizer, load_tokenizer
 from static_dist.grammar import _on_device, _on_host, _regex, _schema
 from static_dist.grammar._automaton import ROOT, byte_automaton
 from static_dist.grammar._grammar import Grammar
@@ -115,7 +113,7 @@ def _lark_paths(grammar: str, tokenizer: Tokenizer) -> _Paths:
 def _checked(paths: Any, source: str, tokenizer: Any, max_length: Any, path: Any, end_token: Any) -> Grammar:
     if path not in get_args(Where):
         raise ValueError(f"path must be one of {', '.join(get_args(Where))}, not {path!r}")
-    length = _checks.check_integer("max_length", max_length, 1, MAX_LENGTH) + 1
+    length = check_integer("max_length", max_length, 1, MAX_LENGTH) + 1
     return _compiled(paths, source, load_tokenizer(tokenizer, end_token), length, path)
 
 

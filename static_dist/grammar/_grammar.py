@@ -8,9 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from static_dist._base import Layout, static
 from static_dist._constraint import Constraint, Form
-from static_dist._layout import Layout
-from static_dist._vntk import static
 
 
 @dataclasses.dataclass(frozen=True)

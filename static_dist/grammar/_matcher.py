@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from static_dist._extras import optional
-from static_dist._format import Coding
-from static_dist._tokenizer import Tokenizer
+from static_dist._base import optional
+from static_dist._catalog import Tokenizer
+from static_dist._index import Coding
 
 # By default llguidance allows only one tokenization of fixed text; the device path allows every one.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from static_dist._vntk import U32
+from static_dist._base import U32
 from static_dist.grammar._automaton import FINISHED, ROOT
 from static_dist.grammar._grammar import Grammar
 from static_dist.grammar._token_table import TokenTable

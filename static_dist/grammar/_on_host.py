@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from static_dist._base import U32, static
 from static_dist._constraint import written
-from static_dist._vntk import U32, static
 from static_dist.grammar._grammar import Grammar
 from static_dist.grammar._matcher import Matcher
 

@@ -7,8 +7,9 @@ import functools
 import jax
 import numpy as np
 
-from static_dist._format import WORD_BITS, Coding
-from static_dist._tokenizer import Tokenizer
+from static_dist._base import WORD_BITS
+from static_dist._catalog import Tokenizer
+from static_dist._index import Coding
 from static_dist.grammar import _matcher
 from static_dist.grammar._automaton import DEAD, FINISHED, too_large
 

@@ -8,11 +8,8 @@ import numpy as np
 import torch
 import transformers
 
-from static_dist import _beams, _checks
+from static_dist._base import WORD_BITS, check_end_token, check_integer, per_level
 from static_dist._constraint import Constraint, advance_state, check_constraint
-from static_dist._format import WORD_BITS
-
-__all__ = ["LogitsProcessor"]
 
 
 class LogitsProcessor(transformers.LogitsProcessor):
@@ -39,12 +36,12 @@ class LogitsProcessor(transformers.LogitsProcessor):
         prompt_length: int | None = None,
     ):
         self._constraint = check_constraint(constraint)
-        self._offsets = _beams.per_level("offsets", offsets, constraint.length, 0)
-        self._end_token = _checks.check_end_token(end_token)
+        self._offsets = per_level("offsets", offsets, constraint.length, 0)
+        self._end_token = check_end_token(end_token)
         if end_token is None and constraint.end_token is not None:
             self._end_token = constraint.end_token + self._offsets[-1]
         self._prompt_length = (
-            None if prompt_length is None else _checks.check_integer("prompt_length", prompt_length, 0)
+            None if prompt_length is None else check_integer("prompt_length", prompt_length, 0)
         )
         self._seen, self._position, self._state = np.empty((0, 0), np.int64), 0, np.empty(0, np.uint32)
 

@@ -9,11 +9,10 @@ import tempfile
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import static_dist as sd
-from static_dist import _disk_build, _merge
+from static_dist._index.build import _merge, _on_disk
 from tests.support import ROOT, catalog, catalogs
 
 IDS = catalog("skewed", 5, 40, 600)
@@ -22,15 +21,15 @@ IDS = catalog("skewed", 5, 40, 600)
 WORKER = """
 import itertools, os, signal, sys
 import static_dist as sd
-from static_dist import _disk_build
-from tests.test_disk_build import IDS
+from static_dist._index.build import _on_disk
+from tests.index.test_disk_build import IDS
 
 def build(fatal):
     calls = itertools.count()
     os.fsync = lambda _: next(calls) == fatal and os.kill(os.getpid(), signal.SIGKILL)
     sd.build_index_on_disk([IDS], sys.argv[1], vocab_size=40)
 
-_disk_build._run_rows = lambda *_: 200
+_on_disk._run_rows = lambda *_: 200
 for line in sys.stdin:  # forked, since importing takes longer than building
     children = [os.fork() or os._exit(build(int(fatal)) or 0) for fatal in line.split()]
     print(*(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children), flush=True)
@@ -45,7 +44,7 @@ def digest(ids, vocab_size=40, **options):
 
 def build(chunks, path, run_rows=200, vocab_size=40, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_disk_build, "_run_rows", lambda *_: run_rows)
+        patch.setattr(_on_disk, "_run_rows", lambda *_: run_rows)
         return sd.build_index_on_disk(chunks, path, vocab_size=vocab_size, **options)
 
 
@@ -101,10 +100,8 @@ def test_no_skew_makes_a_stretch_too_large(ids, tmp_path, monkeypatch):
 
 def test_items_numbered_past_32_bits(tmp_path):
     origin = 2**32 - 300
-    chunks = _disk_build._chunks.as_chunks([IDS])
-    index = _disk_build.DiskBuild(_disk_build.Coding(40), 5, 200, None, False, origin).run(
-        chunks, tmp_path, 0
-    )
+    chunks = _on_disk._chunks.as_chunks([IDS])
+    index = _on_disk.DiskBuild(_on_disk.Coding(40), 5, 200, None, False, origin).run(chunks, tmp_path, 0)
     expected = [[origin + row for row in rows] for rows in sd.build_index(IDS).items_batch(IDS)]
     assert index.items_batch(IDS) == expected
 
@@ -123,8 +120,8 @@ def test_a_kill_at_any_point_leaves_the_old_index_and_a_rerun_finishes(tmp_path,
 
 def test_a_rerun_repeats_no_finished_work_and_uses_none_that_is_stale(tmp_path, forked, monkeypatch):
     assert forked(5) == [-signal.SIGKILL]  # in the third run
-    changed, sorts, sort = np.concatenate([IDS[:200], IDS[200:][::-1]]), [], _disk_build.sort_order
-    monkeypatch.setattr(_disk_build, "sort_order", lambda ids, coding: sorts.append(1) or sort(ids, coding))
+    changed, sorts, sort = np.concatenate([IDS[:200], IDS[200:][::-1]]), [], _on_disk.sort_order
+    monkeypatch.setattr(_on_disk, "sort_order", lambda ids, coding: sorts.append(1) or sort(ids, coding))
     assert build([changed], tmp_path)._digest == digest(changed)
     assert len(sorts) == 2
 

@@ -110,7 +110,9 @@ def test_rules_updates_and_compaction_reach_the_answers(cli, tmp_path):
         "\n".join(json.dumps({"id": 0, "prompt": []} | rule) for rule in rules)
     )
     for _ in range(2):
-        cli(f"{DECODE} --model=tests.models:toy --config=cpu-2x4 --mesh_data=1 --mesh_index=3 --batch_size=3")
+        cli(
+            f"{DECODE} --model=tests.launch.models:toy --config=cpu-2x4 --mesh_data=1 --mesh_index=3 --batch_size=3"
+        )
         items = [{i for r in a["results"] for i in r["items"]} for a in support.read_answers("out.jsonl")]
         assert items == [{"007", "8", "10", "12"}, {"007", "10", "12"}, {"8", "12"}, {"007", "10"}]
         assert "4 items" in cli("compact --index=index")
@@ -157,7 +159,7 @@ def test_a_malformed_request_is_named_before_any_work(cli, tmp_path, line, messa
         (f"{DECODE} --config=cpu-8 --mesh_data=2", "needs 16 cpu devices"),
         (f"{DECODE} --output=in.jsonl", "would overwrite"),
         (f"{DECODE} --model=absent:make", "No module named 'absent'"),
-        (f"{DECODE} --model=tests.models:wrong_shape", "step's logits must have the shape"),
+        (f"{DECODE} --model=tests.launch.models:wrong_shape", "step's logits must have the shape"),
         (f"{DECODE} --config=cpu-8 --local_processes=3", "cannot share the config's 8 devices"),
         (f"{DECODE} --process_id=0", "go together"),
     ],
@@ -170,7 +172,7 @@ def test_one_clear_message(cli, tmp_path, line, message):
 
 def test_an_interrupted_decode_resumes_only_as_the_same_job(cli, tmp_path, monkeypatch):
     support.write_requests("in.jsonl", [[number] for number in range(7)])
-    command = f"{DECODE} --model=tests.models:toy --batch_size=2"
+    command = f"{DECODE} --model=tests.launch.models:toy --batch_size=2"
     cli(command)
     whole = (tmp_path / "out.jsonl").read_text()
     with monkeypatch.context() as patch:

@@ -9,7 +9,8 @@ import time
 import pytest
 
 import static_dist as sd
-from static_dist.launch import _cli, _cluster
+from static_dist.launch import _cli
+from static_dist.launch.cluster import _cluster
 from tests import support
 
 # Large enough that `place` shards its last level.
@@ -22,7 +23,7 @@ def flags(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     sd.build_index(IDS, 2048).save(folder / "index")
     support.write_requests(folder / "in.jsonl", [[number, 5] for number in range(43)])
-    files = [f"--index={folder}/index", f"--requests={folder}/in.jsonl", "--model=tests.models:toy"]
+    files = [f"--index={folder}/index", f"--requests={folder}/in.jsonl", "--model=tests.launch.models:toy"]
     return ["decode", *files, "--config=cpu-2x4", "--beam_size=4", "--batch_size=8", "--nodetect_cluster"]
 
 

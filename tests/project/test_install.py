@@ -14,7 +14,9 @@ from tests.support import ROOT
 def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
     for name in ("static_dist", "sharding", "launch", "configs"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(
+            ROOT / name, folder / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+        )
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     for line in ("init -q", "add .", "-c user.name=test -c user.email=test@localhost commit -qm test"):

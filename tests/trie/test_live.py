@@ -11,7 +11,7 @@ import static_dist as sd
 from static_dist import sharding
 from tests import reference
 from tests.support import PathModel, assert_found, catalog, catalogs, found, make_mesh, path_step, place
-from tests.test_steps import check_walk, paths_through
+from tests.trie.test_steps import check_walk, paths_through
 
 BATCH, BEAMS = 4, 5
 

@@ -2,7 +2,12 @@
 
 from absl import flags
 
-from static_dist.sharding._config import AXES, PLATFORMS, Config, read_config
+from static_dist.sharding import (
+    _AXES as AXES,
+    _PLATFORMS as PLATFORMS,
+    _Config as Config,
+    _read_config as read_config,
+)
 
 
 def define_config(values: flags.FlagValues, default: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from absl import flags
 
-from static_dist._readers import Catalog, read_catalog
+from static_dist._catalog import Catalog, read_catalog
 
 FORMATS = "Parquet, CSV, TSV, JSON Lines, JSON or .npy, compressed or not; or a glob. May be repeated."
 

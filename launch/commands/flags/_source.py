@@ -9,9 +9,9 @@ from typing import get_args
 from absl import flags
 
 from static_dist import grammar
+from static_dist._catalog import Tokenizer, load_tokenizer
 from static_dist._index import Index, load_index
-from static_dist._tokenizer import Tokenizer, load_tokenizer
-from static_dist.grammar._compile import DEFAULT_LENGTH, Where
+from static_dist.grammar import _DEFAULT_LENGTH as DEFAULT_LENGTH, _Where as Where
 
 _KINDS = ("index", "regex", "json_schema", "grammar")
 _GRAMMAR_FLAGS = ("tokenizer", "max_length", "grammar_path", "end_token")

@@ -6,8 +6,8 @@ from typing import Any, get_args
 import numpy as np
 from absl import flags
 
-from static_dist import _beams, _checks, _sampling
-from static_dist._select import Normalize
+from static_dist._base import check_integer, per_level
+from static_dist._search import MAX_BEAM_SIZE, Normalize, check_sampling_options
 
 _FOR_BEAMS = ("beam_size", "stop_early", "length_penalty")
 _FOR_SAMPLES = ("temperature", "top_k", "top_p", "distinct", "resample")
@@ -38,14 +38,14 @@ def options(values: flags.FlagValues, length: int) -> dict[str, Any]:
         if stray := [name for name in _FOR_BEAMS if values[name].present]:
             raise flags.Error(f"--{stray[0]} is for beam search, and --{sampling[0]} for sampling")
         return {
-            "seed": _checks.check_integer("seed", values.seed, 0, 2**32 - 1),
-            "num_samples": _checks.check_integer("num_samples", values.num_samples, 1, _beams.MAX_BEAM_SIZE),
+            "seed": check_integer("seed", values.seed, 0, 2**32 - 1),
+            "num_samples": check_integer("num_samples", values.num_samples, 1, MAX_BEAM_SIZE),
             "normalize": values.normalize,
-            **_sampling.check_options(*(values[name].value for name in _FOR_SAMPLES)),
+            **check_sampling_options(*(values[name].value for name in _FOR_SAMPLES)),
         }
     widths = [int(width) if width.isdecimal() else width for width in values.beam_size]
     given = widths[0] if len(widths) == 1 else np.array(widths, object)
     return {
-        "beam_size": _beams.per_level("beam_size", given, length, 1, _beams.MAX_BEAM_SIZE),
+        "beam_size": per_level("beam_size", given, length, 1, MAX_BEAM_SIZE),
         **{name: values[name].value for name in ("normalize", "stop_early", "length_penalty")},
     }

@@ -5,8 +5,8 @@ import re
 import string
 from collections.abc import Iterable
 
-from static_dist._readers import _id_text
-from static_dist._readers._table import Table
+from static_dist._catalog.formats import _id_text
+from static_dist._catalog.formats._table import Table
 
 Sample = dict[str, list[str]]
 

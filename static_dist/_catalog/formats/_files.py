@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from static_dist._readers._options import table_library
+from static_dist._catalog._options import table_library
 
 _UNPACKERS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from static_dist import _checks
-from static_dist._chunks import Chunk
-from static_dist._readers import _id_text, _text
-from static_dist._readers._options import Options
+from static_dist._base import as_table, unique_keys
+from static_dist._catalog._chunks import Chunk
+from static_dist._catalog._options import Options
+from static_dist._catalog.formats import _id_text, _text
 
 _CHUNK_BYTES = 2**25
 
@@ -26,7 +26,7 @@ def read_npy(plain: Path, path: Path) -> Iterator[Chunk]:
     def mapped() -> Chunk:
         array = map_npy(plain, path)
         try:
-            return Chunk(_checks.as_table(array), None, lambda row: f"{path}, row {row}")
+            return Chunk(as_table(array), None, lambda row: f"{path}, row {row}")
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
@@ -70,13 +70,3 @@ def json_chunk(catalog: Any, path: Path, options: Options) -> Chunk:
             if not rows[number]:
                 raise ValueError(f"{name(number)}: {_id_text.refusal(row)}")
     return Chunk.of(rows, items, name=name, end_token=options.end_token)
-
-
-def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """For `object_pairs_hook`: `json` would keep the last of two equal keys in silence."""
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"the key {key!r:.60} is there twice")
-        found[key] = value
-    return found

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from static_dist._readers import _id_text
-from static_dist._readers._options import Options, table_library
+from static_dist._catalog._options import Options, table_library
+from static_dist._catalog.formats import _id_text
 
 _SETTINGS = {
     "autoinstall_known_extensions": False,

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from static_dist._checks import RowName
-from static_dist._chunks import Chunk
-from static_dist._ragged import Ids, Ragged
-from static_dist._readers import _columns, _id_text, _text
-from static_dist._readers._options import Options, Rows, table_library
-from static_dist._readers._table import Table, connect
+from static_dist._base import RowName
+from static_dist._catalog._chunks import Chunk
+from static_dist._catalog._options import Options, Rows, table_library
+from static_dist._catalog._ragged import Ids, Ragged
+from static_dist._catalog.formats import _columns, _id_text, _text
+from static_dist._catalog.formats._table import Table, connect
 
 _BATCH_ROWS = 2**17
 _INTEGER = r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER"

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from static_dist._checks import RowName
-from static_dist._chunks import Chunk
-from static_dist._format import MAX_LENGTH
-from static_dist._ragged import Ragged
-from static_dist._readers._options import Options
+from static_dist._base import MAX_LENGTH, RowName
+from static_dist._catalog._chunks import Chunk
+from static_dist._catalog._options import Options
+from static_dist._catalog._ragged import Ragged
 
 _BATCH_LINES = 2**16
 _MAX_CHARACTERS = 64 * MAX_LENGTH

@@ -8,8 +8,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from static_dist import _format
-from static_dist._format import Coding, Level, Outline, Subsets
+from static_dist._catalog import Subsets
+from static_dist._index import _format
+from static_dist._index._format import Coding, Level, Outline
 
 _BLOCK = 2**18
 

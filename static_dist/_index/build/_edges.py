@@ -7,9 +7,9 @@ import collections
 
 import numpy as np
 
-from static_dist import _format, _ragged
-from static_dist._format import Coding
-from static_dist._ragged import Ids
+from static_dist._catalog import Ids, id_columns, take_ids
+from static_dist._index import _format
+from static_dist._index._format import Coding
 
 _BLOCK_TOKENS = 2**20
 
@@ -41,10 +41,10 @@ def find_edges(
     ahead = 0 if after is None else int(np.argmin(ids[order[-1]] == after))
     found = []
     for start in reversed(range(0, len(order), size)):
-        block = _ragged.take(ids, order[start : start + size])
+        block = take_ids(ids, order[start : start + size])
         length = block.shape[1]  # IDs of varying length are padded only to the block's longest
-        columns = np.ascontiguousarray(_ragged.columns(block, 0, length).T)
-        previous = _ragged.columns(ids[order[start - 1 : start]], 0, length)[0] if start else before
+        columns = np.ascontiguousarray(id_columns(block, 0, length).T)
+        previous = id_columns(ids[order[start - 1 : start]], 0, length)[0] if start else before
         shared = _shared_tokens(columns, previous)
         positions = np.arange(position + start, position + start + len(shared), dtype=dtype)
         if not (distinct := shared < length).all():
@@ -89,7 +89,7 @@ def _block_edges(
         owners = np.flatnonzero((shared <= level) & (level <= last))
         if len(owners) == 0:
             continue
-        links = (alone.take(owners) <= level).astype(np.uint64) << _format.LONE_BIT
+        links = (alone.take(owners) <= level).astype(np.uint64) << _format.ONE_ID_BIT
         ends = np.flatnonzero(last.take(owners) == level)
         tails = columns[level + 1 :].take(owners.take(ends), axis=1)
         if coding.end_token is not None:

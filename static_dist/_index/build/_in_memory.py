@@ -4,14 +4,13 @@ import collections
 
 import numpy as np
 
-from static_dist import _item_ids
-from static_dist._assemble import assemble
-from static_dist._chunks import Chunk
-from static_dist._edges import find_edges
-from static_dist._format import Coding, position_dtype, sets_dtype
-from static_dist._ragged import Ids, Ragged
-from static_dist._sort import inverse, sort_order
-from static_dist._trie import Trie
+from static_dist._catalog import Chunk, Ids, Ragged, sets_dtype
+from static_dist._index import _item_table
+from static_dist._index._format import Coding, position_dtype
+from static_dist._index._host_trie import Trie
+from static_dist._index.build._assemble import assemble
+from static_dist._index.build._edges import find_edges
+from static_dist._index.build._sort import inverse, sort_order
 
 
 def build_trie(
@@ -44,10 +43,10 @@ def build_trie(
         unclaimed=sets,
     )
     if catalog.item_ids is not None:
-        hashes = _item_ids.hashes(catalog.item_ids)
-        blocks["item_lookup"] += _item_ids.lookup_blocks(lambda start, stop: hashes[start:stop], count)
+        hashes = _item_table.hashes(catalog.item_ids)
+        blocks["item_lookup"] += _item_table.lookup_blocks(lambda start, stop: hashes[start:stop], count)
     arrays = {name: np.concatenate(blocks.pop(name)) for name in list(blocks)}
     arrays["positions"] = inverse(order, origin, dtype)
     arrays["rows"] = order.astype(dtype, copy=False)
     arrays["rows"] += origin
-    return Trie(outline, arrays | _item_ids.encode(catalog.item_ids))
+    return Trie(outline, arrays | _item_table.encode(catalog.item_ids))

@@ -6,10 +6,10 @@ from typing import Literal
 
 import numpy as np
 
-from static_dist._edges import find_edges
-from static_dist._format import Coding
-from static_dist._scratch import ArrayFile
-from static_dist._sort import inverse, sort_order
+from static_dist._index._format import Coding
+from static_dist._index.build._edges import find_edges
+from static_dist._index.build._scratch import ArrayFile
+from static_dist._index.build._sort import inverse, sort_order
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,15 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from static_dist import _checks, _chunks, _item_ids, _merge, _store
-from static_dist._assemble import Joined, assemble
-from static_dist._contents import NEXT_ROW
-from static_dist._format import LINK_BYTES, Coding, Subsets, position_dtype, sets_dtype
-from static_dist._index import Index, load_index
-from static_dist._progress import progress_bar
-from static_dist._scratch import Scratch, open_scratch
-from static_dist._sizes import format_size, parse_size
-from static_dist._sort import sort_order
+from static_dist._base import check_integer, check_vocab_size, format_size, parse_size, progress_bar
+from static_dist._catalog import Chunk, ChunkSource, Subsets, as_chunks, item_id_dtype, sets_dtype
+from static_dist._index import _item_table
+from static_dist._index._contents import NEXT_ROW
+from static_dist._index._format import LINK_BYTES, Coding, position_dtype
+from static_dist._index._index import Index, load_index
+from static_dist._index.build import _merge
+from static_dist._index.build._assemble import Joined, assemble
+from static_dist._index.build._batches import batches
+from static_dist._index.build._scratch import Scratch, open_scratch
+from static_dist._index.build._sort import sort_order
+from static_dist._index.store import _store
 
 MIN_MEMORY = 500_000_000
 MAX_RUNS = 2048
@@ -51,14 +54,14 @@ def build_index_on_disk(
       dense_levels: as in `build_index`.
       progress: whether to show progress bars.
     """
-    if isinstance(chunks, _chunks.ChunkSource):
+    if isinstance(chunks, ChunkSource):
         if chunks.end_token is not None:
             raise ValueError("IDs of varying length are built in memory: use build_index(catalog).save(path)")
         vocab_size = chunks.vocab_size if vocab_size is None else vocab_size
         num_items = chunks.num_items
-    coding = Coding(_checks.check_vocab_size(vocab_size))
-    expected = 0 if num_items is None else _checks.check_integer("num_items", num_items, 0)
-    stream = _chunks.as_chunks(chunks)
+    coding = Coding(check_vocab_size(vocab_size))
+    expected = 0 if num_items is None else check_integer("num_items", num_items, 0)
+    stream = as_chunks(chunks)
     if (first := next(stream, None)) is None:
         raise ValueError("the catalog has no rows")
     build = plan_build(coding, first.ids.shape[1], memory_limit, dense_levels, progress)
@@ -74,7 +77,7 @@ def plan_build(
             f"memory_limit must be at least {format_size(MIN_MEMORY)}, not {format_size(memory)}"
         )
     if dense_levels is not None:
-        dense_levels = _checks.check_integer("dense_levels", dense_levels, 0, length)
+        dense_levels = check_integer("dense_levels", dense_levels, 0, length)
     return DiskBuild(coding, length, _run_rows(memory, coding, length), dense_levels, progress)
 
 
@@ -83,7 +86,7 @@ def _run_rows(memory: int, coding: Coding, length: int) -> int:
     return min(_MAX_RUN_ROWS, (memory - _PROCESS_BYTES) // (48 + length * (12 + 3 * coding.dtype.itemsize)))
 
 
-def disk_bytes(coding: Coding, sample: _chunks.Chunk, items: int) -> int:
+def disk_bytes(coding: Coding, sample: Chunk, items: int) -> int:
     """About the most that a build has on disk at once, for rows like `sample`'s and five edges to four items."""
     token, position, length = coding.dtype.itemsize, position_dtype(items).itemsize, sample.ids.shape[1]
     pooled = length * token if length > coding.tail_capacity + 3 else 0
@@ -91,7 +94,7 @@ def disk_bytes(coding: Coding, sample: _chunks.Chunk, items: int) -> int:
     extras = 5 * sets_dtype(len(sample.subsets)).itemsize if sample.subsets else 0
     if sample.item_ids is not None:
         named = sample.item_ids[:1000]
-        extras += 12 + 2 * sum(array.nbytes for array in _item_ids.encode(named).values()) // len(named)
+        extras += 12 + 2 * sum(array.nbytes for array in _item_table.encode(named).values()) // len(named)
     return int(items * (index + 6 + max(index, length * token) + extras))
 
 
@@ -111,7 +114,7 @@ class DiskBuild:
 
     def run(
         self,
-        chunks: Iterator[_chunks.Chunk],
+        chunks: Iterator[Chunk],
         path: str | os.PathLike[str],
         expected: int,
         next_row: int | None = None,
@@ -133,17 +136,17 @@ class DiskBuild:
         return load_index(folder)
 
     def _sort_runs(
-        self, scratch: Scratch, chunks: Iterator[_chunks.Chunk], expected: int
+        self, scratch: Scratch, chunks: Iterator[Chunk], expected: int
     ) -> tuple[list[str], int, Subsets]:
         names: list[str] = []
         count, chunks = 0, (chunk for chunk in chunks if len(chunk.ids))
         first = next(chunks)
         self._check_limits(scratch, first, expected)
         with self._bar("sorting", expected or None) as bar:
-            for batch in _chunks.batches(itertools.chain([first], chunks), self._coding, self._run_rows):
+            for batch in batches(itertools.chain([first], chunks), self._coding, self._run_rows):
                 count += len(batch.ids)
                 self._check_limits(scratch, first, count)
-                named = _item_ids.encode(batch.item_ids)
+                named = _item_table.encode(batch.item_ids)
                 digest = hashlib.sha256(batch.ids.data)
                 digest.update(repr(batch.subsets).encode())
                 for array in [*named.values(), *([] if batch.sets is None else [batch.sets])]:
@@ -156,16 +159,16 @@ class DiskBuild:
             scratch.run(name, _abandoned, wait=True)
         return names, count, first.subsets
 
-    def _check_limits(self, scratch: Scratch, sample: _chunks.Chunk, count: int) -> None:
+    def _check_limits(self, scratch: Scratch, sample: Chunk, count: int) -> None:
         if count > MAX_RUNS * self._run_rows:
             raise ValueError(f"this memory_limit allows {MAX_RUNS * self._run_rows:,} items; raise it")
         scratch.check_room(disk_bytes(self._coding, sample, count))
 
-    def _sorted(self, batch: _chunks.Chunk, named: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def _sorted(self, batch: Chunk, named: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         order = sort_order(batch.ids, self._coding)
         run = {"ids": batch.ids.take(order, axis=0), "rows": order, **named}
         if batch.item_ids is not None:
-            run["item_hashes"] = _item_ids.hashes(batch.item_ids)
+            run["item_hashes"] = _item_table.hashes(batch.item_ids)
         if batch.subsets and batch.sets is not None:
             run["sets"] = batch.sets.astype(sets_dtype(len(batch.subsets)))[order]
         return run
@@ -255,10 +258,10 @@ def _copy_positions(runs: list[dict[str, Any]], pieces: list[dict[str, Any]], wr
 
 def _copy_item_ids(runs: list[dict[str, Any]], count: int, writer: _store.Writer) -> None:
     if "item_hashes" in runs[0]:
-        for block in _item_ids.lookup_blocks(Joined(runs, "item_hashes").read, count):
+        for block in _item_table.lookup_blocks(Joined(runs, "item_hashes").read, count):
             writer.append("item_lookup", block)
     if "item_ids" in runs[0]:
-        dtype = _item_ids.common_dtype(run["item_ids"][:] for run in runs)
+        dtype = item_id_dtype(run["item_ids"][:] for run in runs)
         for run in runs:
             writer.append("item_ids", run["item_ids"][:].view(dtype))
     elif "item_text" in runs[0]:

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from static_dist._sizes import format_size
-from static_dist._store import WORK_FOLDER
+from static_dist._base import format_size
+from static_dist._index.store._store import WORK_FOLDER
 
 Arrays = Mapping[str, np.ndarray]
 

@@ -4,9 +4,8 @@ import itertools
 
 import numpy as np
 
-from static_dist import _ragged
-from static_dist._format import Coding, position_dtype
-from static_dist._ragged import Ids
+from static_dist._catalog import Ids, id_columns, take_ids
+from static_dist._index._format import Coding, position_dtype
 
 _BLOCK = 2**16
 
@@ -22,7 +21,7 @@ def sort_order(ids: Ids, coding: Coding) -> np.ndarray:
     while pending:
         places, groups, depth = pending.pop()
         rows = order[places]
-        moves, tied, groups, depth = _sort_round(_ragged.take(ids, rows), groups, depth, coding)
+        moves, tied, groups, depth = _sort_round(take_ids(ids, rows), groups, depth, coding)
         order[places] = rows[moves]
         pending += _batches(places[tied], groups, depth)
     return order
@@ -39,7 +38,7 @@ def _sort_round(
     keys = np.zeros(count, np.uint64) if groups is None else groups.astype(np.uint64)
     for start in range(0, count, _BLOCK):
         block = keys[start : start + _BLOCK]
-        for column in _ragged.columns(ids[start : start + _BLOCK], depth, end).T:
+        for column in id_columns(ids[start : start + _BLOCK], depth, end).T:
             block <<= coding.bits
             block |= column
         block <<= place_bits

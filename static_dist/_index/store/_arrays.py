@@ -9,13 +9,10 @@ from typing import Literal
 
 import numpy as np
 
+from static_dist._base import DamagedIndexError, write_synced
+
 BLOCK_BYTES = 2**16
 _DTYPES = ("|u1", "<u2", "<u4", "<u8", "<i8")
-
-
-class DamagedIndexError(ValueError):
-    def __init__(self, path: Path, cause: str):
-        super().__init__(f"the index is damaged: {path} {cause}; copy it again or rebuild it")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,16 +108,3 @@ def search(
     if isinstance(array, StoredArray):
         array.take(np.clip(np.concatenate([places - 1, places]), start, stop - 1))
     return places
-
-
-def spans(begins: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """`arange(begin, end)` for each pair, joined."""
-    sizes = ends - begins
-    return np.arange(sizes.sum()) + np.repeat(ends - np.cumsum(sizes), sizes)
-
-
-def write_synced(path: Path, data: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())

@@ -16,9 +16,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from static_dist._arrays import ArrayWriter, DamagedIndexError, Entry, StoredArray, write_synced
-from static_dist._assemble import Sliceable
-from static_dist._format import Level, Outline
+from static_dist._base import DamagedIndexError, write_synced
+from static_dist._index._format import Level, Outline
+from static_dist._index.build._assemble import Sliceable
+from static_dist._index.store._arrays import ArrayWriter, Entry, StoredArray
 
 FORMAT = "static_dist index"
 VERSION = 1

@@ -1,0 +1,1 @@
+"""Groups of flags, and the checked values that they give."""

@@ -1,0 +1,78 @@
+"""What every layer needs: errors, limits, checks of arguments, packed bits, progress bars and layouts."""
+
+from static_dist._base._bits import (
+    U32,
+    WORD_BITS,
+    count_bits_below,
+    deposit_bits,
+    first_bits,
+    mask_words,
+    moved_bits,
+    pack_bits,
+    shifted_bits,
+    single_bit,
+    unpack_bits,
+)
+from static_dist._base._checks import (
+    RowName,
+    as_item_ids,
+    as_table,
+    check_end_token,
+    check_integer,
+    check_rows,
+    check_subset_names,
+    check_tokens,
+    check_vocab_size,
+    is_integer,
+    per_level,
+    row_number,
+)
+from static_dist._base._errors import DamagedIndexError
+from static_dist._base._extras import optional
+from static_dist._base._files import unique_keys, write_synced
+from static_dist._base._layout import Layout, Read, flatten_beams
+from static_dist._base._limits import MAX_LENGTH, MAX_VOCAB_SIZE
+from static_dist._base._progress import progress_bar
+from static_dist._base._pytrees import static
+from static_dist._base._ranges import spans
+from static_dist._base._sizes import format_size, parse_size
+
+__all__ = [
+    "MAX_LENGTH",
+    "MAX_VOCAB_SIZE",
+    "U32",
+    "WORD_BITS",
+    "DamagedIndexError",
+    "Layout",
+    "Read",
+    "RowName",
+    "as_item_ids",
+    "as_table",
+    "check_end_token",
+    "check_integer",
+    "check_rows",
+    "check_subset_names",
+    "check_tokens",
+    "check_vocab_size",
+    "count_bits_below",
+    "deposit_bits",
+    "first_bits",
+    "flatten_beams",
+    "format_size",
+    "is_integer",
+    "mask_words",
+    "moved_bits",
+    "optional",
+    "pack_bits",
+    "parse_size",
+    "per_level",
+    "progress_bar",
+    "row_number",
+    "shifted_bits",
+    "single_bit",
+    "spans",
+    "static",
+    "unique_keys",
+    "unpack_bits",
+    "write_synced",
+]

@@ -1,0 +1,66 @@
+"""The index on the host.
+
+`_format` defines how the trie is encoded, `build/` makes it in memory or on disk, and `store/` keeps it in a
+folder. `Index` joins the built trie with the changes made since.
+"""
+
+from static_dist._index._contents import Contents
+from static_dist._index._edits import SCOPE_SHIFT, EditedTrie, Overlay
+from static_dist._index._format import (
+    ADDRESS_BITS,
+    COUNT_BITS,
+    KIND_SHIFT,
+    LINK_BYTES,
+    LIST,
+    MASK,
+    MAX_ADDED,
+    ONE_ID_BIT,
+    POOL,
+    TAIL_BIT,
+    Coding,
+    Level,
+    Outline,
+    added_dense_levels,
+    choose_dense_levels,
+)
+from static_dist._index._host_trie import Trie
+from static_dist._index._index import Index, build_index, flatten_ids, load_index, nested
+from static_dist._index._stored_changes import compact_index, update_index
+from static_dist._index.build._batches import batches
+from static_dist._index.build._on_disk import build_index_on_disk
+from static_dist._index.store._arrays import Array
+from static_dist._index.store._store import prepare_folder
+
+__all__ = [
+    "ADDRESS_BITS",
+    "COUNT_BITS",
+    "KIND_SHIFT",
+    "LINK_BYTES",
+    "LIST",
+    "MASK",
+    "MAX_ADDED",
+    "ONE_ID_BIT",
+    "POOL",
+    "SCOPE_SHIFT",
+    "TAIL_BIT",
+    "Array",
+    "Coding",
+    "Contents",
+    "EditedTrie",
+    "Index",
+    "Level",
+    "Outline",
+    "Overlay",
+    "Trie",
+    "added_dense_levels",
+    "batches",
+    "build_index",
+    "build_index_on_disk",
+    "choose_dense_levels",
+    "compact_index",
+    "flatten_ids",
+    "load_index",
+    "nested",
+    "prepare_folder",
+    "update_index",
+]

@@ -1,0 +1,1 @@
+"""Builds the trie from a catalog: sort the IDs, find their edges, and assemble the arrays."""

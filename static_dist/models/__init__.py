@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints in plain JAX. It needs the `models` extra."""

@@ -1,0 +1,1 @@
+"""Requests to answers on the host."""
