@@ -14,16 +14,19 @@ from static_dist._catalog._chunks import (
     join_chunks,
     sets_dtype,
 )
-from static_dist._catalog._item_ids import conform_item_ids, item_id_dtype, join_item_ids
+from static_dist._catalog._item_ids import conform_item_ids, item_id_dtype, join_item_ids, possible_item_ids
 from static_dist._catalog._ragged import Ids, Ragged, check_id_tokens, id_columns, take_ids
+from static_dist._catalog._reading import HasReading, Reading
 from static_dist._catalog._tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [
     "Catalog",
     "Chunk",
     "ChunkSource",
+    "HasReading",
     "Ids",
     "Ragged",
+    "Reading",
     "Subsets",
     "Tokenizer",
     "as_chunks",
@@ -35,6 +38,7 @@ __all__ = [
     "join_chunks",
     "join_item_ids",
     "load_tokenizer",
+    "possible_item_ids",
     "read_catalog",
     "read_item_ids",
     "sets_dtype",

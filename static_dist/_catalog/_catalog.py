@@ -13,13 +13,14 @@ import numpy as np
 from static_dist._base import check_end_token, check_integer, check_subset_names, progress_bar
 from static_dist._catalog import _chunks, _ragged
 from static_dist._catalog._chunks import Chunk
-from static_dist._catalog._item_ids import INTEGER
+from static_dist._catalog._item_ids import as_integers
 from static_dist._catalog._options import Options, Rows
+from static_dist._catalog._reading import HasReading, Reading, tokenizer_digest, tokenizer_source
+from static_dist._catalog._spelling import Spelling
 from static_dist._catalog._tokenizer import load_tokenizer
-from static_dist._catalog.formats import _columns, _files, _plain, _table, _table_rows, _text
+from static_dist._catalog.formats import _columns, _files, _id_text, _plain, _table, _table_rows, _text
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-_INTEGER_LINES = re.compile(rf"(?:(?:{INTEGER})\n)*+", re.ASCII)
 
 
 def read_catalog(
@@ -37,6 +38,7 @@ def read_catalog(
     text_prefix: str = "",
     end_token: int | None = None,
     progress: bool = False,
+    like: HasReading | None = None,
 ) -> "Catalog":
     """Checks catalog files, and gives them in a form that `build_index`, `build_index_on_disk` and `add=` take.
 
@@ -55,20 +57,33 @@ def read_catalog(
       text_prefix: put before each text; a space, if the text will follow a word.
       end_token: lets IDs vary in length, as in `build_index`. A tokenizer brings its own.
       progress: whether to show a progress bar.
+      like: an index that the rows will be added to. The files are read as its catalog was.
     """
     subsets = {name: (subsets or {})[name] for name in check_subset_names(subsets or {})}
     if skip_lines is not None:
         skip_lines = check_integer("skip_lines", skip_lines, 0)
+    stored = None if like is None else like._reading
+    if stored and tokenizer is not None and end_token is None:
+        end_token = stored.end_token
     columns = (id_columns,) if isinstance(id_columns, str) else tuple(id_columns)
     files, loaded = (
         _files.find_files(paths),
         None if tokenizer is None else load_tokenizer(tokenizer, end_token),
     )
-    if not isinstance(text_prefix, str) or (text_prefix and not loaded):
+    if not isinstance(text_prefix, str) or (text_prefix and not loaded and not (stored and stored.tokenizer)):
         raise ValueError("text_prefix must be text, and needs a tokenizer")
     end_token = loaded.end_token if loaded else check_end_token(end_token)
     options = Options(
-        columns, item_column, header, skip_lines, where, subsets, end_token, loaded, text_prefix
+        columns,
+        item_column,
+        header,
+        skip_lines,
+        where,
+        subsets,
+        end_token,
+        loaded,
+        text_prefix,
+        None if tokenizer is None else tokenizer_source(tokenizer),
     )
     for rule in options.rules:
         if not isinstance(rule, str):
@@ -78,15 +93,52 @@ def read_catalog(
     offsets = [check_integer("level_offsets", n, 0, 2**62) for n in np.array(level_offsets, object).ravel()]
     if end_token is not None and (any(offsets) or drop_padding):
         raise ValueError("level_offsets and drop_padding are for IDs of one length")
-    return Catalog(files, options, np.array(offsets, np.int64), drop_padding, progress)
+    return Catalog(files, options, np.array(offsets, np.int64), drop_padding, progress, stored)
+
+
+def _inherit(options: Options, offsets: np.ndarray, like: Reading) -> tuple[Options, np.ndarray]:
+    def refuse(name: str, given: object, stored: object) -> ValueError:
+        return ValueError(f"{name} is {given!r}, but the index was built with {stored!r}; leave it out")
+
+    if options.tokenizer and like.tokenizer and tokenizer_digest(options.tokenizer) != like.tokenizer_digest:
+        raise refuse("tokenizer", options.tokenizer_source, like.tokenizer)
+    if options.end_token not in (None, like.end_token):
+        raise refuse("end_token", options.end_token, like.end_token)
+    if like.tokenizer and options.text_prefix not in ("", like.text_prefix):
+        raise refuse("text_prefix", options.text_prefix, like.text_prefix)
+    if offsets.any() and offsets.tolist() * (len(like.level_offsets) if len(offsets) == 1 else 1) != list(
+        like.level_offsets or [0]
+    ):
+        raise refuse("level_offsets", offsets.tolist(), list(like.level_offsets) or 0)
+    options = dataclasses.replace(
+        options,
+        like=like,
+        end_token=like.end_token,
+        tokenizer=options.tokenizer or like.load_tokenizer(),
+        tokenizer_source=options.tokenizer_source or like.tokenizer,
+        text_prefix=options.text_prefix or like.text_prefix,
+    )
+    return options, np.array(like.level_offsets, np.int64)
 
 
 class Catalog(_chunks.ChunkSource):
     """Made by `read_catalog`. Printed, it says how the files were read."""
 
     def __init__(
-        self, files: list[Path], options: Options, offsets: np.ndarray, drop_padding: bool, progress: bool
+        self,
+        files: list[Path],
+        options: Options,
+        offsets: np.ndarray,
+        drop_padding: bool,
+        progress: bool,
+        like: Reading | None = None,
     ):
+        self._given = (options, offsets)
+        if like:
+            options, offsets = _inherit(options, offsets, like)
+        self._spelling = Spelling()
+        self._layout: Reading | None = None
+        self.numbered_by_row = True
         self._files, self._options, self._offsets, self._drop_padding = files, options, offsets, drop_padding
         self.end_token, self._longest = options.end_token, 0
         self._readings: dict[str, None] = {}
@@ -114,12 +166,28 @@ class Catalog(_chunks.ChunkSource):
             raise ValueError(f"{files[0]}: the catalog has no rows")
         self._lowest = np.min([low for low, _ in ranges], axis=0) if ranges else np.zeros(0, int)
         self._highest = np.max([high for _, high in ranges], axis=0) if ranges else np.zeros(0, int)
+        if like and like.code_formats:
+            self._spelling.check_like(like.code_formats)
+        self.reading: Reading = dataclasses.replace(
+            self._layout or Reading(),
+            tokenizer=options.tokenizer_source,
+            tokenizer_digest=tokenizer_digest(options.tokenizer) if options.tokenizer else None,
+            text_prefix=options.text_prefix,
+            end_token=options.end_token,
+            level_offsets=tuple(np.resize(offsets, len(self._lowest)).tolist()) if offsets.any() else (),
+            code_formats=self._spelling.formats(),
+        )
+
+    def read_like(self, reading: Reading | None) -> "Catalog":
+        if reading is None or reading == self._options.like:
+            return self
+        return Catalog(self._files, *self._given, self._drop_padding, False, reading)
 
     def __iter__(self) -> Iterator[Chunk]:
         for rows in self._read():
             chunk = rows.chunk
             if rows.untyped and self._integers and chunk.item_ids is not None:
-                chunk = dataclasses.replace(chunk, item_ids=_as_integers(chunk.item_ids))
+                chunk = dataclasses.replace(chunk, item_ids=as_integers(chunk.item_ids))
             yield chunk
 
     def __str__(self) -> str:
@@ -147,12 +215,15 @@ class Catalog(_chunks.ChunkSource):
     def _count(self, rows: Rows) -> None:
         chunk = rows.chunk
         self._readings[rows.reading] = None
+        self._layout = self._layout or rows.layout
+        self._spelling.add(rows.spelled)
+        self.numbered_by_row &= "numbered by row" in rows.reading
         self._rows, self.num_items = self._rows + len(rows.kept), self.num_items + len(chunk.ids)
         for plane, name in enumerate(self._members, 1):
             assert chunk.sets is not None
             self._members[name] += int(np.count_nonzero(chunk.sets & 1 << plane))
         if chunk.item_ids is not None and chunk.item_ids.dtype == object and self._integers:
-            self._integers = rows.untyped and _as_integers(chunk.item_ids) is not None
+            self._integers = rows.untyped and as_integers(chunk.item_ids) is not None
 
     def _read(self) -> Iterator[Rows]:
         start = 0
@@ -190,18 +261,6 @@ def _level_ranges(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return columns.min(1), columns.max(1)
 
 
-def _as_integers(item_ids: np.ndarray) -> np.ndarray | None:
-    """None unless each one is written exactly as a 64-bit integer would be."""
-    text = "\n".join([*item_ids, ""])
-    if text.count("\n") == len(item_ids) and _INTEGER_LINES.fullmatch(text):
-        for dtype in (np.int64, np.uint64):
-            try:
-                return item_ids.astype(dtype)
-            except (OverflowError, ValueError):
-                continue
-    return None
-
-
 def _read_file(path: Path, options: Options, first_row: int) -> Iterator[Rows]:
     with _files.opened(path, options.tokenizer is not None) as (plain, kind):
         kind, value = _plain.load_json(plain, path) if kind == "json" else (kind, None)
@@ -216,6 +275,10 @@ def _read_file(path: Path, options: Options, first_row: int) -> Iterator[Rows]:
         if kind == "npy" and options.tokenizer:
             raise ValueError(f"{path} holds tokens already: leave out tokenizer")
         chunks: Iterable[Chunk]
+        entries = () if options.tokenizer else value.values() if isinstance(value, dict) else value or ()
+        spelled = frozenset(
+            pair for row in entries for pair in enumerate(re.findall(_id_text.NUMBERED_TAG, str(row)))
+        )
         if kind == "lines":
             chunks = _text.read_lines(plain, path, options)
         else:
@@ -235,6 +298,8 @@ def _read_file(path: Path, options: Options, first_row: int) -> Iterator[Rows]:
                 chunk,
                 kept,
                 "items numbered by row" if chunk.item_ids is None else f"item ids from the {source}",
+                layout=Reading(item_column=options.item_column),
+                spelled=spelled,
             )
 
 

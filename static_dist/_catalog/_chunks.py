@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from static_dist._base import RowName, as_item_ids, as_table, check_subset_names, row_number
-from static_dist._catalog._item_ids import join_item_ids
+from static_dist._base import RowName, as_table, check_subset_names, row_number
+from static_dist._catalog._item_ids import check_item_ids, join_item_ids
 from static_dist._catalog._ragged import Ragged
+from static_dist._catalog._reading import Reading
 
 Subsets = tuple[tuple[str, str], ...]  # each name, with the SQL rule that it came from or ""
 
@@ -34,7 +35,7 @@ class Chunk:
         end_token: int | None = None,
     ) -> "Chunk":
         table = as_table(ids, name) if end_token is None else Ragged.of(ids, end_token, name)
-        chunk = cls(table, None if item_ids is None else as_item_ids(item_ids, len(table), name), name)
+        chunk = cls(table, None if item_ids is None else check_item_ids(item_ids, len(table), name), name)
         return chunk if subsets is None else chunk.within(subsets)
 
     def ending_in(self, end_token: int | None) -> "Chunk":
@@ -87,9 +88,15 @@ class ChunkSource(abc.ABC):
     num_items: int
     vocab_size: int
     end_token: int | None
+    reading: Reading | None = None
+    numbered_by_row: bool = False  # if so, any item ids in the chunks are row numbers, counted from 0
 
     @abc.abstractmethod
     def __iter__(self) -> Iterator[Chunk]: ...
+
+    def read_like(self, reading: Reading | None) -> "ChunkSource":
+        """This catalog, read as an index's was wherever the caller made no choice."""
+        return self
 
 
 def as_one_chunk(ids: Any, item_ids: Any, subsets: Any, end_token: int | None) -> Chunk:

@@ -8,6 +8,7 @@ import numpy as np
 
 from static_dist._base import optional
 from static_dist._catalog._chunks import Chunk
+from static_dist._catalog._reading import Reading
 from static_dist._catalog._tokenizer import Tokenizer
 
 
@@ -24,6 +25,8 @@ class Options:
     end_token: int | None = None
     tokenizer: Tokenizer | None = None
     text_prefix: str = ""
+    tokenizer_source: str | None = None
+    like: Reading | None = None
 
     @property
     def rules(self) -> list[str]:
@@ -38,6 +41,8 @@ class Rows:
     kept: np.ndarray  # bool, for all of them
     reading: str  # for people: which columns were used
     untyped: bool = False  # the item ids are text that may all be integers
+    layout: Reading = dataclasses.field(default_factory=Reading)
+    spelled: frozenset[tuple[int, str]] = frozenset()
 
 
 def table_library(name: str) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from absl import flags
 
-from static_dist._catalog import Catalog, read_catalog
+from static_dist._catalog import Catalog, HasReading, read_catalog
 
 FORMATS = "Parquet, CSV, TSV, JSON Lines, JSON or .npy, compressed or not; or a glob. May be repeated."
 
@@ -42,7 +42,13 @@ def layout(values: flags.FlagValues) -> dict[str, Any]:
     return {name: values[name].value for name in ("item_column", "header", "skip_lines")}
 
 
-def catalog(values: flags.FlagValues, paths: list[str], rules: dict[str, str] | None = None) -> Catalog:
+def catalog(
+    values: flags.FlagValues,
+    paths: list[str],
+    rules: dict[str, str] | None = None,
+    *,
+    like: HasReading | None = None,
+) -> Catalog:
     """`rules` are the subsets that apply unless --subset gives another of the same name."""
     subsets: dict[str, str] = {}
     for text in values.subset or ():
@@ -61,6 +67,7 @@ def catalog(values: flags.FlagValues, paths: list[str], rules: dict[str, str] | 
         text_prefix=values.text_prefix,
         end_token=values.end_token,
         progress=True,
+        like=like,
         **layout(values),
     )
     print(found, flush=True)

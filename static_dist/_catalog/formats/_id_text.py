@@ -10,6 +10,7 @@ _TAGS = r"""(?:[\s,\[\]"']*<\|?/?(?:\w*[A-Za-z0-9][:-])?\w+\|?>)+[\s\]"']*"""
 WHOLE = f"{_NUMBERS}|{_TAGS}"
 NUMBER = r"(\d+)(?:\.0+)?"
 TAG_NUMBER = r"(\d+)\|?>"
+NUMBERED_TAG = r"<[^<>]*\d\|?>"
 
 _WHOLE, _NUMBER, _TAG_NUMBER = (re.compile(pattern, re.ASCII) for pattern in (WHOLE, NUMBER, TAG_NUMBER))
 

@@ -1,5 +1,6 @@
 """Streams a table's rows out of DuckDB: tokens, item ids, and the verdict of each rule."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from static_dist._base import RowName
 from static_dist._catalog._chunks import Chunk
 from static_dist._catalog._options import Options, Rows, table_library
 from static_dist._catalog._ragged import Ids, Ragged
+from static_dist._catalog._reading import Reading
 from static_dist._catalog.formats import _columns, _id_text, _text
 from static_dist._catalog.formats._table import Table, connect
 
@@ -27,6 +29,11 @@ def read_rows(table: Table, options: Options) -> Iterator[Rows]:
         return
     item = _columns.named(table, options.item_column) if options.item_column else None
     ids = tuple(_columns.named(table, name) for name in options.id_columns)
+    if (like := options.like) and set(like.id_columns) <= set(sample):
+        ids = ids or like.id_columns
+    if like and options.item_column is None and like.item_column in ("", *sample):
+        options = dataclasses.replace(options, item_column=like.item_column)
+        item = like.item_column or None
     if options.tokenizer:
         ids = (_columns.text_column(table, ids, item, options.header),)
     else:
@@ -48,6 +55,9 @@ def read_rows(table: Table, options: Options) -> Iterator[Rows]:
         "blank": _blank(table),
     }
     columns |= {"item": _item(table, item)} if item else {}
+    columns["tags"] = f"regexp_extract_all({text}, {_literal(_id_text.NUMBERED_TAG)})"
+    stored_item = options.item_column if item is None or item in ids else item
+    layout = Reading(columns=tuple(sample), id_columns=ids, item_column=stored_item, header=options.header)
     start = 0
     for batch in _batches(table.connection, table.types, columns, options):
         blank = _flags(batch["__blank"])
@@ -56,7 +66,11 @@ def read_rows(table: Table, options: Options) -> Iterator[Rows]:
         batch, start = batch if kept.all() else batch.filter(kept), start + len(kept)
         item_ids = _item_array(batch["__item"], name) if item else None
         chunk = _within(Chunk(_token_array(batch, name, options), item_ids, name), batch, options)
-        yield Rows(chunk, kept[~blank], reading, untyped=_is_untyped(table, item) and item not in ids)
+        spelled = frozenset(
+            pair for tags in batch["__tags"].drop_null().to_pylist() for pair in enumerate(tags)
+        )
+        untyped = _is_untyped(table, item) and item not in ids
+        yield Rows(chunk, kept[~blank], reading, untyped=untyped, layout=layout, spelled=spelled)
 
 
 def read_item_ids(table: Table, item: str) -> Iterator[np.ndarray]:
