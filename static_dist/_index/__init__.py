@@ -5,6 +5,15 @@ folder. `Index` joins the built trie with the changes made since.
 """
 
 from static_dist._index._contents import Contents
+from static_dist._index._edge_arrays import (
+    DEVICE_ARRAYS,
+    EDGE_ARRAYS,
+    EDGE_SETS,
+    LINKS,
+    TOKENS,
+    EdgeArray,
+    Packing,
+)
 from static_dist._index._edits import SCOPE_SHIFT, EditedTrie, Overlay
 from static_dist._index._format import (
     ADDRESS_BITS,
@@ -34,7 +43,11 @@ from static_dist._index.store._store import prepare_folder
 __all__ = [
     "ADDRESS_BITS",
     "COUNT_BITS",
+    "DEVICE_ARRAYS",
+    "EDGE_ARRAYS",
+    "EDGE_SETS",
     "KIND_SHIFT",
+    "LINKS",
     "LINK_BYTES",
     "LIST",
     "MASK",
@@ -43,14 +56,17 @@ __all__ = [
     "POOL",
     "SCOPE_SHIFT",
     "TAIL_BIT",
+    "TOKENS",
     "Array",
     "Coding",
     "Contents",
+    "EdgeArray",
     "EditedTrie",
     "Index",
     "Level",
     "Outline",
     "Overlay",
+    "Packing",
     "Trie",
     "added_dense_levels",
     "batches",

@@ -10,7 +10,7 @@ import numpy as np
 
 from static_dist._base import spans
 from static_dist._catalog import Chunk
-from static_dist._index import _format, _item_table
+from static_dist._index import _codes, _format, _item_table
 from static_dist._index._edits import SCOPE_SHIFT, EditedTrie, Overlay
 from static_dist._index._format import Outline
 from static_dist._index._host_trie import Trie
@@ -99,6 +99,20 @@ class Contents:
             ):
                 found[owner].append(item)
         return found
+
+    def ids_of(self, item_ids: np.ndarray) -> list[list[list[int]]]:
+        """The IDs of each item, in ID order and without their end token. An unknown item has none."""
+        found: list[set[tuple[int, ...]]] = [set() for _ in item_ids]
+        for part in self.tries:
+            places, positions = part.present(item_ids)
+            for place, one_id in zip(places.tolist(), part.trie.ids(positions), strict=True):
+                found[place].add(tuple(one_id[one_id != self.outline.end_token].tolist()))
+        return [[list(one_id) for one_id in sorted(ids)] for ids in found]
+
+    def codes_in_use(self) -> np.ndarray:
+        coding = self.outline.coding
+        parts = (_codes.find_codes(chunk.ids, coding) for chunk in self.chunks() if len(chunk.ids))
+        return _codes.codes_table(_codes.join_codes(parts), coding, self.outline.length)
 
     def chunks(self) -> Iterator[Chunk]:
         """The items as a catalog, from which an index with no pending changes is built."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from static_dist._base import spans
 from static_dist._index import _format
+from static_dist._index._edge_arrays import EDGE_SETS, EdgeArray
 from static_dist._index._host_trie import Trie
 
 # A key is a request's number above a position or a slot, so that a whole batch is worked out at once.
@@ -43,6 +44,10 @@ class EditedTrie:
     trie: Trie
     items: Overlay = Overlay()
     edges: Overlay = Overlay()
+
+    def edge_edits(self, array: EdgeArray) -> Overlay:
+        """By slot, the entries of `array` that pending changes have replaced."""
+        return self.edges if array is EDGE_SETS else Overlay()
 
     def item_sets(self, positions: np.ndarray) -> np.ndarray:
         return self.items.over(positions, self.trie.sets("item_sets", positions))

@@ -22,6 +22,7 @@ import numpy as np
 
 from static_dist._base import WORD_BITS
 from static_dist._catalog import Subsets
+from static_dist._index._edge_arrays import EDGE_ARRAYS, EDGE_SETS
 
 MAX_ADDED = 2**22
 ADDED_ORIGIN = 2**37  # the trie of added items has addresses of its own
@@ -138,7 +139,7 @@ class Outline:
     @property
     def bits_per_edge(self) -> int:
         """Bits on each edge: whether any item lies below it, and whether any of each subset does."""
-        return len(self.subsets) + 1 if self.subsets else 0
+        return EDGE_SETS.device_bits(self, level=0)
 
     def subset_bit(self, subset: str) -> int:
         names = [name for name, _ in self.subsets]
@@ -150,8 +151,8 @@ class Outline:
         return sum(self.levels[level].slots for level in levels)
 
     def level_bytes(self, level: int) -> int:
-        token_bytes = 0 if level < self.dense_levels else self.coding.dtype.itemsize
-        return self.levels[level].slots * (8 * (token_bytes + LINK_BYTES) + self.bits_per_edge) // 8
+        """Bytes that one level takes on the devices."""
+        return self.levels[level].slots * sum(array.device_bits(self, level) for array in EDGE_ARRAYS) // 8
 
     def device_bytes(self) -> int:
         """Bytes of one whole copy of the arrays that the search reads."""
@@ -169,11 +170,6 @@ def choose_dense_levels(coding: Coding, length: int, num_items: int) -> int:
 def added_dense_levels(coding: Coding, length: int) -> int:
     """For the trie of added items, whose shapes cannot follow the data: the levels whose masks are always small."""
     return choose_dense_levels(coding, length, 2**19)
-
-
-def position_dtype(end: int) -> np.dtype:
-    """The type of item numbers below `end`."""
-    return np.dtype(np.uint32 if end <= 2**32 else np.uint64)
 
 
 def is_row(links: np.ndarray) -> np.ndarray:

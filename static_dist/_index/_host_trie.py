@@ -15,6 +15,7 @@ import numpy as np
 
 from static_dist._base import WORD_BITS
 from static_dist._index import _format, _item_table
+from static_dist._index._edge_arrays import EdgeArray
 from static_dist._index._format import Outline
 from static_dist._index.store._arrays import Array, search
 
@@ -54,6 +55,19 @@ class Trie:
             places = np.flatnonzero((item_ids >= origin) & (item_ids < origin + self.outline.num_items))
             rows = item_ids[places].astype(np.int64) - origin
         return places, self.arrays["positions"].take(rows).astype(np.int64) - origin
+
+    def edge_range(self, array: EdgeArray, begin: int, end: int) -> np.ndarray:
+        """The entries of the slots from `begin` to `end`; their default, if the index does not store the array."""
+        if array.reduction and not array.is_stored(self.outline):
+            return np.broadcast_to(np.array(array.reduction.default, array.dtype(self.outline)), end - begin)
+        first = array.first_slot(self.outline)
+        return self.arrays[array.name][begin - first : end - first]
+
+    def edge_entries(self, array: EdgeArray, slots: np.ndarray) -> np.ndarray:
+        """`edge_range`, for any slots."""
+        if array.reduction and not array.is_stored(self.outline):
+            return np.full(slots.shape, array.reduction.default, array.dtype(self.outline))
+        return self.arrays[array.name].take(slots - array.first_slot(self.outline))
 
     def sets(self, name: str, places: np.ndarray) -> np.ndarray:
         """uint32 entries of `item_sets` or `edge_sets`."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from static_dist._base import MAX_LENGTH, check_end_token, check_integer, check_vocab_size
-from static_dist._catalog import ChunkSource, as_one_chunk, check_id_tokens, join_chunks
+from static_dist._catalog import ChunkSource, as_one_chunk, check_id_tokens, conform_item_ids, join_chunks
 from static_dist._index import _update
 from static_dist._index._contents import Contents
 from static_dist._index._format import Coding, Outline
@@ -74,6 +74,27 @@ class Index:
         """`items` for each ID of [..., length], as nested lists. Takes `result.tokens` as it is."""
         flat, shape = flatten_ids(ids, self.length, self.end_token)
         return nested(self._contents.items(flat), shape)
+
+    def ids_of(self, item_id: int | str) -> list[list[int]]:
+        """The IDs of an item, without their end token: usually one, and none if the item is not in the index.
+
+        Args:
+          item_id: the item's id, or its number if items are numbered by row.
+        """
+        return self._ids_of_batch([item_id])[0]
+
+    def _ids_of_batch(self, item_ids: Any) -> list[list[list[int]]]:
+        """`ids_of` for each item."""
+        return self._contents.ids_of(conform_item_ids("item_id", item_ids, self._contents.has_text_ids))
+
+    @property
+    def _reading(self) -> Any:
+        """How the catalog was read; None for an index that was built from arrays, or of format version 1."""
+        return None
+
+    def _codes_in_use(self) -> np.ndarray:
+        """bool [length, vocab_size]: the codes that items use. A removed item's may count until compaction."""
+        return self._contents.codes_in_use()
 
     def update(
         self,

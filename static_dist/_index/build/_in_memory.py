@@ -6,7 +6,8 @@ import numpy as np
 
 from static_dist._catalog import Chunk, Ids, Ragged, sets_dtype
 from static_dist._index import _item_table
-from static_dist._index._format import Coding, position_dtype
+from static_dist._index._edge_arrays import position_dtype
+from static_dist._index._format import Coding
 from static_dist._index._host_trie import Trie
 from static_dist._index.build._assemble import assemble
 from static_dist._index.build._edges import find_edges

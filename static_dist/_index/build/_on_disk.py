@@ -14,7 +14,8 @@ from static_dist._base import check_integer, check_vocab_size, format_size, pars
 from static_dist._catalog import Chunk, ChunkSource, Subsets, as_chunks, item_id_dtype, sets_dtype
 from static_dist._index import _item_table
 from static_dist._index._contents import NEXT_ROW
-from static_dist._index._format import LINK_BYTES, Coding, position_dtype
+from static_dist._index._edge_arrays import position_dtype
+from static_dist._index._format import LINK_BYTES, Coding
 from static_dist._index._index import Index, load_index
 from static_dist._index.build import _merge
 from static_dist._index.build._assemble import Joined, assemble
