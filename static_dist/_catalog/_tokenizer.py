@@ -9,13 +9,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from static_dist._base import check_end_token, check_integer, is_integer, optional
+from static_dist._base import check_end_token, check_integer, optional
 
 if TYPE_CHECKING:
     import tokenizers
 
 _END_NAMES = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "</s>", "<eos>")
-_SETTINGS_FILES = ("tokenizer_config.json", "generation_config.json", "config.json", "chat_template.jinja")
+_SETTINGS_FILES = (
+    *("tokenizer_config.json", "generation_config.json", "config.json"),
+    *("chat_template.jinja", "special_tokens_map.json"),
+)
 
 # A byte-level vocabulary names a visible byte by its Latin-1 character, and the others by U+0100 onwards.
 _VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -98,13 +101,17 @@ class Tokenizer:
         return replace["pattern"].get("String", " ") if replace.get("content") == " " else " "
 
 
-def load_tokenizer(source: str | os.PathLike[str], end_token: int | None) -> Tokenizer:
-    """`source` is a `tokenizer.json`, its folder, or the name of a model on the Hugging Face hub."""
+def find_tokenizer(source: str | os.PathLike[str]) -> Path:
+    """The `tokenizer.json` of `source`: that file, its folder, or a model's name on the Hugging Face hub."""
     if not isinstance(source, str | os.PathLike):
         raise ValueError(f"tokenizer must be a model's name or a tokenizer.json, not {type(source).__name__}")
     path = Path(source, "tokenizer.json") if Path(source).is_dir() else Path(source)
-    if not path.is_file():
-        path = _download(str(source))
+    return path if path.is_file() else _download(str(source))
+
+
+def load_tokenizer(source: str | os.PathLike[str], end_token: int | None) -> Tokenizer:
+    """See `find_tokenizer`. By default, the files beside the tokenizer say which token ends a text."""
+    path = find_tokenizer(source)
     files = [path, *map(path.with_name, _SETTINGS_FILES)]
     modified = tuple(file.stat().st_mtime_ns for file in files if file.is_file())
     return _read(path.absolute(), modified, check_end_token(end_token))
@@ -167,7 +174,8 @@ def _find_end_tokens(library: "tokenizers.Tokenizer", path: Path) -> list[int]:
 def _listed_end_tokens(library: "tokenizers.Tokenizer", path: Path, file: str) -> list[int]:
     value = _setting(path, file, "eos_token_id")
     tokens = value if isinstance(value, list) else [value]
-    return [t for t in tokens if is_integer(t) and 0 <= t < 2**32 and library.id_to_token(t) is not None]
+    known = set(library.get_vocab().values())
+    return [token for token in tokens if isinstance(token, int) and token in known]
 
 
 def _guess_end_token(library: "tokenizers.Tokenizer", path: Path) -> int:
