@@ -26,6 +26,11 @@ class MeshLayout(Layout):
     batch_axes: Axes
     beam_axes: Axes
 
+    def splits_like(self, other: Layout) -> bool:
+        return isinstance(other, MeshLayout) and self == dataclasses.replace(
+            other, index_axes=self.index_axes
+        )
+
     def size(self, axes: Axes) -> int:
         return math.prod(self.mesh.shape[axis] for axis in axes)
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from static_dist._base import Layout, check_integer
-from static_dist._constraint import Constraint
+from static_dist._constraint import Constraint, check_constraint
 from static_dist._index import MAX_ADDED, EditedTrie, Index, Overlay, Trie
 from static_dist._trie import DeviceTrie, Filter, Host, IndexConstraint, Segment
 from static_dist.sharding import _cuts, _shards
@@ -60,7 +60,7 @@ def place(  # type: ignore[misc]
         if spare is not None or headroom:
             raise ValueError("spare and headroom apply to an index only")
         copies = Layout() if mesh is None else mesh_layout(mesh, (), batch_axes, beam_axes)
-        return index._copied_to(copies, _shards.Devices(mesh).put)
+        return check_constraint(index)._placed(copies, _shards.Devices(mesh).put)
     contents = _checked(index)._contents
     check_integer("copy_bytes", copy_bytes, 0)
     if not isinstance(headroom, numbers.Real) or not 0 <= headroom <= MAX_HEADROOM:

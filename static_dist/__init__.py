@@ -1,7 +1,7 @@
 """Sharded, exact constrained decoding for generative retrieval."""
 
 from static_dist._catalog import read_catalog
-from static_dist._constraint import Constraint, ReasoningConstraint, reason_first
+from static_dist._constraint import Constraint, ReasoningConstraint, intersect, reason_first
 from static_dist._index import (
     Index,
     build_index,
@@ -14,6 +14,7 @@ from static_dist._search import (
     Beams,
     SampleResult,
     SearchResult,
+    StepFunction,
     beam_search,
     extend_beams,
     finish_beams,
@@ -31,12 +32,14 @@ __all__ = [
     "ReasoningConstraint",
     "SampleResult",
     "SearchResult",
+    "StepFunction",
     "beam_search",
     "build_index",
     "build_index_on_disk",
     "compact_index",
     "extend_beams",
     "finish_beams",
+    "intersect",
     "load_index",
     "make_reorder",
     "read_catalog",

@@ -3,12 +3,14 @@
 from static_dist._base._bits import (
     U32,
     WORD_BITS,
+    bit_at,
     count_bits_below,
     deposit_bits,
     first_bits,
     mask_words,
     moved_bits,
     pack_bits,
+    pack_flags,
     shifted_bits,
     single_bit,
     unpack_bits,
@@ -33,21 +35,26 @@ from static_dist._base._files import unique_keys, write_synced
 from static_dist._base._layout import Layout, Read, flatten_beams
 from static_dist._base._limits import MAX_LENGTH, MAX_VOCAB_SIZE
 from static_dist._base._progress import progress_bar
-from static_dist._base._pytrees import static
+from static_dist._base._pytrees import ArraysAndSettings, Setting, static
 from static_dist._base._ranges import spans
 from static_dist._base._sizes import format_size, parse_size
+from static_dist._base._token_layout import TokenLayout
 
 __all__ = [
     "MAX_LENGTH",
     "MAX_VOCAB_SIZE",
     "U32",
     "WORD_BITS",
+    "ArraysAndSettings",
     "DamagedIndexError",
     "Layout",
     "Read",
     "RowName",
+    "Setting",
+    "TokenLayout",
     "as_item_ids",
     "as_table",
+    "bit_at",
     "check_end_token",
     "check_integer",
     "check_rows",
@@ -64,6 +71,7 @@ __all__ = [
     "moved_bits",
     "optional",
     "pack_bits",
+    "pack_flags",
     "parse_size",
     "per_level",
     "progress_bar",

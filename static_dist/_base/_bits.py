@@ -79,3 +79,17 @@ def moved_bits(masks: jax.Array, distance: int, words: int) -> jax.Array:
     whole, part = divmod(distance, WORD_BITS)
     padded = jnp.pad(masks, ((0, 0), (0, 0), (whole + 1, words)))
     return shifted_bits(padded[..., :words], padded[..., 1 : words + 1], U32(WORD_BITS - part))
+
+
+def pack_flags(flags: jax.Array) -> jax.Array:
+    """uint32 [..., W]: bool [..., V] as bits."""
+    padding = [(0, 0)] * (flags.ndim - 1) + [(0, -flags.shape[-1] % WORD_BITS)]
+    groups = einops.rearrange(jnp.pad(flags, padding), "... (w bit) -> ... w bit", bit=WORD_BITS)
+    return (groups.astype(U32) << lax.broadcasted_iota(U32, groups.shape, flags.ndim)).sum(-1, dtype=U32)
+
+
+def bit_at(masks: jax.Array, places: jax.Array) -> jax.Array:
+    """bool [..., C]: the bits of `masks` [..., W] at `places` [..., C]; False outside the masks."""
+    words = jnp.take_along_axis(masks, places >> 5, axis=-1, mode="clip")
+    inside = (places >= 0) & (places < WORD_BITS * masks.shape[-1])
+    return inside & (words >> (places & (WORD_BITS - 1)).astype(U32) & 1 == 1)

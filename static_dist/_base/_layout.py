@@ -21,6 +21,10 @@ class Layout:
             function, lambda segment, kernel, *queries: kernel(segment, *queries), segments, *arrays
         )
 
+    def splits_like(self, other: "Layout") -> bool:
+        """Whether both put each request and beam on the same devices."""
+        return self == other
+
     def best(self, scores: jax.Array, count: int) -> jax.Array:
         """int32 [B, count]: the flat places of the best of `scores` [B, K, C], ascending; ties to the first."""
         return jnp.sort(lax.top_k(einops.rearrange(scores, "b k c -> b (k c)"), count)[1])

@@ -1,30 +1,43 @@
-"""What a constraint is: the interface that the search relies on, and constraints made from other ones.
+"""What a constraint is, and constraints that are made from other ones. Nothing here knows of tries or grammars.
 
-Nothing here knows of tries or grammars.
+Users implement `Constraint`. The search works with `PackedConstraint`, which the built-in constraints extend, and
+`check_constraint` turns the one into the other.
 """
 
-from static_dist._constraint._interface import (
-    Constraint,
-    Form,
+from static_dist._constraint._adapter import check_constraint
+from static_dist._constraint._interface import Constraint, Position, State, beam_shape
+from static_dist._constraint._intersection import intersect
+from static_dist._constraint._options import Candidates, Options, first_option
+from static_dist._constraint._packed import (
+    PackedConstraint,
     Phase,
-    Position,
+    Sizes,
+    Tails,
     advance_state,
-    check_constraint,
+    levels_at,
+    packed_masks,
     written,
 )
-from static_dist._constraint._options import Candidates, Options
 from static_dist._constraint._reasoning import ReasoningConstraint, reason_first
 
 __all__ = [
     "Candidates",
     "Constraint",
-    "Form",
     "Options",
+    "PackedConstraint",
     "Phase",
     "Position",
     "ReasoningConstraint",
+    "Sizes",
+    "State",
+    "Tails",
     "advance_state",
+    "beam_shape",
     "check_constraint",
+    "first_option",
+    "intersect",
+    "levels_at",
+    "packed_masks",
     "reason_first",
     "written",
 ]

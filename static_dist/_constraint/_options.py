@@ -5,6 +5,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from static_dist._base import first_bits
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -28,3 +30,9 @@ class Candidates:
 
 
 Options = Candidates | jax.Array  # the latter are masks, uint32 [B, K, W]
+
+
+def first_option(masks: jax.Array, vocab_size: int) -> Candidates:
+    """The lowest token that each of `masks` [..., W] allows, as a list of one."""
+    allowed = first_bits(masks, vocab_size)
+    return Candidates(allowed.argmax(-1, keepdims=True).astype(jnp.int32), allowed.any(-1, keepdims=True))

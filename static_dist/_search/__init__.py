@@ -1,22 +1,35 @@
 """Beam search and sampling, as whole programs and as single steps.
 
-Constraints are known here only by their interface, and models only by their `step` function.
+Constraints are known here only by their interface, and models only by their `step` function. `_beams.extend` is
+one step under a `Strategy`, and `_loop` runs those steps as one compiled program.
 """
 
+from static_dist._search._beam_search import beam_search
 from static_dist._search._beams import (
     MAX_BEAM_SIZE,
-    Beams,
-    SearchResult,
+    check_length_penalty,
+    check_logits,
+    check_normalize,
+    extend,
     extend_beams,
     finish_beams,
     start_beams,
 )
+from static_dist._search._logits import Normalize
+from static_dist._search._loop import StepFunction
 from static_dist._search._model import Model, search_prompts
+from static_dist._search._records import Beams, SearchResult
 from static_dist._search._reorder import make_reorder
-from static_dist._search._sampling import SampleResult, check_sampling_options, sample
-from static_dist._search._search import beam_search
-from static_dist._search._select import Normalize
+from static_dist._search._strategy import Strategy
+from static_dist._search._tails import spell_out, tokens_ahead
 from static_dist._search._unconstrained import unconstrained_search
+from static_dist._search.sampling._random import request_keys
+from static_dist._search.sampling._sampling import (
+    SampleResult,
+    check_sampling_options,
+    sample,
+    sampling_strategy,
+)
 
 __all__ = [
     "MAX_BEAM_SIZE",
@@ -25,13 +38,23 @@ __all__ = [
     "Normalize",
     "SampleResult",
     "SearchResult",
+    "StepFunction",
+    "Strategy",
     "beam_search",
+    "check_length_penalty",
+    "check_logits",
+    "check_normalize",
     "check_sampling_options",
+    "extend",
     "extend_beams",
     "finish_beams",
     "make_reorder",
+    "request_keys",
     "sample",
+    "sampling_strategy",
     "search_prompts",
+    "spell_out",
     "start_beams",
+    "tokens_ahead",
     "unconstrained_search",
 ]

@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from static_dist._constraint import Constraint
-from static_dist._search._beams import SearchResult
+from static_dist._search._beam_search import beam_search
+from static_dist._search._loop import StepFunction
+from static_dist._search._records import SearchResult
 from static_dist._search._reorder import Reorder
-from static_dist._search._sampling import sample
-from static_dist._search._search import StepFunction, beam_search
+from static_dist._search.sampling._sampling import sample
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,7 +22,7 @@ class Model:
 
     `prefill(params, prompts, lengths)` gets int32 prompts [batch, width], padded with zeros on the right, and
     their lengths [batch]. It returns `(first_logits, step_params, cache)` for `beam_search`, which also gets
-    `step`, `offsets` and `reorder`.
+    `step`, `offsets`, `reorder`, `token_map` and `step_many`.
     """
 
     params: Any  # a pytree of arrays
@@ -29,6 +31,8 @@ class Model:
     vocab_size: int  # prompt tokens must be below this
     offsets: int | Sequence[int] = 0
     reorder: Reorder | None = None
+    token_map: ArrayLike | None = None
+    step_many: StepFunction | None = None
 
 
 def search_prompts(
@@ -37,7 +41,7 @@ def search_prompts(
     constraint: Constraint,
     prompts: jax.Array,
     lengths: jax.Array,
-    places: Any = None,
+    places: jax.Array | None = None,
     *,
     seed: int | None = None,
     **options: Any,
@@ -48,6 +52,7 @@ def search_prompts(
         raise ValueError("the model's prefill must return (first_logits, step_params, cache)")
     logits, step_params, cache = output
     if seed is not None:
+        assert places is not None
         options["key"] = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(np.uint32(seed)), places)
     return (beam_search if seed is None else sample)(
         model.step,
@@ -57,5 +62,7 @@ def search_prompts(
         logits,
         offsets=model.offsets,
         reorder=model.reorder,
+        token_map=model.token_map,
+        step_many=model.step_many,
         **options,
     )

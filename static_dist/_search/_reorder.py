@@ -59,7 +59,8 @@ def reorder_default(cache: Any, parents: jax.Array) -> Any:
 
 
 def _take_flat(leaf: jax.Array, parents: jax.Array, axis: int) -> jax.Array:
-    batch, shape = len(parents), jnp.shape(leaf)
+    batch = len(parents)
+    shape = jnp.shape(leaf)
     if not -len(shape) <= axis < len(shape) or shape[axis] % batch:
         raise ValueError(
             f"axis {axis} of a cache leaf of shape {list(shape)} is not batch={batch} × beams long"

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from static_dist._base import Layout, mask_words
+from static_dist._base import Layout, TokenLayout, mask_words
+from static_dist._search._logits import LevelLogits, Scorer
+from static_dist._search._loop import StepFunction
 from static_dist._search._reorder import add_beam_axis, reorder_default
-from static_dist._search._search import StepFunction
-from static_dist._search._select import Scorer, Step, select, take_beams
+from static_dist._search._select import select, take_beams
 
 
 @functools.partial(jax.jit, static_argnames=("step", "length", "beam_size"))
@@ -19,15 +20,16 @@ def unconstrained_search(
 ) -> tuple[jax.Array, jax.Array]:
     """Tokens [B, K, L] and scores [B, K], in ID order. It selects as the constrained search does."""
     batch, vocab_size = first_logits.shape
-    logits, cache = first_logits[:, None], add_beam_axis(cache, batch)
-    scores, history = jnp.zeros((batch, 1)), jnp.zeros((batch, 1, 0), jnp.int32)
+    logits = first_logits[:, None]
+    cache = add_beam_axis(cache, batch)
+    scores = jnp.zeros((batch, 1))
+    history = jnp.zeros((batch, 1, 0), jnp.int32)
     everything = np.packbits(np.arange(32 * mask_words(vocab_size)) < vocab_size, bitorder="little")
     for position in range(1, length + 1):
         masks = jnp.tile(everything.view(np.uint32)[None, None], (*scores.shape, 1))
         scorer = Scorer.over(logits, scores)
-        parents, tokens, scores = select(
-            Step(logits, 0, (0,), vocab_size), masks, scorer, beam_size, Layout()
-        )
+        level = LevelLogits(logits, TokenLayout(None, (0,)), 0, range(1), vocab_size)
+        parents, tokens, scores = select(level, masks, scorer, beam_size, Layout())
         history = jnp.concatenate([take_beams(history, parents), tokens[..., None]], -1)
         if position < length:
             logits, cache = step(params, reorder_default(cache, parents), tokens, position)

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from static_dist._constraint import Candidates, Constraint, Form, Options, Phase, written
+from static_dist._base import Layout
+from static_dist._constraint import Candidates, Options, PackedConstraint, Phase, Sizes, Tails
 from static_dist._index import Index, flatten_ids, nested
 from static_dist._trie import _restriction, _vntk
 from static_dist._trie._device_trie import DeviceTrie, Filter
@@ -33,7 +33,7 @@ class Host:
     jax.tree_util.register_dataclass, data_fields=["_tries", "_filter"], meta_fields=[], drop_fields=["_host"]
 )
 @dataclasses.dataclass(frozen=True)
-class IndexConstraint(Constraint):
+class IndexConstraint(PackedConstraint):
     """An index placed on devices by `sharding.place`.
 
     `restrict`, `update`, `swap` and `items` run on the host. No call changes a constraint, so a search and the
@@ -108,18 +108,21 @@ class IndexConstraint(Constraint):
         return self._on_host()
 
     @property
-    def _requests(self) -> int | None:
+    def _batch_size(self) -> int | None:
         return next((len(rules) for rules in jax.tree.leaves(self._filter) if rules.ndim), None)
 
     @property
-    def _form(self) -> Form:
+    def _sizes(self) -> Sizes:
         trie = self._tries[0]
-        return Form(
-            trie.coding.vocab_size, len(trie.reach), trie.coding.end_token, 2 * len(self._tries), trie.layout
-        )
+        return Sizes(trie.coding.vocab_size, len(trie.reach), trie.coding.end_token)
 
-    def _root(self) -> jax.Array:
-        return jnp.concatenate([trie.root for trie in self._tries])
+    @property
+    def _layout(self) -> Layout:
+        return self._tries[0].layout
+
+    def _start(self, batch: int, beams: int) -> jax.Array:
+        roots = jnp.concatenate([trie.root for trie in self._tries])
+        return jnp.broadcast_to(roots, (batch, beams, len(roots)))
 
     def _reach_of(self, levels: range) -> Reach:
         return functools.reduce(operator.or_, (trie.reach_of(levels) for trie in self._tries))
@@ -162,7 +165,7 @@ class IndexConstraint(Constraint):
             return self._follow(state, tokens, levels)
         return self._tries[0].take(state, tokens, options, levels)
 
-    def _lone(self, state: jax.Array) -> jax.Array:
+    def _settled(self, state: jax.Array) -> jax.Array:
         """bool [B, K]: beams with at most one ID below them."""
         return self._single(state, _lone_or_dead)
 
@@ -189,12 +192,9 @@ class IndexConstraint(Constraint):
         reach = self._reach_of(levels)
         return reach.masks or reach.list_width > 1
 
-    def _phases(self, levels: range, stop_early: bool) -> list[Phase]:
-        """Dense levels, those down to the last mask, the other levels with rows, and then the tails."""
+    def _phases(self, levels: range) -> list[Phase]:
+        """Dense levels, those down to the last mask, and the other levels with rows."""
         built, phases, view = self._tries[0], [], self
-
-        def done(state: jax.Array) -> jax.Array:
-            return (self._lone if stop_early else self._past_rows)(state).all()
 
         def through(holds: Callable[[Reach], bool]) -> int:
             return max((level + 1 for level in levels if holds(built.reach[level])), default=0)
@@ -208,31 +208,14 @@ class IndexConstraint(Constraint):
             max(levels.start, min(stop, end))
             for stop in (0, built.dense_levels, through(lambda r: r.masks), end)
         }
-        phases += [Phase(view, range(*pair), done) for pair in itertools.pairwise(sorted(bounds))]
-        tails = [level for level in levels if self._reach_of(range(level, level + 1)).tails]
-        if tails and not stop_early:
-            over = None if self.end_token is None else self._all_over
-            phases.append(Phase(self._without_rows(), range(tails[0], levels.stop), over))
+        phases += [Phase(view, range(*pair)) for pair in itertools.pairwise(sorted(bounds))]
         return phases
 
-    def _spell_out(
-        self, codes: jax.Array, state: jax.Array, position: jax.Array, levels: range
-    ) -> tuple[jax.Array, jax.Array]:
-        def step(view: IndexConstraint, carry: Any) -> Any:
-            position, codes, state = carry
-            tokens = view._only_option(state, levels).tokens[..., 0]
-            return position + 1, written(codes, tokens, position), view._follow(state, tokens, levels)
-
-        def more(carry: Any) -> jax.Array:
-            within = carry[0] < self.length
-            return within if self.end_token is None else within & ~self._all_over(carry[2])
-
-        carry = lax.while_loop(
-            lambda carry: ~self._past_rows(carry[2]).all(),
-            functools.partial(step, self),
-            (position, codes, state),
-        )
-        return lax.while_loop(more, functools.partial(step, self._without_rows()), carry)[1:]
+    def _tails(self, levels: range) -> Tails | None:
+        with_tails = [level for level in levels if self._reach_of(range(level, level + 1)).tails]
+        if not with_tails:
+            return None
+        return Tails(self._without_rows(), range(with_tails[0], levels.stop), self._past_rows)
 
 
 def _lone_or_dead(links: jax.Array) -> jax.Array:

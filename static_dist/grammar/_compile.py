@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, get_args
 
-from static_dist._base import Layout, check_integer, unique_keys
+from static_dist._base import check_integer, unique_keys
 from static_dist._catalog import Tokenizer, load_tokenizer
-from static_dist._constraint import Form
+from static_dist._constraint import Sizes
 from static_dist.grammar import _on_device, _on_host, _regex, _schema
 from static_dist.grammar._automaton import ROOT, byte_automaton
 from static_dist.grammar._grammar import Grammar
@@ -121,8 +121,7 @@ def _checked(paths: Any, source: str, tokenizer: Any, max_length: Any, path: Any
 def _compiled(
     paths: Callable[[str, Tokenizer], _Paths], source: str, tokenizer: Tokenizer, length: int, path: Where
 ) -> Grammar:
-    def form(state_words: int) -> Form:
-        return Form(tokenizer.vocab_size, length, tokenizer.end_token, state_words, Layout())
+    sizes = Sizes(tokenizer.vocab_size, length, tokenizer.end_token)
 
     language, matcher = paths(source, tokenizer)
     try:
@@ -132,9 +131,9 @@ def _compiled(
     except HostOnlyError as reason:
         if path == "device":
             raise ValueError(f"this needs the host path, which is forbidden: {reason}") from None
-        return _on_host.HostGrammar(form(_on_host.HEAD_WORDS + length), matcher(), str(reason))
+        return _on_host.HostGrammar(sizes, matcher(), str(reason))
     if (needs := table.needs[ROOT]) == NEVER:
         raise ValueError("no text that this tokenizer can write is allowed")
     if needs > length:
         raise ValueError(f"the shortest output has {needs - 1:,} tokens, and max_length is {length - 1:,}")
-    return _on_device.DeviceGrammar(form(_on_device.STATE_WORDS), _table=table)
+    return _on_device.DeviceGrammar(sizes, _table=table)

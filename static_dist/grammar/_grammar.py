@@ -9,14 +9,15 @@ import jax
 import numpy as np
 
 from static_dist._base import Layout, static
-from static_dist._constraint import Constraint, Form
+from static_dist._constraint import PackedConstraint, Sizes
 
 
 @dataclasses.dataclass(frozen=True)
-class Grammar(Constraint):
+class Grammar(PackedConstraint):
     """The token sequences whose text is in a language, each followed by the end token."""
 
-    _sizes: Form = static()
+    _grammar_sizes: Sizes = static()
+    _placement: Layout = dataclasses.field(default=Layout(), kw_only=True, metadata={"static": True})
 
     @property
     def on_device(self) -> bool:
@@ -40,9 +41,17 @@ class Grammar(Constraint):
     def _accepts(self, tokens: list[int]) -> bool: ...
 
     @property
-    def _form(self) -> Form:
-        return self._sizes
+    def _sizes(self) -> Sizes:
+        return self._grammar_sizes
 
-    def _copied_to(self, layout: Layout, put: Callable[[np.ndarray], jax.Array]) -> "Grammar":
+    @property
+    def _layout(self) -> Layout:
+        return self._placement
+
+    def _needed_codes(self) -> int:
+        assert self.end_token is not None
+        return self.end_token + 1
+
+    def _placed(self, layout: Layout, put: Callable[[np.ndarray], jax.Array]) -> "Grammar":
         copied = jax.tree.map(lambda table: put(np.asarray(table)), self)
-        return dataclasses.replace(copied, _sizes=dataclasses.replace(self._sizes, layout=layout))
+        return dataclasses.replace(copied, _placement=layout)

@@ -32,8 +32,8 @@ class DeviceGrammar(Grammar):
             state = table.next[state, kind]
         return bool(state == FINISHED)
 
-    def _root(self) -> jax.Array:
-        return jnp.array([ROOT, 0], U32)
+    def _start(self, batch: int, beams: int) -> jax.Array:
+        return jnp.broadcast_to(jnp.array([ROOT, 0], U32), (batch, beams, STATE_WORDS))
 
     def _finished(self, state: jax.Array) -> jax.Array:
         return state[..., 0] == FINISHED

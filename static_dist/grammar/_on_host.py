@@ -34,8 +34,8 @@ class HostGrammar(Grammar):
     def _accepts(self, tokens: list[int]) -> bool:
         return self._matcher.accepts(tokens)
 
-    def _root(self) -> jax.Array:
-        return jnp.zeros(self._form.state_words, U32).at[0].set(self._status)
+    def _start(self, batch: int, beams: int) -> jax.Array:
+        return jnp.zeros((batch, beams, HEAD_WORDS + self.length), U32).at[..., 0].set(self._status)
 
     def _finished(self, state: jax.Array) -> jax.Array:
         return state[..., 0] == _ENDED

@@ -1,15 +1,13 @@
 """Any constraint as a logits processor for `generate` of Hugging Face transformers. It needs the `torch` extra."""
 
-import functools
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 import torch
 import transformers
 
 from static_dist._base import WORD_BITS, check_end_token, check_integer, per_level
-from static_dist._constraint import Constraint, advance_state, check_constraint
+from static_dist._constraint import Constraint, advance_state, check_constraint, packed_masks
 
 
 class LogitsProcessor(transformers.LogitsProcessor):
@@ -57,7 +55,7 @@ class LogitsProcessor(transformers.LogitsProcessor):
                 self._state.reshape(len(tokens), -1)[parents].reshape(self._state.shape), tokens[:, -1]
             )
         self._seen = tokens
-        masks = np.asarray(_masks(constraint, self._state, self._levels())).reshape(len(tokens), -1)
+        masks = np.asarray(packed_masks(constraint, self._state, self._levels())).reshape(len(tokens), -1)
         kept = _only(scores, masks, self._offset())
         if self._end_token is not None:
             stuck = torch.from_numpy(np.flatnonzero(~masks.any(1)))
@@ -82,7 +80,7 @@ class LogitsProcessor(transformers.LogitsProcessor):
         return parents if (before[parents] == now).all() else None
 
     def _begin(self, tokens: np.ndarray) -> None:
-        requests = self._constraint._requests or 1
+        requests = self._constraint._batch_size or 1
         if len(tokens) % requests:
             raise ValueError(
                 f"the constraint is restricted for {requests} requests, and there are {len(tokens)} rows"
@@ -103,12 +101,6 @@ class LogitsProcessor(transformers.LogitsProcessor):
         """The first levels have the widest rows, so they get programs of their own; the rest share one."""
         start = min(self._position, 2, self._constraint.length - 1)
         return range(start, start + 1 if start < 2 else self._constraint.length)
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _masks(constraint: Constraint, state: jax.Array, levels: range) -> jax.Array:
-    masks = functools.partial(type(constraint)._masks, levels=levels)
-    return constraint._layout.partition(masks, *state.shape[:2])(constraint, state)
 
 
 def _only(scores: torch.Tensor, masks: np.ndarray, offset: int) -> torch.Tensor:

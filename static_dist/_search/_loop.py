@@ -1,0 +1,227 @@
+"""A whole search as one compiled program: a few levels unrolled, and then a loop for each phase."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from static_dist._base import ArraysAndSettings, Setting, TokenLayout
+from static_dist._constraint import PackedConstraint, Phase, Position, State, Tails
+from static_dist._search._beams import check_logits, extend
+from static_dist._search._records import Beams, SearchResult
+from static_dist._search._reorder import Reorder, add_beam_axis, reorder_default
+from static_dist._search._strategy import Strategy
+from static_dist._search._tails import spell_out, tokens_ahead
+
+StepFunction = Callable[[Any, Any, jax.Array, Position], tuple[jax.Array, Any]]
+"""The model: `step(params, cache, tokens, position) -> (logits, cache)`. See `beam_search`."""
+
+# `step_many` is compiled once for each count of tokens that it may get.
+_MOST_TOKENS_A_CALL = 6
+_TOKENS_A_CALL_IF_LENGTHS_VARY = 4
+
+
+def run_search(
+    step: StepFunction,
+    params: Any,
+    cache: Any,
+    constraint: PackedConstraint,
+    first_logits: jax.Array,
+    *,
+    strategies: tuple[Strategy, ...],
+    placing: TokenLayout,
+    reorder: Reorder | None,
+    step_many: StepFunction | None,
+    stop_early: bool = False,
+    keys: jax.Array | None = None,
+) -> SearchResult:
+    """A search with one of `strategies` for each level."""
+    batch = np.shape(first_logits)[:1] or (1,)
+    check_logits("first_logits", first_logits, batch, constraint, placing, range(1))
+    functions = Setting(step), Setting(step_many), Setting(reorder)
+    traced = ArraysAndSettings.of(params)
+    return _compiled(
+        functions, strategies, stop_early, traced, cache, constraint, first_logits, placing, keys
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _compiled(
+    functions: tuple[Setting, Setting, Setting],
+    strategies: tuple[Strategy, ...],
+    stop_early: bool,
+    params: ArraysAndSettings,
+    cache: Any,
+    constraint: PackedConstraint,
+    first_logits: jax.Array,
+    placing: TokenLayout,
+    keys: jax.Array | None,
+) -> SearchResult:
+    step, step_many, reorder = (function.value for function in functions)
+    if reorder is None:
+        reorder = reorder_default
+        cache = add_beam_axis(cache, len(first_logits))
+    search = _Search(step, step_many, reorder, params.value, constraint, placing, strategies, stop_early)
+    return search.run(cache, first_logits, keys)
+
+
+class _Progress(NamedTuple):
+    """What the loops carry."""
+
+    position: jax.Array  # of the next token
+    model_calls: jax.Array
+    beams: Beams
+    cache: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class _Search:
+    step: StepFunction
+    step_many: StepFunction | None
+    reorder: Reorder
+    params: Any
+    constraint: PackedConstraint
+    placing: TokenLayout
+    strategies: tuple[Strategy, ...]
+    stop_early: bool
+
+    def run(self, cache: Any, first_logits: jax.Array, keys: jax.Array | None) -> SearchResult:
+        constraint = self.constraint
+        first = self.strategies[0]
+        beams = first.start(constraint, len(first_logits), keys)
+        beams = extend(constraint, beams, first_logits[:, None], self.placing, 0, range(1), first)
+        # These parents may be constants, and XLA would take seconds to fold a gather from a cache of zeros.
+        cache = self.reorder(cache, lax.optimization_barrier(beams.parents))
+        progress = _Progress(jnp.int32(1), jnp.int32(0), beams, cache)
+        rest = range(self._unrolled_levels(), constraint.length)
+        for level in range(1, rest.start):
+            progress = self._one_token(constraint, range(level, level + 1), self.strategies[level], progress)
+        if rest:
+            progress = self._loop_over(rest, progress)
+        result = self.strategies[-1].finish(constraint, progress.beams)
+        return dataclasses.replace(result, model_calls=progress.model_calls)
+
+    def _unrolled_levels(self) -> int:
+        """Loops need beams that come in and go out at the final width."""
+        final = self.strategies[-1].width
+        other_widths = [level + 2 for level, each in enumerate(self.strategies) if each.width != final]
+        # One step before the loops also lets the cache take the types and sharding that `step` gives it.
+        return min(self.constraint.length, max([1 if self.stop_early else 2, *other_widths]))
+
+    def _loop_over(self, levels: range, progress: _Progress) -> _Progress:
+        constraint = self.constraint
+        tails = constraint._tails(levels)
+        no_choice_left = (
+            constraint._settled if self.stop_early else tails.reached if tails else constraint._ended
+        )
+        for phase in constraint._phases(levels):
+            progress = self._phase(phase, no_choice_left, progress)
+        if self.stop_early:
+            return progress._replace(beams=spell_out(constraint, progress.beams, progress.position, levels))
+        return self._along_tails(tails, progress) if tails else progress
+
+    def _phase(self, phase: Phase, done: Callable[[State], jax.Array], progress: _Progress) -> _Progress:
+        def over(state: State) -> jax.Array:
+            return done(state).all() if phase.until is None else done(state).all() | phase.until(state)
+
+        strategy = dataclasses.replace(self.strategies[-1], stop_early=self.stop_early)
+        body = functools.partial(self._one_token, phase.view, phase.levels, strategy)
+        return _repeat(body, progress, last_start=phase.levels.stop - 1, until=over)
+
+    def _along_tails(self, tails: Tails, progress: _Progress) -> _Progress:
+        """Takes as many tokens in each call of the model as are left, or as it is compiled for."""
+        varying = self.constraint.end_token is not None
+        until = (lambda state: self.constraint._ended(state).all()) if varying else None
+        most = min(len(tails.levels), _TOKENS_A_CALL_IF_LENGTHS_VARY if varying else _MOST_TOKENS_A_CALL)
+        if self.step_many is not None and most > 1:
+            for count in [most] if varying else range(most, 1, -1):
+                many = functools.partial(self._many_tokens, tails, count)
+                progress = _repeat(many, progress, last_start=tails.levels.stop - count, until=until)
+        one = functools.partial(self._one_token, tails.view, tails.levels, self.strategies[-1])
+        return _repeat(one, progress, last_start=tails.levels.stop - 1, until=until)
+
+    def _one_token(
+        self, view: PackedConstraint, levels: range, strategy: Strategy, progress: _Progress
+    ) -> _Progress:
+        position = levels.start if len(levels) == 1 else progress.position
+        beams = progress.beams
+        logits, cache = self._call("step", progress.cache, beams.tokens, position, levels)
+        stays = strategy.keeps_order(view, levels, beams.scores.shape[1])
+        beams = extend(view, beams, logits, self.placing, position, levels, strategy)
+        if levels.start < self.constraint.length - 1 and not stays:
+            cache = self.reorder(cache, beams.parents)
+        return _Progress(progress.position + 1, progress.model_calls + 1, beams, cache)
+
+    def _many_tokens(self, tails: Tails, count: int, progress: _Progress) -> _Progress:
+        position = progress.position
+        tokens = tokens_ahead(tails.view, progress.beams, self.placing, position, tails.levels, count)
+        logits, cache = self._call("step_many", progress.cache, tokens, position, tails.levels)
+
+        def score(ahead: jax.Array, beams: Beams) -> Beams:
+            own = lax.dynamic_index_in_dim(logits, ahead, axis=2, keepdims=False)
+            return extend(
+                tails.view, beams, own, self.placing, position + ahead, tails.levels, self.strategies[-1]
+            )
+
+        beams = lax.fori_loop(jnp.int32(0), jnp.int32(count), score, progress.beams)
+        return _Progress(position + count, progress.model_calls + 1, beams, cache)
+
+    def _call(
+        self, name: str, cache: Any, tokens: jax.Array, position: Position, levels: range
+    ) -> tuple[jax.Array, Any]:
+        """Runs `step` or `step_many`, and checks what it returns."""
+        output = getattr(self, name)(self.params, cache, tokens, position)
+        if not isinstance(output, tuple | list) or len(output) != 2:
+            raise ValueError(f"{name} must return the pair (logits, cache), not {type(output).__name__}")
+        logits, cache = output
+        check_logits(f"{name}'s logits", logits, tokens.shape, self.constraint, self.placing, levels)
+        if self.reorder is reorder_default:
+            _check_default_cache(cache, tokens.shape[:2])
+        return logits, cache
+
+
+def _repeat(
+    body: Callable[[_Progress], _Progress],
+    progress: _Progress,
+    *,
+    last_start: int,
+    until: Callable[[State], jax.Array] | None,
+) -> _Progress:
+    """Runs `body` while the position is at most `last_start`, unless the beams' state ends the loop."""
+
+    def unfinished(progress: _Progress) -> jax.Array:
+        within = progress.position <= last_start
+        return within if until is None else within & ~until(progress.beams._state)
+
+    def checked(progress: _Progress) -> _Progress:
+        after = body(progress)
+        _check_steady(progress.cache, after.cache)
+        return after
+
+    return lax.while_loop(unfinished, checked, progress)
+
+
+def _check_default_cache(cache: Any, shape: tuple[int, ...]) -> None:
+    try:
+        chex.assert_tree_shape_prefix(cache, shape)
+    except AssertionError:
+        shapes = jax.tree.map(np.shape, cache)
+        raise ValueError(
+            f"step's cache must have leaves [batch={shape[0]}, beams={shape[1]}, ...], not {shapes!s:.200}; "
+            "for another layout pass reorder=make_reorder(...)"
+        ) from None
+
+
+def _check_steady(before: Any, after: Any) -> None:
+    was, now = (jax.tree.map(np.shape, tree) for tree in (before, after))
+    if was != now:
+        raise ValueError(
+            f"step must return its cache in the shapes that it got, {was!s:.200}, not {now!s:.200}; "
+            "allocate the cache for the whole ID"
+        )

@@ -1,0 +1,59 @@
+"""How a step chooses among the allowed continuations. This is beam search's way; sampling overrides it."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from static_dist._constraint import Candidates, Options, PackedConstraint
+from static_dist._search._logits import LevelLogits, Normalize, Scorer
+from static_dist._search._records import Beams, Draws, SearchResult, best_first, count_tokens, empty_beams
+from static_dist._search._select import select, take_beams
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """The continuations that a step keeps. Every array is [B, K]."""
+
+    parents: jax.Array | None  # None if each beam stays in its slot
+    codes: jax.Array
+    scores: jax.Array
+    draws: Draws | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Strategy:
+    """Keeps the `width` best continuations. Its options have been checked."""
+
+    width: int
+    normalize: Normalize
+    length_penalty: float = 0.0
+    stop_early: bool = False  # a request whose beams are all settled keeps its scores
+
+    def start(self, constraint: PackedConstraint, batch: int, keys: jax.Array | None) -> Beams:
+        return empty_beams(constraint, constraint.start(batch))
+
+    def keeps_order(self, constraint: PackedConstraint, levels: range, width: int) -> bool:
+        """Whether each of `width` beams is sure to stay in its slot."""
+        return width == self.width and not constraint._branches(levels)
+
+    def choose(
+        self, constraint: PackedConstraint, beams: Beams, level: LevelLogits, options: Options, scorer: Scorer
+    ) -> Choice:
+        if self.keeps_order(constraint, level.levels, beams.scores.shape[1]):
+            assert isinstance(options, Candidates)
+            return Choice(None, options.tokens[..., 0], scorer(level.listed(options))[..., 0])
+        if not self.length_penalty:
+            return Choice(*select(level, options, scorer, self.width, constraint._layout))
+        # Beams that go on share one length, so only finished ones need scaling to be compared with them.
+        finished = constraint._finished(beams._state)
+        own_length = (count_tokens(constraint, beams._codes) + 1).astype(jnp.float32)
+        growth = jnp.float32(level.position + 1) / own_length
+        scaled = jnp.where(finished, beams.scores * growth**self.length_penalty, beams.scores)
+        scorer = dataclasses.replace(scorer, base=scaled[..., None])
+        parents, codes, scores = select(level, options, scorer, self.width, constraint._layout)
+        kept = take_beams(finished, parents) & (scores > -jnp.inf)
+        return Choice(parents, codes, jnp.where(kept, take_beams(beams.scores, parents), scores))
+
+    def finish(self, constraint: PackedConstraint, beams: Beams) -> SearchResult:
+        return best_first(constraint, beams)
