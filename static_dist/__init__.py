@@ -1,6 +1,7 @@
 """Sharded, exact constrained decoding for generative retrieval."""
 
-from static_dist._catalog import read_catalog
+from static_dist._base import DamagedIndexError
+from static_dist._catalog import Catalog, read_catalog
 from static_dist._constraint import Constraint, ReasoningConstraint, intersect, reason_first
 from static_dist._index import (
     Index,
@@ -8,6 +9,7 @@ from static_dist._index import (
     build_index_on_disk,
     compact_index,
     load_index,
+    make_token_map,
     update_index,
 )
 from static_dist._search import (
@@ -26,7 +28,9 @@ from static_dist._trie import IndexConstraint
 
 __all__ = [
     "Beams",
+    "Catalog",
     "Constraint",
+    "DamagedIndexError",
     "Index",
     "IndexConstraint",
     "ReasoningConstraint",
@@ -42,6 +46,7 @@ __all__ = [
     "intersect",
     "load_index",
     "make_reorder",
+    "make_token_map",
     "read_catalog",
     "reason_first",
     "sample",

@@ -35,6 +35,7 @@ from static_dist._index._format import (
 from static_dist._index._host_trie import Trie
 from static_dist._index._index import Index, build_index, flatten_ids, load_index, nested
 from static_dist._index._stored_changes import compact_index, update_index
+from static_dist._index._token_map import make_token_map
 from static_dist._index.build._batches import batches
 from static_dist._index.build._on_disk import build_index_on_disk
 from static_dist._index.store._arrays import Array
@@ -76,6 +77,7 @@ __all__ = [
     "compact_index",
     "flatten_ids",
     "load_index",
+    "make_token_map",
     "nested",
     "prepare_folder",
     "update_index",

@@ -13,6 +13,7 @@ import io
 import re
 import runpy
 import sys
+import typing
 from inspect import Parameter
 from unittest import mock
 
@@ -46,7 +47,8 @@ def of_module(module):
 def of_object(name, value):
     if inspect.isclass(value):
         return of_class(name, value)
-    return {name: signature(name, value) if callable(value) else "attribute"}
+    is_function = callable(value) and typing.get_origin(value) is None
+    return {name: signature(name, value) if is_function else "attribute"}
 
 
 def of_class(name, cls):

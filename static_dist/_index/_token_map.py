@@ -1,0 +1,140 @@
+"""The table from an index's codes to a checkpoint's tokens."""
+
+import os
+import string
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+
+from static_dist._catalog import Reading, load_tokenizer
+from static_dist._index._index import Index
+
+_Spelling = Callable[[int, int], str]  # a token's name, from the level and the code
+
+
+@runtime_checkable
+class _TransformersTokenizer(Protocol):
+    eos_token_id: int | None
+
+    def get_vocab(self) -> dict[str, int]: ...
+
+
+_TokenizerSource = str | os.PathLike[str] | _TransformersTokenizer
+
+
+def make_token_map(
+    index: Index, tokenizer: _TokenizerSource, token_format: str | Sequence[str] | None = None
+) -> np.ndarray:
+    """The `token_map` of a search: each code's token in a model, or -1 for an unused code that has none.
+
+    The tokens are looked up by name, spelled as the index's catalog spelled them, such as `<a_12>`. If the catalog
+    had bare numbers and was read with `level_offsets`, those numbers are taken to be the model's tokens.
+
+    Args:
+      index: the index to be searched.
+      tokenizer: a checkpoint's folder or hub name, a `tokenizer.json`, or a tokenizer of transformers.
+      token_format: how the tokenizer spells a code, for a catalog that does not say. It is one template for every
+        level, or one for each, with `{code}` and perhaps `{letter}` (a, b, ...) or `{level}` (0, 1, ...).
+        For example, `"<{letter}_{code}>"`.
+
+    Returns:
+      int32 [length, vocab_size]. An index that was built with this tokenizer gets one row, for every level.
+    """
+    if not isinstance(index, Index):
+        raise ValueError(
+            f"make_token_map takes an Index, such as constraint.index, not {type(index).__name__}"
+        )
+    vocabulary = _vocabulary(tokenizer)
+    reading = index._reading or Reading()
+    if token_format is not None:
+        return _by_name(index, tokenizer, vocabulary, _spelling(token_format, index))
+    if reading.tokenizer is not None:
+        _check_same_tokens(index, reading, tokenizer, vocabulary)
+        tokens = np.arange(index.vocab_size, dtype=np.int32)
+        return np.where(tokens <= max(vocabulary.values()), tokens, -1)[None]
+    if reading.code_formats is not None:
+        return _by_name(index, tokenizer, vocabulary, reading.spell)
+    if reading.level_offsets:
+        table = np.add.outer(reading.level_offsets, np.arange(index.vocab_size))
+        table = np.where(np.isin(table, list(vocabulary.values())), table, -1).astype(np.int32)
+        _check_complete(table, index, lambda level, code: f"number {reading.level_offsets[level] + code}")
+        return table
+    raise ValueError(
+        "the index does not say how its codes are spelled as tokens, so set token_format, "
+        'such as "<{letter}_{code}>" for <a_12><b_7>'
+    )
+
+
+def _vocabulary(tokenizer: _TokenizerSource) -> Mapping[str, int]:
+    if isinstance(tokenizer, _TransformersTokenizer):
+        return tokenizer.get_vocab()
+    return load_tokenizer(tokenizer, end_token=0).vocabulary  # with any end token, none is looked for
+
+
+def _spelling(token_format: str | Sequence[str], index: Index) -> _Spelling:
+    levels = index.length if index.end_token is None else index.length - 1
+    templates = [token_format] if isinstance(token_format, str) else list(token_format)
+    if len(templates) not in (1, levels):
+        raise ValueError(f"token_format must be one template, or one for each of the {levels} levels")
+
+    def spell(level: int, code: int) -> str:
+        letter = string.ascii_lowercase[level : level + 1]
+        return templates[level % len(templates)].format(code, code=code, level=level, letter=letter)
+
+    for level, template in enumerate(templates):
+        try:
+            has_code = spell(level, 0) != spell(level, 1)
+        except (AttributeError, LookupError, TypeError, ValueError):
+            has_code = False
+        if not has_code:
+            raise ValueError(
+                f"token_format must hold {{code}}, and may hold {{letter}} and {{level}}; not {template!r:.60}"
+            )
+    return spell
+
+
+def _by_name(
+    index: Index, tokenizer: _TokenizerSource, vocabulary: Mapping[str, int], spell: _Spelling
+) -> np.ndarray:
+    table = np.full((index.length, index.vocab_size), -1, np.int32)
+    for level in range(index.length if index.end_token is None else index.length - 1):
+        table[level] = [vocabulary.get(spell(level, code), -1) for code in range(index.vocab_size)]
+    if index.end_token is not None:
+        table[:, index.end_token] = _end_token(tokenizer)
+    _check_complete(table, index, lambda level, code: repr(spell(level, code)))
+    return table
+
+
+def _end_token(tokenizer: _TokenizerSource) -> int:
+    if not isinstance(tokenizer, _TransformersTokenizer):
+        return load_tokenizer(tokenizer, None).end_token
+    if tokenizer.eos_token_id is None:
+        raise ValueError("IDs of varying length need an end token, and the tokenizer has no eos_token")
+    return tokenizer.eos_token_id
+
+
+def _check_complete(table: np.ndarray, index: Index, name: _Spelling) -> None:
+    lacking = np.argwhere(index._codes_in_use() & (table < 0))
+    if len(lacking):
+        level, code = lacking[0].tolist()
+        others = f", and {len(lacking) - 1:,} more" if len(lacking) > 1 else ""
+        raise ValueError(
+            f"the tokenizer lacks the token {name(level, code)}, which items use at level {level}{others}; "
+            "add such tokens to the checkpoint, or set token_format if it spells them in another way"
+        )
+
+
+def _check_same_tokens(
+    index: Index, reading: Reading, tokenizer: _TokenizerSource, vocabulary: Mapping[str, int]
+) -> None:
+    """The index's own tokenizer will do, and so will one that has only gained tokens."""
+    own = reading.load_tokenizer()
+    assert own is not None
+    for token in np.flatnonzero(index._codes_in_use().any(0)).tolist():
+        name = own.library.id_to_token(token)
+        if vocabulary.get(name or "") != token:
+            raise ValueError(
+                f"the index was built with another tokenizer, {reading.tokenizer}, in which {name!r} is token "
+                f"{token}; build it again with this model's"
+            )
