@@ -1,1 +1,10 @@
-"""Hugging Face checkpoints in plain JAX. It needs the `models` extra."""
+"""Hugging Face checkpoints in plain JAX: Llama-like models and T5. It needs the `models` extra.
+
+`load_checkpoint` reads a checkpoint's weights onto their devices, and `Checkpoint.model` gives the functions that
+a search calls. Nothing here imports PyTorch or runs code from a checkpoint.
+"""
+
+from static_dist.models._checkpoint import Checkpoint, load_checkpoint
+from static_dist.models._files import fingerprint as _fingerprint, local_folder as _local_folder
+
+__all__ = ["Checkpoint", "load_checkpoint"]

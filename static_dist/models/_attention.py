@@ -1,0 +1,171 @@
+"""Attention over a prompt that a request's beams share, and over a cache that is only appended to.
+
+A step writes beam k's keys and values into slot k of that step, where they stay. When the beams are reordered, only
+the table of each beam's ancestors follows them. The shape letters are defined in `_layers.py`; J counts slots.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import einops
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from static_dist._constraint import Position
+from static_dist.models._layers import Layer, product
+
+# Finite, so that an empty prompt, which fills up a batch, gives no NaN.
+_HIDDEN = -1e30
+# Queries of a long prompt attend in blocks of this many, which keeps memory linear in the prompt.
+_QUERY_BLOCK = 256
+# Up to this many beams attend to every slot under a mask. That work grows with the square of the beams, so more
+# beams pick out their own ancestors' slots first.
+_MASKED_BEAMS = 16
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """Keys and values that all beams of a request share: [N, B, G, P, D], or one layer's without the N."""
+
+    keys: jax.Array
+    values: jax.Array
+
+    @classmethod
+    def of(cls, keys: jax.Array, values: jax.Array, dtype: jnp.dtype) -> "Memory":
+        """From one layer's projections [B, 1, P, G, D]."""
+        return cls(*(einops.rearrange(x, "b 1 p g d -> b g p d").astype(dtype) for x in (keys, values)))
+
+    def at(self, layer: Layer) -> "Memory":
+        return Memory(layer.pick(self.keys), layer.pick(self.values))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What the pass over the prompts leaves for the steps."""
+
+    prefix: Memory  # the decoder's tokens before the output: the prompt, or T5's start token
+    lengths: jax.Array  # int32 [B]: the prompts'
+    encoded: Memory | None = None  # the prompt, if an encoder read it
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Cache:
+    """The keys and values of the beams' own tokens."""
+
+    keys: jax.Array  # [N, B, G, S, J, D]
+    values: jax.Array
+    ancestors: jax.Array  # int32 [B, K, S]: the slot that holds each beam's token of each step
+
+    @classmethod
+    def empty(cls, prefix: Memory, steps: int) -> "Cache":
+        """For one beam a request. It widens when the beams do."""
+        layers, batch, groups, _, head_size = prefix.keys.shape
+        zeros = jnp.zeros((layers, batch, groups, steps, 1, head_size), prefix.keys.dtype)
+        return cls(zeros, zeros, jnp.zeros((batch, 1, steps), jnp.int32))
+
+    def follow(self, parents: jax.Array) -> "Cache":
+        """The cache of beams [B, K] that continue these `parents`."""
+        ancestors = jnp.take_along_axis(self.ancestors, parents[:, :, None], axis=1, mode="clip")
+        more = parents.shape[1] - self.keys.shape[4]
+        if more <= 0:
+            return Cache(self.keys, self.values, ancestors)
+        padding = [(0, 0)] * 4 + [(0, more), (0, 0)]
+        return Cache(jnp.pad(self.keys, padding), jnp.pad(self.values, padding), ancestors)
+
+    def claim(self, step: Position, count: int) -> "Cache":
+        """Gives each beam its own slot in `count` steps, from `step` on."""
+        own = lax.broadcasted_iota(jnp.int32, (*self.ancestors.shape[:2], count), 1)
+        return Cache(self.keys, self.values, lax.dynamic_update_slice_in_dim(self.ancestors, own, step, 2))
+
+    def write(self, layer: Layer, step: Position, keys: jax.Array, values: jax.Array) -> "Cache":
+        """Stores one layer's projections [B, K, T, G, D] in the slots that the beams have claimed."""
+
+        def written(stored: jax.Array, new: jax.Array) -> jax.Array:
+            new = einops.rearrange(new, "b k t g d -> 1 b g t k d").astype(stored.dtype)
+            start = [jnp.int32(at) for at in (layer.number, 0, 0, step, 0, 0)]
+            return lax.dynamic_update_slice(stored, new, start, allow_negative_indices=False)
+
+        return Cache(written(self.keys, keys), written(self.values, values), self.ancestors)
+
+
+def bias_for(visible: jax.Array, by_head: jax.Array | float = 0.0) -> jax.Array:
+    """What to add to the scores, float32 [B, G, T, H, keys], from bool [B, T, keys]. Any axis but the last may be 1."""
+    return jnp.where(visible[:, None, :, None, :], by_head, jnp.float32(_HIDDEN))
+
+
+def attend(queries: jax.Array, memory: Memory, bias: jax.Array) -> jax.Array:
+    """[B, K, T, G × H × D], from scaled queries [B, K, T, G, H, D]."""
+    weights = jax.nn.softmax(_scores(queries, memory, bias))
+    return _merge_heads(product("bgkthp,bgpd->bgkthd", weights, memory.values))
+
+
+def attend_in_blocks(
+    queries: jax.Array, memory: Memory, bias_at: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
+    """`attend` for a whole prompt. `bias_at(places)` gives the bias for the queries at int32 `places` [T]."""
+    count = queries.shape[2]
+    if count <= _QUERY_BLOCK:
+        return attend(queries, memory, bias_at(jnp.arange(count, dtype=jnp.int32)))
+    blocks = -(-count // _QUERY_BLOCK)
+    size = -(-count // blocks)
+    padded = jnp.pad(queries, [(0, 0), (0, 0), (0, blocks * size - count), (0, 0), (0, 0), (0, 0)])
+
+    @jax.checkpoint  # or a gradient would keep the scores of all blocks
+    def block(start: jax.Array) -> jax.Array:
+        places = start + jnp.arange(size, dtype=jnp.int32)
+        return attend(lax.dynamic_slice_in_dim(padded, start, size, 2), memory, bias_at(places))
+
+    attended = lax.map(block, jnp.arange(blocks, dtype=jnp.int32) * size)
+    return einops.rearrange(attended, "block b k t e -> b k (block t) e")[:, :, :count]
+
+
+def attend_with_cache(
+    queries: jax.Array,
+    layer: Layer,
+    *,
+    prefix: Memory,
+    prefix_bias: jax.Array,
+    cache: Cache,
+    cache_bias: jax.Array,
+) -> jax.Array:
+    """`attend` over the shared `prefix` and then over each beam's own tokens, whose bias is by step."""
+    prefix = prefix.at(layer)
+    keys = layer.pick(cache.keys)
+    values = layer.pick(cache.values)
+    steps, slots = keys.shape[2:4]
+    masked = slots <= _MASKED_BEAMS
+    if masked:
+        scores = product("bktghd,bgsjd->bgkthsj", queries, keys) + cache_bias[:, :, None, ..., None]
+        is_ancestor = jax.nn.one_hot(cache.ancestors, slots, dtype=bool)[:, None, :, None, None]
+        own_scores = einops.rearrange(jnp.where(is_ancestor, scores, _HIDDEN), "... s j -> ... (s j)")
+    else:
+        chosen = einops.rearrange(cache.ancestors, "b k s -> b 1 s k 1")
+        keys = jnp.take_along_axis(keys, chosen, axis=3, mode="clip")
+        values = jnp.take_along_axis(values, chosen, axis=3, mode="clip")
+        own_scores = product("bktghd,bgskd->bgkths", queries, keys) + cache_bias[:, :, None]
+    prefix_scores = _scores(queries, prefix, prefix_bias)
+
+    # One softmax over both parts, without joining them.
+    peak = lax.stop_gradient(jnp.maximum(prefix_scores.max(-1), own_scores.max(-1)))[..., None]
+    prefix_weights = jnp.exp(prefix_scores - peak)
+    own_weights = jnp.exp(own_scores - peak)
+    total = (prefix_weights.sum(-1) + own_weights.sum(-1))[..., None]
+    attended = product("bgkthp,bgpd->bgkthd", prefix_weights, prefix.values)
+    if masked:
+        by_slot = einops.rearrange(own_weights, "... (s j) -> ... s j", s=steps)
+        attended += product("bgkthsj,bgsjd->bgkthd", by_slot, values)
+    else:
+        attended += product("bgkths,bgskd->bgkthd", own_weights, values)
+    return _merge_heads(attended / total)
+
+
+def _scores(queries: jax.Array, memory: Memory, bias: jax.Array) -> jax.Array:
+    return product("bktghd,bgpd->bgkthp", queries, memory.keys) + bias[:, :, None]
+
+
+def _merge_heads(attended: jax.Array) -> jax.Array:
+    return einops.rearrange(attended, "b g k t h d -> b k t (g h d)")

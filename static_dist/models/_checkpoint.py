@@ -1,0 +1,158 @@
+"""A loaded checkpoint, and the `Model` that a search runs."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import ArrayLike, DTypeLike
+
+from static_dist._base import per_level
+from static_dist._constraint import Constraint
+from static_dist._index import Index
+from static_dist._search import Model, Normalize
+from static_dist.models import _llama
+from static_dist.models._config import read_config
+from static_dist.models._files import local_folder
+from static_dist.models._layers import Params
+from static_dist.models._passes import Codes, Family, Passes
+from static_dist.models._t5 import T5
+from static_dist.models._weights import WeightFiles, load_weight
+
+_FAMILIES: dict[str, type[Family]] = {**dict.fromkeys(_llama.MODEL_TYPES, _llama.Llama), "t5": T5}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """A model from `load_checkpoint`.
+
+    Attributes:
+      params: the weights, a pytree of arrays on their devices. Its layout depends on the model and the platform.
+      folder: where the checkpoint's files are on this machine.
+    """
+
+    params: Params = dataclasses.field(repr=False)
+    folder: Path
+    _family: Family = dataclasses.field(repr=False)
+    _mesh: Mesh | None = dataclasses.field(repr=False)
+
+    @property
+    def vocab_size(self) -> int:
+        """How many tokens the model reads and scores."""
+        return self._family.vocab_size
+
+    def model(
+        self,
+        constraint: Constraint | Index,
+        *,
+        token_map: ArrayLike | None = None,
+        offsets: int | Sequence[int] = 0,
+        normalize: Normalize = "vocab",
+    ) -> Model:
+        """The functions for searching or sampling under `constraint`, at any beam width.
+
+        Give the search the returned model's `token_map` and `offsets`, and not the ones given here: a model that
+        scores only the codes does that translation itself.
+
+        Args:
+          constraint: a constraint or an index. Only its `length` and `vocab_size` are used.
+          token_map: int [length, vocab_size], each code's token in the model, or -1 if it has none.
+          offsets: in place of `token_map`, the token of code 0: one offset, or one for each level.
+          normalize: the search's `normalize`. Under "level" and "allowed", the model computes only the logits
+            of each level's codes.
+        """
+        if normalize not in get_args(Normalize):
+            raise ValueError(f"normalize must be one of {', '.join(get_args(Normalize))}, not {normalize!r}")
+        if not isinstance(constraint, Constraint | Index):
+            raise ValueError(f"constraint must be a constraint or an index, not {type(constraint).__name__}")
+        starts = per_level("offsets", offsets, constraint.length, 0)
+        count = constraint.vocab_size
+        table = None
+        if token_map is not None:
+            if any(starts):
+                raise ValueError("give token_map or offsets, not both")
+            table = self._check_token_map(token_map, (constraint.length, count))
+
+        # Picking out rows pays only if they are a small part of the output layer, as a grammar's are not.
+        few_codes = 2 * count <= self.vocab_size and max(starts) + count <= self.vocab_size
+        codes = Codes(count, starts, table) if normalize != "vocab" and few_codes else None
+        passes = Passes(self._family, self._mesh, length=constraint.length, codes=codes)
+        return Model(
+            params=self.params,
+            prefill=passes.prefill,
+            step=passes.step,
+            step_many=passes.step_many,
+            reorder=passes.reorder,
+            vocab_size=self.vocab_size,
+            offsets=0 if codes else offsets,
+            token_map=None if codes else table,
+        )
+
+    def logits(self, params: Params, prompts: ArrayLike, lengths: ArrayLike, outputs: ArrayLike) -> jax.Array:
+        """The logits for each token of `outputs`, given its prompt and the tokens before it (teacher forcing).
+
+        It can be compiled, and differentiated with respect to `params`. There is no dropout.
+
+        Args:
+          params: `self.params`, or weights trained from them.
+          prompts: int [batch, width], padded on the right.
+          lengths: int [batch], the prompts' lengths.
+          outputs: int [batch, length], tokens of the model. Pad shorter ones on the right, with any token.
+
+        Returns:
+          float32 [batch, length, vocab_size].
+        """
+        outputs = jnp.asarray(outputs)
+        if outputs.ndim != 2 or not outputs.size or outputs.shape[:1] != np.shape(prompts)[:1]:
+            raise ValueError(
+                f"outputs must have the shape [batch, length], with a row for each prompt, not {list(outputs.shape)}"
+            )
+        passes = Passes(self._family, self._mesh, length=outputs.shape[1])
+        return passes.teacher_forced(params, jnp.asarray(prompts), jnp.asarray(lengths), outputs)
+
+    def _check_token_map(self, token_map: ArrayLike, shape: tuple[int, int]) -> np.ndarray:
+        table = np.asarray(token_map)
+        if table.shape != shape or table.dtype.kind not in "iu":
+            raise ValueError(
+                f"token_map must be integers of the shape [length={shape[0]}, vocab_size={shape[1]}], "
+                f"not {table.dtype} {list(table.shape)}"
+            )
+        for level, code in np.argwhere((table < -1) | (table >= self.vocab_size))[:1]:
+            raise ValueError(
+                f"token_map gives code {code} of level {level} the token {table[level, code]}, but the model has "
+                f"{self.vocab_size} tokens; after adding tokens, call resize_token_embeddings and save it again"
+            )
+        return table.astype(np.int32)
+
+
+def load_checkpoint(
+    name: str | os.PathLike[str], *, mesh: Mesh | None = None, dtype: DTypeLike = "float32"
+) -> Checkpoint:
+    """Reads a Llama, Mistral, Qwen2, Qwen3 or T5 checkpoint that transformers saved as safetensors.
+
+    A setting that would change the results and is not implemented is refused by name, with a `ValueError`.
+
+    Args:
+      name: a folder, or a model's name on the Hugging Face hub.
+      mesh: where the weights go. They are split over its `model` axis, if it has one, and copied along the
+        others. By default they go to JAX's default device.
+      dtype: "float32" or "bfloat16", for the weights and the cache, whatever type the files hold.
+    """
+    if dtype is None or dtype not in ("float32", "bfloat16", jnp.float32, jnp.bfloat16):
+        raise ValueError(f"dtype must be float32 or bfloat16, not {dtype!r}")
+    if not isinstance(mesh, Mesh | None):
+        raise ValueError(f"mesh must be a jax.sharding.Mesh, as from sharding.load_mesh, not {mesh!r:.80}")
+    # The settings come first, so that a refusal does not wait for the weights to download.
+    config = read_config(local_folder(name))
+    family = _FAMILIES[config.choice("model_type", _FAMILIES)].from_config(config)
+    files = WeightFiles(local_folder(name, weights=True))
+    weights = family.weights(files)
+    files.check(jax.tree.leaves(weights), ignored=family.ignored_weights)
+    params = jax.tree.map(functools.partial(load_weight, files, mesh=mesh, dtype=jnp.dtype(dtype)), weights)
+    return Checkpoint(params, files.folder, family, mesh)
