@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
-from static_dist._base import per_level
+from static_dist._base import check_integer, per_level
 from static_dist._constraint import Constraint
 from static_dist._index import Index
 from static_dist._search import Model, Normalize
@@ -132,7 +132,7 @@ class Checkpoint:
 
 
 def load_checkpoint(
-    name: str | os.PathLike[str], *, mesh: Mesh | None = None, dtype: DTypeLike = "float32"
+    name: str | os.PathLike[str], *, mesh: Mesh | None = None, dtype: DTypeLike = "float32", decoder_prefix: Sequence[int] = ()
 ) -> Checkpoint:
     """Reads a Llama, Mistral, Qwen2, Qwen3 or T5 checkpoint that transformers saved as safetensors.
 
@@ -143,6 +143,8 @@ def load_checkpoint(
       mesh: where the weights go. They are split over its `model` axis, if it has one, and copied along the
         others. By default they go to JAX's default device.
       dtype: "float32" or "bfloat16", for the weights and the cache, whatever type the files hold.
+      decoder_prefix: for T5, tokens that the decoder reads after its start token and before each output, such
+        as `<|sid_begin|>`. They are not scored.
     """
     if dtype is None or dtype not in ("float32", "bfloat16", jnp.float32, jnp.bfloat16):
         raise ValueError(f"dtype must be float32 or bfloat16, not {dtype!r}")
@@ -151,6 +153,11 @@ def load_checkpoint(
     # The settings come first, so that a refusal does not wait for the weights to download.
     config = read_config(local_folder(name))
     family = _FAMILIES[config.choice("model_type", _FAMILIES)].from_config(config)
+    prefix = [check_integer("a token of decoder_prefix", t, 0, family.vocab_size - 1) for t in decoder_prefix]
+    if isinstance(family, T5):
+        family = dataclasses.replace(family, start_tokens=(*family.start_tokens, *prefix))
+    elif prefix:
+        raise ValueError("decoder_prefix is for T5; for this model, put those tokens at the end of each prompt")
     files = WeightFiles(local_folder(name, weights=True))
     weights = family.weights(files)
     files.check(jax.tree.leaves(weights), ignored=family.ignored_weights)

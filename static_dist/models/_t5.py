@@ -50,7 +50,7 @@ class T5:
     activation: str
     gated: bool
     output_scale: float
-    start_token: int
+    start_tokens: tuple[int, ...]  # what the decoder reads before the output
     tied: bool
 
     @classmethod
@@ -77,7 +77,7 @@ class T5:
             activation=config.choice("dense_act_fn", ACTIVATIONS, activation),
             gated=bool(config.get("is_gated_act", feed_forward.startswith("gated-"))),
             output_scale=width**-0.5 if scaled else 1.0,
-            start_token=_read_start_token(config),
+            start_tokens=(_read_start_token(config),),
             tied=tied,
         )
 
@@ -126,24 +126,26 @@ class T5:
         }
 
     def prefill(self, params: Params, prompts: jax.Array, lengths: jax.Array) -> tuple[jax.Array, Context]:
-        """The input of the output layer after the start token, [B, 1, 1, E], and the keys of it and the prompts."""
+        """The input of the output layer after the start tokens, [B, 1, 1, E], and their keys and the prompts'."""
         dtype = params["embedding"].dtype
         prompt_bias = bias_for(_in_prompt(prompts.shape[1], lengths))
         encoded = self._encode(params, prompts, lengths)
+        places = jnp.arange(len(self.start_tokens), dtype=jnp.int32)
+        bias = self._decoder_bias(params, places[:, None] - places[None])
 
         def body(layer: Layer, x: jax.Array) -> tuple[jax.Array, tuple[Memory, Memory]]:
-            _, keys, values = self._project(layer, x)
-            # The start token can attend only to itself.
-            x += layer.linear("self_output", einops.rearrange(values, "... g d -> ... (g d)"))
+            queries, keys, values = self._project(layer, x)
+            start = Memory.of(keys, values, dtype)
+            x += layer.linear("self_output", attend(queries, start, bias))
             prompt = Memory.of(
                 self._heads(layer, "cross_key", encoded), self._heads(layer, "cross_value", encoded), dtype
             )
             x = self._read_prompt(layer, x, prompt, prompt_bias)
-            return self._feed_forward(layer, x), (Memory.of(keys, values, dtype), prompt)
+            return self._feed_forward(layer, x), (start, prompt)
 
-        x = self._embed_output(params, jnp.full((len(prompts), 1, 1), self.start_token, jnp.int32))
+        x = self._embed_output(params, jnp.tile(jnp.asarray(self.start_tokens, jnp.int32), (len(prompts), 1, 1)))
         x, (start, prompt) = over_layers(body, params["decoder"]["layers"], self.decoder_layers, x)
-        return self._finish(params, x), Context(start, lengths, encoded=prompt)
+        return self._finish(params, x[:, :, -1:]), Context(start, lengths, encoded=prompt)
 
     def extend(
         self, params: Params, context: Context, cache: Cache, tokens: jax.Array, step: Position
@@ -153,10 +155,9 @@ class T5:
         assert encoded is not None
         prompt_bias = bias_for(_in_prompt(encoded.keys.shape[3], context.lengths))
         steps = step + jnp.arange(tokens.shape[2], dtype=jnp.int32)
-        seen_steps = jnp.arange(-1, cache.ancestors.shape[2], dtype=jnp.int32)  # -1 is the start token
-        distance = steps[:, None] - seen_steps[None]
-        by_head = self._distance_bias(params["decoder"], distance, both_ways=False)
-        bias = bias_for(distance[None] >= 0, by_head)
+        starts = len(self.start_tokens)
+        seen_steps = jnp.arange(-starts, cache.ancestors.shape[2], dtype=jnp.int32)
+        bias = self._decoder_bias(params, steps[:, None] - seen_steps[None])
 
         def body(layer: Layer, carry: tuple[jax.Array, Cache]) -> tuple[tuple[jax.Array, Cache], None]:
             x, cache = carry
@@ -166,9 +167,9 @@ class T5:
                 queries,
                 layer,
                 prefix=context.prefix,
-                prefix_bias=bias[..., :1],
+                prefix_bias=bias[..., :starts],
                 cache=cache,
-                cache_bias=bias[..., 1:],
+                cache_bias=bias[..., starts:],
             )
             x += layer.linear("self_output", attended)
             x = self._read_prompt(layer, x, encoded.at(layer), prompt_bias)
@@ -195,6 +196,10 @@ class T5:
         x = embed(params["embedding"], prompts[:, None])
         x, _ = over_layers(body, encoder["layers"], self.encoder_layers, x)
         return rms_norm(x, encoder["final_norm"], self.epsilon)
+
+    def _decoder_bias(self, params: Params, distance: jax.Array) -> jax.Array:
+        by_head = self._distance_bias(params["decoder"], distance, both_ways=False)
+        return bias_for(distance[None] >= 0, by_head)
 
     def _distance_bias(self, stack: Params, distance: jax.Array, *, both_ways: bool) -> jax.Array:
         """float32 [1, G, T, 1, keys], for keys that lie `distance` [T, keys] before their queries."""
