@@ -132,7 +132,11 @@ class Checkpoint:
 
 
 def load_checkpoint(
-    name: str | os.PathLike[str], *, mesh: Mesh | None = None, dtype: DTypeLike = "float32", decoder_prefix: Sequence[int] = ()
+    name: str | os.PathLike[str],
+    *,
+    mesh: Mesh | None = None,
+    dtype: DTypeLike = "float32",
+    decoder_prefix: Sequence[int] = (),
 ) -> Checkpoint:
     """Reads a Llama, Mistral, Qwen2, Qwen3 or T5 checkpoint that transformers saved as safetensors.
 
@@ -157,7 +161,9 @@ def load_checkpoint(
     if isinstance(family, T5):
         family = dataclasses.replace(family, start_tokens=(*family.start_tokens, *prefix))
     elif prefix:
-        raise ValueError("decoder_prefix is for T5; for this model, put those tokens at the end of each prompt")
+        raise ValueError(
+            "decoder_prefix is for T5; for this model, put those tokens at the end of each prompt"
+        )
     files = WeightFiles(local_folder(name, weights=True))
     weights = family.weights(files)
     files.check(jax.tree.leaves(weights), ignored=family.ignored_weights)

@@ -105,7 +105,7 @@ class Passes:
 
     def _logits(self, params: Params, hidden: jax.Array, position: Position) -> jax.Array:
         """float32 [B, K, T, columns] for the output's tokens from number `position` on."""
-        matrix = params.get("unembedding", params["embedding"])
+        matrix = params["unembedding" if "unembedding" in params else "embedding"]
         if not self.codes:
             return project(hidden, matrix)[..., : self.family.vocab_size]  # less the rows that pad a split
         by_level = []

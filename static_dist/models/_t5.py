@@ -143,7 +143,9 @@ class T5:
             x = self._read_prompt(layer, x, prompt, prompt_bias)
             return self._feed_forward(layer, x), (start, prompt)
 
-        x = self._embed_output(params, jnp.tile(jnp.asarray(self.start_tokens, jnp.int32), (len(prompts), 1, 1)))
+        x = self._embed_output(
+            params, jnp.tile(jnp.asarray(self.start_tokens, jnp.int32), (len(prompts), 1, 1))
+        )
         x, (start, prompt) = over_layers(body, params["decoder"]["layers"], self.decoder_layers, x)
         return self._finish(params, x[:, :, -1:]), Context(start, lengths, encoded=prompt)
 
@@ -229,7 +231,7 @@ class T5:
         return x + layer.linear("down", inner)
 
     def _embed_output(self, params: Params, tokens: jax.Array) -> jax.Array:
-        return embed(params.get("decoder_embedding", params["embedding"]), tokens)
+        return embed(params["decoder_embedding" if "decoder_embedding" in params else "embedding"], tokens)
 
     def _finish(self, params: Params, x: jax.Array) -> jax.Array:
         return rms_norm(x, params["decoder"]["final_norm"], self.epsilon) * self.output_scale
