@@ -13,7 +13,7 @@ import yaml
 from static_dist._base import check_integer, is_integer
 
 PLATFORMS = ("cpu", "gpu", "tpu")
-AXES = ("data", "beam", "index")  # outermost first: the last is laid on the fastest links
+AXES = ("data", "beam", "index", "model")  # outermost first: the last is laid on the fastest links
 MAX_CPU_DEVICES = 256
 
 
@@ -65,6 +65,11 @@ class Config:
             )
         left = devices // self.fixed_devices
         return {axis: left if sizes[axis] == -1 else sizes[axis] for axis in AXES if axis in sizes}
+
+
+def has_config_axes(names: tuple[str, ...]) -> bool:
+    """Whether a config could have made a mesh with these axes."""
+    return names == tuple(axis for axis in AXES if axis in (*names, "data", "index"))
 
 
 def read_config(config: str | os.PathLike[str], *, platform: str | None = None, **axes: int | None) -> Config:

@@ -14,6 +14,7 @@ from static_dist._constraint import Constraint, check_constraint
 from static_dist._index import MAX_ADDED, EditedTrie, Index, Overlay, Trie
 from static_dist._trie import DeviceTrie, Filter, Host, IndexConstraint, Segment
 from static_dist.sharding import _cuts, _shards
+from static_dist.sharding._config import has_config_axes
 from static_dist.sharding._exchange import Axes, MeshLayout
 from static_dist.sharding._frame import Frame
 
@@ -162,7 +163,8 @@ def mesh_layout(
         beam_axes = [axis for axis in mesh.axis_names if axis == "beam" and axis not in _names(batch_axes)]
     beam = _axes(mesh, "beam_axes", beam_axes)
     if batch_axes is None:
-        batch_axes = [axis for axis in mesh.axis_names if axis not in beam]
+        for_weights = ("model",) if has_config_axes(mesh.axis_names) else ()
+        batch_axes = [axis for axis in mesh.axis_names if axis not in beam + for_weights]
     batch = _axes(mesh, "batch_axes", batch_axes)
     if both := set(batch) & set(beam):
         raise ValueError(f"the axis {both.pop()!r} cannot be in both batch_axes and beam_axes")

@@ -6,7 +6,7 @@ each request's filters and the pending additions.
 
 from static_dist._trie._device_trie import DeviceTrie, Filter
 from static_dist._trie._index_constraint import Host, IndexConstraint
-from static_dist._trie._restriction import check_exclude
+from static_dist._trie._restriction import check_exclude, check_request_rules
 from static_dist._trie._vntk import Reach, Segment, plane_words
 
 __all__ = [
@@ -17,5 +17,6 @@ __all__ = [
     "Reach",
     "Segment",
     "check_exclude",
+    "check_request_rules",
     "plane_words",
 ]

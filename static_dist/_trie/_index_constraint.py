@@ -67,10 +67,10 @@ class IndexConstraint(PackedConstraint):
         host = self._unrestricted("restrict")
         rules = _restriction.restrict(host.index._contents, subsets, exclude, max_exclude)
         by_plane = subsets is not None and self._tries[0].segments[0].planes is not None
-        plane = host.put(rules.planes) if by_plane else self._filter.plane
+        plane = host.put(rules.subset_bits) if by_plane else self._filter.plane
         return IndexConstraint(
             self._tries,
-            Filter(plane, *map(host.put, rules.tables)),
+            Filter(plane, *jax.tree.map(host.put, (rules.closed_rows, rules.closed_edges))),
             dataclasses.replace(host, restriction=rules),
         )
 
@@ -88,12 +88,14 @@ class IndexConstraint(PackedConstraint):
         if (rules := host.restriction) is None:
             return host.index.items_batch(tokens)
         ids, shape = flatten_ids(tokens, self.length, self.end_token)
-        if shape[:1] != rules.planes.shape:
+        if shape[:1] != rules.subset_bits.shape:
             raise ValueError(
-                f"tokens must begin with the axis [batch={len(rules.planes)}], not {list(shape)}"
+                f"tokens must begin with the axis [batch={len(rules.subset_bits)}], not {list(shape)}"
             )
         requests = np.repeat(np.arange(shape[0]), len(ids) // shape[0])
-        return nested(host.index._contents.items(ids, requests, rules.planes, rules.excluded), shape)
+        return nested(
+            host.index._contents.items(ids, requests, rules.subset_bits, rules.excluded_items), shape
+        )
 
     def _on_host(self) -> Host:
         if self._host is None:
@@ -106,6 +108,13 @@ class IndexConstraint(PackedConstraint):
         if self._on_host().restriction:
             raise ValueError(f"call {call} on the constraint that this restricted one was made from")
         return self._on_host()
+
+    def _needed_codes(self) -> int:
+        if self.end_token is None:
+            return self.vocab_size
+        if self._host is None:
+            return self.end_token + 1
+        return int(np.flatnonzero(self._host.index._codes_in_use().any(0)).max(initial=self.end_token)) + 1
 
     @property
     def _batch_size(self) -> int | None:

@@ -1,80 +1,158 @@
-"""Each request's subset and excluded items, turned on the host into what the devices need."""
+"""Each request's subset and excluded items, turned on the host into what the devices need.
+
+A subset is the number of a bit that every edge already has. Excluding an item closes one edge: the highest
+below which the request has nothing left. So no beam enters a branch that holds only excluded items.
+"""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence, Sized
 
 import numpy as np
 
 from static_dist._base import WORD_BITS, check_integer
-from static_dist._catalog import conform_item_ids, join_item_ids
-from static_dist._index import SCOPE_SHIFT, Contents, Overlay
+from static_dist._catalog import possible_item_ids
+from static_dist._index import SCOPE_SHIFT, Contents, Index, Overlay
 
 MAX_EXCLUDE = 8192
-_ROOMS = (128, 1024, MAX_EXCLUDE)  # few sizes, so that few programs are compiled
+_CAPACITIES = (128, 1024, MAX_EXCLUDE)  # of the exclusion table; few, so that few programs are compiled
+
+ItemIds = Collection[int | str] | np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
 class Restriction:
-    planes: np.ndarray  # int32 [B]
-    excluded: tuple[Overlay, ...]  # for each trie, the excluded items
-    tables: tuple[np.ndarray, ...]  # `Filter`'s rows and closed, if there are exclusions
+    """The filters of one batch. `RequestFilters` describes the last two arrays, which only exclusions need."""
+
+    subset_bits: np.ndarray  # int32 [B]; 0 stands for every item
+    excluded_items: tuple[Overlay, ...] = ()  # for each trie, keyed by request and position
+    closed_rows: np.ndarray | None = None
+    closed_edges: np.ndarray | None = None
 
 
-def restrict(contents: Contents, subsets: Any, exclude: Any, max_exclude: int | None) -> Restriction:
-    sizes = {
-        _batch(name, value)
-        for name, value in (("subsets", subsets), ("exclude", exclude))
-        if value is not None
-    }
+@dataclasses.dataclass(frozen=True)
+class _ClosedEdges:
+    """The edges that a batch's exclusions close, grouped by request and by the row that holds them."""
+
+    rows_per_request: np.ndarray  # [B]
+    row_links: np.ndarray  # uint64 [rows], request after request
+    row_numbers: np.ndarray  # [edges]: places in `row_links`
+    ranks: np.ndarray  # uint32 [edges]: places in those rows
+
+
+def restrict(
+    contents: Contents,
+    subsets: Sequence[str | None] | None,
+    exclude: Sequence[ItemIds | None] | None,
+    max_exclude: int | None,
+) -> Restriction:
+    """Checks the arguments of `IndexConstraint.restrict`, and works out the batch's filters."""
+    batch = _batch_size(subsets=subsets, exclude=exclude)
+    subset_bits = _subset_bits(contents, [None] * batch if subsets is None else subsets)
+    if exclude is None:
+        return Restriction(subset_bits)
+
+    limit = MAX_EXCLUDE if max_exclude is None else check_integer("max_exclude", max_exclude, 1, MAX_EXCLUDE)
+    lists = {f"exclude[{request}]": item_ids for request, item_ids in enumerate(exclude)}
+    excluded_items = _find_items(contents, lists, limit)
+    closed = _close_edges(contents, excluded_items, subset_bits)
+    _check_rows(closed, list(lists), limit)
+
+    capacity = limit
+    if max_exclude is None:
+        needed = max([closed.rows_per_request.max(), *(len(each) for each in exclude if each is not None)])
+        capacity = next(size for size in _CAPACITIES if size >= needed)
+    closed_rows, closed_edges = _tables(closed, capacity, contents.outline.coding.mask_words)
+    return Restriction(subset_bits, excluded_items, closed_rows=closed_rows, closed_edges=closed_edges)
+
+
+def check_request_rules(index: Index, subset: str | None, exclude: ItemIds | None) -> None:
+    """Refuses one request exactly if `restrict` would, in any batch. It needs no device."""
+    contents = index._contents
+    subset_bits = _subset_bits(contents, [subset])
+    if exclude is None:
+        return
+    excluded_items = _find_items(contents, {"exclude": exclude}, MAX_EXCLUDE)
+    # Each of an item's IDs closes one edge at most, so the trie is walked only when they are too many.
+    if sum(len(items.keys) for items in excluded_items) > MAX_EXCLUDE:
+        _check_rows(_close_edges(contents, excluded_items, subset_bits), ["exclude"], MAX_EXCLUDE)
+
+
+def _batch_size(**per_request: object) -> int:
+    sizes = set()
+    for name, entries in per_request.items():
+        if entries is None:
+            continue
+        if isinstance(entries, str) or not isinstance(entries, Sequence | np.ndarray) or len(entries) == 0:
+            raise ValueError(f"{name} must be a list with one entry for each request, not {entries!r:.60}")
+        sizes.add(len(entries))
     if len(sizes) != 1:
         raise ValueError(
             "restrict takes subsets, exclude or both, with one entry for each request of the batch"
         )
-    names = [None] * sizes.pop() if subsets is None else subsets
-    planes = np.array([0 if name is None else contents.outline.subset_bit(name) for name in names], np.int32)
-    if exclude is None:
-        return Restriction(planes, (), ())
-    limit = MAX_EXCLUDE if max_exclude is None else check_integer("max_exclude", max_exclude, 1, MAX_EXCLUDE)
-    lists = [check_exclude(f"exclude[{n}]", each, contents, limit) for n, each in enumerate(exclude)]
-    item_ids = join_item_ids(lists)
-    requests = np.repeat(np.arange(len(lists)), [len(each) for each in lists])
-    excluded, edges = [], []
-    for part in contents.tries:
-        places, positions = part.trie.positions(item_ids)
+    return sizes.pop()
+
+
+def _subset_bits(contents: Contents, names: Sequence[str | None]) -> np.ndarray:
+    return np.array([0 if name is None else contents.outline.subset_bit(name) for name in names], np.int32)
+
+
+def _find_items(contents: Contents, lists: dict[str, ItemIds | None], limit: int) -> tuple[Overlay, ...]:
+    """For each trie, the items of each request's list, marked as absent. `lists` has their names in errors."""
+    for name, item_ids in lists.items():
+        if isinstance(item_ids, Sized) and len(item_ids) > limit:
+            raise ValueError(f"{name}: a request can exclude at most {limit:,} items, not {len(item_ids):,}")
+    found = []
+    for edited in contents.tries:
+        dtype = edited.trie.item_ids(np.empty(0, np.int64)).dtype
+        possible = [
+            possible_item_ids(name, () if item_ids is None else item_ids, dtype)
+            for name, item_ids in lists.items()
+        ]
+        requests = np.repeat(np.arange(len(possible)), [len(item_ids) for item_ids in possible])
+        places, positions = edited.trie.positions(np.concatenate(possible))
         keys = np.unique(requests[places] << SCOPE_SHIFT | positions)
-        excluded.append(Overlay(keys, np.zeros(len(keys), np.uint32)))
-        _, highest = part.consequences(excluded[-1], (1 << planes.astype(np.int64)).astype(np.uint32))
-        edges.append(np.column_stack([(keys >> SCOPE_SHIFT).astype(np.uint64), highest])[highest[:, 0] != 0])
-    closed = np.concatenate(edges)
-    rows, which = np.unique(closed[:, :2], axis=0, return_inverse=True)
-    counts = np.bincount(rows[:, 0].astype(np.int64), minlength=len(planes))
-    if counts.max() > limit:
-        raise ValueError(f"exclude[{counts.argmax()}]: its items have more than {limit:,} IDs between them")
-    used = np.arange(max_exclude or _room_for(max(counts.max(), *map(len, lists)))) < counts[:, None]
-    links, bits = (
-        np.zeros(used.shape, np.uint64),
-        np.zeros((used.size, contents.outline.coding.mask_words), np.uint32),
+        found.append(Overlay(keys, np.zeros(len(keys), np.uint32)))
+    return tuple(found)
+
+
+def _close_edges(
+    contents: Contents, excluded_items: tuple[Overlay, ...], subset_bits: np.ndarray
+) -> _ClosedEdges:
+    watched = np.uint32(1) << subset_bits.astype(np.uint32)
+    parts = []
+    for edited, items in zip(contents.tries, excluded_items, strict=True):
+        _, highest = edited.consequences(items, watched)
+        requests = (items.keys >> SCOPE_SHIFT).astype(np.uint64)
+        closes_an_edge = highest[:, 0] != 0
+        parts.append(np.column_stack([requests, highest])[closes_an_edge])
+    edges = np.concatenate(parts)  # the columns are the request, the link to the row, and the rank
+    rows, row_numbers = np.unique(edges[:, :2], axis=0, return_inverse=True)
+    return _ClosedEdges(
+        rows_per_request=np.bincount(rows[:, 0].astype(np.int64), minlength=len(subset_bits)),
+        row_links=rows[:, 1],
+        row_numbers=row_numbers.ravel(),
+        ranks=edges[:, 2].astype(np.uint32),
     )
-    links[used] = rows[:, 1]
-    word, bit = np.divmod(closed[:, 2].astype(np.uint32), WORD_BITS)
-    np.bitwise_or.at(bits, (np.flatnonzero(used)[which.ravel()], word), 1 << bit)
-    return Restriction(
-        planes, tuple(excluded), (links[..., None].view(np.uint32), bits.reshape(*used.shape, -1))
-    )
 
 
-def _room_for(count: int) -> int:
-    return next(room for room in _ROOMS if room >= count)
+def _check_rows(closed: _ClosedEdges, names: list[str], limit: int) -> None:
+    if closed.rows_per_request.max() > limit:
+        name = names[closed.rows_per_request.argmax()]
+        raise ValueError(f"{name}: its items have more than {limit:,} IDs between them; exclude fewer")
 
 
-def check_exclude(name: str, item_ids: Any, contents: Contents, limit: int = MAX_EXCLUDE) -> np.ndarray:
-    if hasattr(item_ids, "__len__") and len(item_ids) > limit:
-        raise ValueError(f"{name}: a request can exclude at most {limit:,} items, not {len(item_ids):,}")
-    return conform_item_ids(name, () if item_ids is None else item_ids, contents.has_text_ids)
+def _tables(closed: _ClosedEdges, capacity: int, mask_words: int) -> tuple[np.ndarray, np.ndarray]:
+    """uint32 [B, capacity, 2] and [B, capacity, mask_words], with zeros in the entries that are not used."""
+    used = np.arange(capacity) < closed.rows_per_request[:, None]
+    links = np.zeros(used.shape, np.uint64)
+    links[used] = closed.row_links
+    bits = np.zeros((used.size, mask_words), np.uint32)
+    word, bit = np.divmod(closed.ranks, WORD_BITS)
+    np.bitwise_or.at(bits, (np.flatnonzero(used)[closed.row_numbers], word), 1 << bit)
+    return links[..., None].view(np.uint32), bits.reshape(*used.shape, mask_words)
 
 
-def _batch(name: str, value: Any) -> int:
-    if isinstance(value, str) or not isinstance(value, Sequence | np.ndarray) or len(value) == 0:
-        raise ValueError(f"{name} must be a list with one entry for each request, not {value!r:.60}")
-    return len(value)
+def check_exclude(name: str, item_ids: ItemIds | None, contents: Contents) -> np.ndarray:
+    _find_items(contents, {name: item_ids}, MAX_EXCLUDE)
+    dtype = contents.built.trie.item_ids(np.empty(0, np.int64)).dtype
+    return possible_item_ids(name, () if item_ids is None else item_ids, dtype)

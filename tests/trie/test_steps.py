@@ -7,7 +7,7 @@ from jax.sharding import AxisType
 
 import static_dist as sd
 from static_dist import sharding
-from static_dist._catalog._chunks import Chunk
+from static_dist._catalog import Chunk
 from static_dist._index._contents import Contents
 from static_dist._index._format import Coding
 from static_dist._index.build._in_memory import build_trie
