@@ -1,0 +1,185 @@
+"""Ways to run a model over the prompts once, and then over the beams' tokens, with its cache.
+
+B is the batch, K the beams of a request, T the tokens that each beam gets in one call, and M the model's logits.
+"""
+
+import abc
+
+import einops
+import numpy as np
+import torch
+import transformers
+
+from static_dist.hf._model import TorchModel
+from static_dist.hf._prompts import padded
+
+# Beams that share a sequence each score all of its keys, which grows with the square of their number.
+_MOST_SHARED_SCORES = 2**25
+
+
+class Decoder(abc.ABC):
+    """Holds one batch's cache."""
+
+    @abc.abstractmethod
+    def start(self) -> torch.Tensor:
+        """Runs the prompts, and returns the logits [B, 1, 1, M] of the first token."""
+
+    @abc.abstractmethod
+    def step(self, parents: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        """The logits [B, K, T, M] after each of `tokens` [B, K, T], which continue the beams `parents` [B, K]."""
+
+
+def choose_decoder(
+    model: TorchModel, prompts: list[np.ndarray], prefix: np.ndarray, *, beams: int, length: int
+) -> Decoder:
+    """The fastest way that is exact for this model, for `beams` answers of up to `length` tokens."""
+    if model.is_encoder_decoder:
+        return EncoderDecoder(model, prompts, prefix)
+    prompts = [np.concatenate([prompt, prefix]) for prompt in prompts]
+    lengths = {len(prompt) for prompt in prompts}
+    if model.can_share_prompt(max(lengths) + length) and beams * beams * length <= _MOST_SHARED_SCORES:
+        return SharedPrompt(model, prompts)
+    if len(lengths) > 1 and (model.is_recurrent or not model.takes_positions):
+        return GroupedByLength(model, prompts)
+    return RowPerBeam(model, prompts)
+
+
+def _positions(mask: torch.Tensor) -> torch.Tensor:
+    return (mask.cumsum(-1) - 1).clamp(min=0)
+
+
+def _parent_rows(parents: torch.Tensor, rows: int) -> torch.Tensor | None:
+    """Each beam's parent among all the `rows` of the last call, or None if no beam has moved."""
+    first_rows = torch.arange(0, rows, rows // len(parents), device=parents.device)
+    chosen = (first_rows[:, None] + parents).flatten()
+    return None if torch.equal(chosen, torch.arange(rows, device=parents.device)) else chosen
+
+
+class SharedPrompt(Decoder):
+    """A request is one sequence: its prompt, and then every token that any of its beams has taken.
+
+    A mask shows each beam only the prompt and its own ancestors, so the cache is never copied or reordered.
+    """
+
+    def __init__(self, model: TorchModel, prompts: list[np.ndarray]):
+        self._model = model
+        self._prompts, self._prompt_mask = padded(prompts, "left", model.device)
+        self._cache = transformers.DynamicCache()  # with no config, no layer drops keys beyond a window
+        self._visible = self._prompt_mask.bool()[:, None]  # [B, K, keys]
+        self._next_position = self._prompt_mask.sum(-1)  # [B]
+
+    def start(self) -> torch.Tensor:
+        mask = self._prompt_mask
+        logits, _ = self._model(
+            self._cache, 1, input_ids=self._prompts, attention_mask=mask, position_ids=_positions(mask)
+        )
+        return logits[:, None]
+
+    def step(self, parents: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        batch, beams, count = tokens.shape
+        new = torch.arange(beams * count, device=tokens.device)
+        same_beam = new[:, None] // count == new // count
+        among_new = (same_beam & (new[:, None] >= new)).expand(batch, -1, -1)
+        inherited = self._visible.take_along_dim(parents[..., None], 1).repeat_interleave(count, 1)
+        visible = torch.cat([inherited, among_new], -1)
+        dtype = self._model.inner.dtype
+        bias = torch.full_like(visible, torch.finfo(dtype).min, dtype=dtype).masked_fill_(visible, 0)
+        logits, _ = self._model(
+            self._cache,
+            beams * count,
+            input_ids=tokens.flatten(1),
+            attention_mask=bias[:, None],
+            position_ids=self._next_position[:, None] + new % count,
+        )
+        self._visible = visible[:, count - 1 :: count]
+        self._next_position = self._next_position + count
+        return einops.rearrange(logits, "b (k t) m -> b k t m", k=beams)
+
+
+class RowPerBeam(Decoder):
+    """Any causal model: each beam has a row of the batch, and the cache is copied to follow the beams."""
+
+    def __init__(self, model: TorchModel, prompts: list[np.ndarray]):
+        self._model = model
+        self._tokens, self._mask = padded(prompts, "left", model.device)
+        self._cache: transformers.Cache | None = None
+
+    def start(self) -> torch.Tensor:
+        return self._run(1)[:, None]
+
+    def step(self, parents: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        rows = _parent_rows(parents, len(self._tokens))
+        if rows is not None:
+            self._reorder(rows)
+        new = tokens.flatten(0, 1)
+        self._tokens = torch.cat([self._tokens, new], 1)
+        self._mask = torch.cat([self._mask, torch.ones_like(new)], 1)
+        return einops.rearrange(self._run(new.shape[1]), "(b k) t m -> b k t m", b=len(tokens))
+
+    def _reorder(self, rows: torch.Tensor) -> None:
+        self._tokens = self._tokens[rows]
+        self._mask = self._mask[rows]
+        if self._cache is not None:
+            self._cache.reorder_cache(rows)
+
+    def _run(self, count: int) -> torch.Tensor:
+        """A model that keeps no cache gets all of its tokens again."""
+        unseen = slice(None) if self._cache is None else slice(-count, None)
+        logits, self._cache = self._model(self._cache, count, **self._inputs(unseen))
+        return logits
+
+    def _inputs(self, unseen: slice) -> dict[str, object]:
+        inputs: dict[str, object] = {"input_ids": self._tokens[:, unseen]}
+        if not self._model.is_recurrent:  # those are never padded, and differ in the mask that they expect
+            inputs["attention_mask"] = self._mask
+        if self._model.takes_positions:
+            inputs["position_ids"] = _positions(self._mask)[:, unseen]
+        return inputs
+
+
+class EncoderDecoder(RowPerBeam):
+    """The encoder runs once. Beams stay within their request, so only the decoder's own keys follow them."""
+
+    def __init__(self, model: TorchModel, prompts: list[np.ndarray], prefix: np.ndarray):
+        super().__init__(model, [prefix] * len(prompts))
+        self._prompts, self._prompt_mask = padded(prompts, "right", model.device)
+
+    def start(self) -> torch.Tensor:
+        encoder = self._model.inner.get_encoder()
+        self._encoded = encoder(input_ids=self._prompts, attention_mask=self._prompt_mask, return_dict=True)
+        return super().start()
+
+    def _reorder(self, rows: torch.Tensor) -> None:
+        if len(rows) == len(self._tokens) and isinstance(self._cache, transformers.EncoderDecoderCache):
+            self._tokens = self._tokens[rows]
+            self._cache.self_attention_cache.reorder_cache(rows)
+            return
+        super()._reorder(rows)
+        states = self._encoded.last_hidden_state
+        self._encoded = type(self._encoded)(last_hidden_state=states[rows.to(states.device)])
+        self._prompt_mask = self._prompt_mask[rows]
+
+    def _inputs(self, unseen: slice) -> dict[str, object]:
+        return {
+            "encoder_outputs": self._encoded,
+            "attention_mask": self._prompt_mask,
+            "decoder_input_ids": self._tokens[:, unseen],
+        }
+
+
+class GroupedByLength(Decoder):
+    """For causal models that padding may disturb: prompts of each length run as a batch of their own."""
+
+    def __init__(self, model: TorchModel, prompts: list[np.ndarray]):
+        lengths = torch.tensor([len(prompt) for prompt in prompts])
+        self._groups = [torch.where(lengths == length)[0] for length in lengths.unique()]
+        self._decoders = [RowPerBeam(model, [prompts[row] for row in group]) for group in self._groups]
+        self._original_order = torch.cat(self._groups).argsort()
+
+    def start(self) -> torch.Tensor:
+        return torch.cat([decoder.start() for decoder in self._decoders])[self._original_order]
+
+    def step(self, parents: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        pairs = zip(self._decoders, self._groups, strict=True)
+        logits = [decoder.step(parents[group], tokens[group]) for decoder, group in pairs]
+        return torch.cat(logits)[self._original_order]

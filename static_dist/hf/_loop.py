@@ -1,0 +1,102 @@
+"""The search as a Python loop, since a PyTorch model cannot run inside a compiled one.
+
+It takes the same steps as `static_dist._search`'s loop, so the two give the same results.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from static_dist._constraint import PackedConstraint, Phase, Tails
+from static_dist._search import SearchResult, Strategy, extend, spell_out, tokens_ahead
+from static_dist.hf._runner import Runner
+
+_MOST_TOKENS_A_CALL = 16
+_TOKENS_A_CALL_IF_LENGTHS_VARY = 4  # tokens past the end of the longest tail are wasted
+
+_spell_out = jax.jit(spell_out, static_argnums=3)
+_tokens_ahead = jax.jit(tokens_ahead, static_argnums=(4, 5))
+
+
+class Search:
+    """One search, with one of `strategies` for each level."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        constraint: PackedConstraint,
+        strategies: tuple[Strategy, ...],
+        *,
+        stop_early: bool,
+        keys: jax.Array | None,
+    ):
+        self._runner = runner
+        self._constraint = constraint
+        self._strategies = strategies
+        self._stop_early = stop_early
+        self._beams = strategies[0].start(constraint, len(runner.first_logits), keys)
+        self._position = 0
+
+    def run(self) -> SearchResult:
+        constraint = self._constraint
+        self._extend(constraint, range(1), self._strategies[0], self._runner.first_logits)
+        rest = range(self._leading_levels(), constraint.length)
+        for level in range(1, rest.start):
+            self._one_token(constraint, range(level, level + 1), self._strategies[level])
+        if rest:
+            self._loop_over(rest)
+        result = self._strategies[-1].finish(constraint, self._beams)
+        return dataclasses.replace(result, model_calls=jnp.int32(self._runner.calls))
+
+    def _leading_levels(self) -> int:
+        """The levels that each get a program of their own: the first, and any before the width is final."""
+        final = self._strategies[-1].width
+        other_widths = [level + 2 for level, each in enumerate(self._strategies) if each.width != final]
+        return min(self._constraint.length, max([1 if self._stop_early else 2, *other_widths]))
+
+    def _loop_over(self, levels: range) -> None:
+        constraint = self._constraint
+        tails = constraint._tails(levels)
+        strategy = dataclasses.replace(self._strategies[-1], stop_early=self._stop_early)
+        for phase in constraint._phases(levels):
+            while self._position < phase.levels.stop and not self._is_over(phase, tails):
+                self._one_token(phase.view, phase.levels, strategy)
+        if self._stop_early:
+            self._beams = _spell_out(constraint, self._beams, np.int32(self._position), levels)
+        elif tails:
+            self._along_tails(tails)
+
+    def _is_over(self, phase: Phase, tails: Tails | None) -> bool:
+        state = self._beams._state
+        if self._stop_early:
+            no_choice_left = self._constraint._settled(state)
+        else:
+            no_choice_left = tails.reached(state) if tails else self._constraint._ended(state)
+        return bool(no_choice_left.all()) or (phase.until is not None and bool(phase.until(state)))
+
+    def _along_tails(self, tails: Tails) -> None:
+        """Beams on tails have no choice, so the model scores several of their tokens in one call."""
+        varying = self._constraint.end_token is not None
+        most = _TOKENS_A_CALL_IF_LENGTHS_VARY if varying else _MOST_TOKENS_A_CALL
+        while self._position < tails.levels.stop:
+            if varying and self._constraint._ended(self._beams._state).all():
+                break
+            count = min(most, tails.levels.stop - self._position, self._runner.most_tokens())
+            position = np.int32(self._position)
+            tokens = _tokens_ahead(
+                tails.view, self._beams, self._runner.layout, position, tails.levels, count
+            )
+            logits = self._runner.step(self._beams.parents, tokens)
+            for ahead in range(count):
+                self._extend(tails.view, tails.levels, self._strategies[-1], logits[:, :, ahead])
+
+    def _one_token(self, view: PackedConstraint, levels: range, strategy: Strategy) -> None:
+        logits = self._runner.step(self._beams.parents, np.asarray(self._beams.tokens)[..., None])
+        self._extend(view, levels, strategy, logits[:, :, 0])
+
+    def _extend(self, view: PackedConstraint, levels: range, strategy: Strategy, logits: np.ndarray) -> None:
+        position = np.int32(self._position)
+        self._beams = extend(view, self._beams, logits, self._runner.layout, position, levels, strategy)
+        self._position += 1

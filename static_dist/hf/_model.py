@@ -1,0 +1,154 @@
+"""A transformers model as the search calls it, and the shortcuts that are safe for its architecture."""
+
+import contextlib
+import copy
+import inspect
+from collections.abc import Iterator
+
+import torch
+import transformers
+
+# In these, a token's place enters only through `position_ids` and the attention mask, so beams can be laid
+# side by side in one sequence. Others use a key's index in the cache (ALiBi, local attention), or a recurrence.
+SHARING_TYPES = (
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "gpt2",
+    "gpt_neox",
+    "granite",
+    "llama",
+    "mistral",
+    "mixtral",
+    "olmo2",
+    "phi",
+    "phi3",
+    "qwen2",
+    "qwen2_moe",
+    "qwen3",
+    "qwen3_moe",
+    "smollm3",
+)
+# In these, whatever follows the output layer (scaling, soft-capping) treats each logit alone.
+_PLAIN_OUTPUT_TYPES = (*SHARING_TYPES, "t5", "mt5")
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # it depends on the release and the model
+
+
+class TorchModel:
+    """`outer` is what the user passed, which may wrap the transformers model, as PEFT and `torch.compile` do."""
+
+    def __init__(self, outer: torch.nn.Module):
+        modules = outer.modules() if isinstance(outer, torch.nn.Module) else ()
+        inner = next((each for each in modules if isinstance(each, transformers.PreTrainedModel)), None)
+        if inner is None or not inner.can_generate():
+            raise ValueError(
+                "model must be a transformers model with a language-model head, such as AutoModelForCausalLM "
+                f"and AutoModelForSeq2SeqLM give, not {type(outer).__name__}"
+            )
+        if getattr(getattr(outer, "active_peft_config", None), "is_prompt_learning", False):
+            raise ValueError("adapters that learn a prompt are not supported; use hf.LogitsProcessor")
+        self.outer = outer
+        self.inner = inner
+        self.config = inner.config.get_text_config(decoder=True)
+        self.is_encoder_decoder = bool(inner.config.is_encoder_decoder)
+        self.device = inner.device
+        self._arguments = _forward_arguments(type(inner))
+        self._cache_argument = next((name for name in self._arguments if name in _CACHE_ARGUMENTS), None)
+
+    @property
+    def takes_positions(self) -> bool:
+        return "position_ids" in self._arguments
+
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(getattr(self.inner, "_is_stateful", False))
+
+    @property
+    def max_positions(self) -> int | None:
+        """The size of the model's table of positions, if it has one. Rotary positions have no hard limit."""
+        if getattr(self.config, "rope_parameters", None):
+            return None
+        limit = getattr(self.config, "max_position_embeddings", None)
+        return limit if limit and limit > 0 else None
+
+    def __call__(
+        self, cache: transformers.Cache | None, count: int, **inputs: object
+    ) -> tuple[torch.Tensor, transformers.Cache | None]:
+        """The logits [rows, count, columns] after the last `count` tokens, and the cache if the model keeps one."""
+        if "logits_to_keep" in self._arguments:
+            inputs["logits_to_keep"] = count
+        if self._cache_argument is not None:
+            inputs |= {self._cache_argument: cache, "use_cache": True}
+        output = self.outer(**inputs, return_dict=True)
+        caches = [value for value in output.values() if isinstance(value, transformers.Cache)]
+        return output.logits[:, -count:], caches[0] if caches else None
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Turns off dropout and gradients, and then leaves each module in the mode that it was in."""
+        training = [module for module in self.outer.modules() if module.training]
+        for module in training:
+            module.training = False
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for module in training:
+                module.training = True
+
+    def can_share_prompt(self, positions: int) -> bool:
+        """Whether a mask of our own can stand in for the model's, in sequences of up to `positions` tokens."""
+        window = getattr(self.config, "sliding_window", None)
+        return (
+            self._is_stock(SHARING_TYPES)
+            and self.config._attn_implementation in ("sdpa", "eager")
+            and (not window or positions <= window)
+        )
+
+    def plain_output_layer(self) -> torch.nn.Linear | None:
+        """The output layer, if leaving out some of its rows would change no other logit."""
+        layer = self.inner.get_output_embeddings()
+        plain = (
+            self.outer is self.inner
+            and self._is_stock(_PLAIN_OUTPUT_TYPES)
+            and type(layer) is torch.nn.Linear
+            and type(layer.weight) is torch.nn.Parameter
+            and any(child is layer for child in self.inner.children())
+            and not _is_hooked(layer)
+            and not _is_hooked(self.inner)
+        )
+        return layer if plain else None
+
+    def with_output_rows(self, rows: torch.Tensor) -> "TorchModel":
+        """A model that gives only the logits of `rows`. It shares all other weights, and this one is unchanged."""
+        whole = self.plain_output_layer()
+        assert whole is not None
+        part = torch.nn.Linear(whole.in_features, len(rows), bias=whole.bias is not None, device="meta")
+        for name, parameter in whole.named_parameters():
+            setattr(part, name, torch.nn.Parameter(parameter[rows.to(parameter.device)], requires_grad=False))
+        model = copy.copy(self.inner)
+        model._modules = {name: part if child is whole else child for name, child in model._modules.items()}
+        return TorchModel(model)
+
+    def _is_stock(self, model_types: tuple[str, ...]) -> bool:
+        """Whether it is one of these types, and runs transformers' own code for it."""
+        own_code = type(self.inner).forward.__module__.startswith("transformers.")
+        return own_code and self.inner.config.model_type in model_types
+
+
+def _is_hooked(module: torch.nn.Module) -> bool:
+    """accelerate replaces a module's `forward`, and `Module.compile` its call."""
+    replaced = "forward" in vars(module) or module._compiled_call_impl is not None
+    return replaced or bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def _forward_arguments(model_class: type) -> list[str]:
+    """What `forward` takes. A subclass is taken to pass its `**kwargs` on to its base."""
+    names: list[str] = []
+    for each in model_class.__mro__:
+        if "forward" in vars(each):
+            parameters = inspect.signature(vars(each)["forward"]).parameters
+            names += parameters
+            if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+                break
+    return names

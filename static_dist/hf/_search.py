@@ -1,0 +1,160 @@
+"""Beam search and sampling with an unported PyTorch model."""
+
+import typing
+from collections.abc import Callable, Sequence
+
+import jax
+import torch
+from jax.typing import ArrayLike
+
+from static_dist._base import TokenLayout, per_level
+from static_dist._constraint import Constraint, PackedConstraint, check_constraint
+from static_dist._search import (
+    MAX_BEAM_SIZE,
+    Normalize,
+    SampleResult,
+    SearchResult,
+    Strategy,
+    check_length_penalty,
+    check_normalize,
+    request_keys,
+    sampling_strategy,
+)
+from static_dist.hf._columns import Others
+from static_dist.hf._loop import Search
+from static_dist.hf._model import TorchModel
+from static_dist.hf._prompts import Tokens, read_decoder_prefix, read_prompts
+from static_dist.hf._runner import Runner
+
+
+def beam_search(
+    model: torch.nn.Module,
+    constraint: Constraint,
+    input_ids: Tokens,
+    attention_mask: Tokens | None = None,
+    *,
+    beam_size: int | Sequence[int],
+    token_map: ArrayLike | None = None,
+    offsets: int | Sequence[int] = 0,
+    normalize: Normalize = "vocab",
+    length_penalty: float = 0,
+    stop_early: bool = False,
+    decoder_prefix: Sequence[int] | None = None,
+) -> SearchResult:
+    """`static_dist.beam_search` for a PyTorch model of transformers. Each prompt runs once.
+
+    The scores are the model's own log-probabilities: settings of `generate`, such as `min_length`, do not apply.
+
+    Args:
+      model: a causal or encoder-decoder model, on any device and in any type. Dropout is off during the search.
+      constraint: from `sharding.place`, `static_dist.grammar`, `reason_first` or `intersect`, or your own.
+      input_ids: the prompts' tokens [batch, width], or a list of lists of any lengths.
+      attention_mask: [batch, width], with 0 for padding, which may be on either side.
+      beam_size: one width, or one for each level.
+      token_map: int [length, vocab_size]: each code's token in the model. See `make_token_map`.
+      offsets: in place of `token_map`, where code 0 lies in the model's vocabulary, if the codes are in order.
+      normalize: what log-probabilities are taken over: the model's whole "vocab", the "level"'s codes, or
+        the "allowed" tokens.
+      length_penalty: as in `static_dist.beam_search`.
+      stop_early: as in `static_dist.beam_search`.
+      decoder_prefix: tokens that are put before every answer and not scored: after a causal model's prompt, or
+        after an encoder-decoder's start token. By default an encoder-decoder gets the `forced_bos_token_id` of
+        its generation config, if it has one, as BART does; pass `[]` for none.
+    """
+    packed = check_constraint(constraint)
+    normalize = check_normalize(normalize)
+    length_penalty = check_length_penalty(length_penalty, packed)
+    widths = per_level("beam_size", beam_size, packed.length, 1, MAX_BEAM_SIZE)
+    return _run(
+        TorchModel(model),
+        packed,
+        input_ids,
+        attention_mask,
+        decoder_prefix=decoder_prefix,
+        layout=TokenLayout.of(offsets, token_map, packed.length, packed.vocab_size),
+        strategies=tuple(Strategy(width, normalize, length_penalty) for width in widths),
+        others=Others.TOTAL if normalize == "vocab" else Others.NOTHING,
+        stop_early=bool(stop_early),
+    )
+
+
+def sample(
+    model: torch.nn.Module,
+    constraint: Constraint,
+    input_ids: Tokens,
+    attention_mask: Tokens | None = None,
+    *,
+    key: ArrayLike,
+    num_samples: int = 1,
+    temperature: float = 1,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    distinct: bool = False,
+    resample: bool = False,
+    token_map: ArrayLike | None = None,
+    offsets: int | Sequence[int] = 0,
+    normalize: Normalize = "vocab",
+    decoder_prefix: Sequence[int] | None = None,
+) -> SampleResult:
+    """`static_dist.sample` for a PyTorch model of transformers. Arguments not listed are as in `hf.beam_search`.
+
+    Args:
+      key: a seed, a JAX key, or one key for each request. PyTorch's random state is not used.
+      num_samples: for each request.
+      temperature: divides the logits. 0 is greedy.
+      top_k: draws only from this many of the allowed tokens, and those that tie with the last.
+      top_p: then only from the likeliest that together have this probability.
+      distinct: draws without replacement, by stochastic beam search.
+      resample: corrects the bias of masking, as in `static_dist.sample`.
+    """
+    packed = check_constraint(constraint)
+    strategy = sampling_strategy(
+        num_samples,
+        normalize,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        distinct=distinct,
+        resample=resample,
+    )
+    # At another temperature, `log_kept` needs a second total over the vocabulary, which the first cannot give.
+    over_vocab = Others.TOTAL if temperature in (0, 1) else Others.EACH
+    result = _run(
+        TorchModel(model),
+        packed,
+        input_ids,
+        attention_mask,
+        decoder_prefix=decoder_prefix,
+        layout=TokenLayout.of(offsets, token_map, packed.length, packed.vocab_size),
+        strategies=(strategy,) * packed.length,
+        others=over_vocab if normalize == "vocab" else Others.NOTHING,
+        make_keys=lambda batch: request_keys(key, batch),
+    )
+    return typing.cast(SampleResult, result)
+
+
+def _run(
+    model: TorchModel,
+    constraint: PackedConstraint,
+    input_ids: Tokens,
+    attention_mask: Tokens | None,
+    *,
+    decoder_prefix: Sequence[int] | None,
+    layout: TokenLayout,
+    strategies: tuple[Strategy, ...],
+    others: Others,
+    stop_early: bool = False,
+    make_keys: Callable[[int], jax.Array] | None = None,
+) -> SearchResult:
+    prompts = read_prompts(model, input_ids, attention_mask)
+    prefix = read_decoder_prefix(model, decoder_prefix)
+    keys = None if make_keys is None else make_keys(len(prompts))
+    constraint._check_batch(len(prompts))
+    if not all(getattr(array, "is_fully_addressable", True) for array in jax.tree.leaves(constraint)):
+        raise ValueError(
+            "a PyTorch model runs in one process: place the constraint on that process's devices"
+        )
+    beams = max(strategy.width for strategy in strategies)
+    with model.evaluating():
+        runner = Runner(model, prompts, prefix, constraint, layout, others=others, beams=beams)
+        return Search(runner, constraint, strategies, stop_early=stop_early, keys=keys).run()

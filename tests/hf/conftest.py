@@ -1,0 +1,19 @@
+"""Tiny models with random weights, made once."""
+
+import functools
+
+import pytest
+
+from tests import checkpoints
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(kind, **settings)` is a model and its token map, for `checkpoints.catalog()`."""
+
+    @functools.cache
+    def load(kind, **settings):
+        folder = checkpoints.write(tmp_path_factory.mktemp(kind), kind, **settings)
+        return checkpoints.load_torch(folder), checkpoints.token_map(folder)
+
+    return load
