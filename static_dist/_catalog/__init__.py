@@ -1,23 +1,26 @@
 """Users' files to rows.
 
-`read_catalog` surveys the files, and then streams them as `Chunk`s: IDs, item ids and subsets. `formats/` reads
-each kind of file. Tokenizers, which turn text into IDs, are loaded here too.
+`read_catalog` surveys the files, and then streams them as `Chunk`s: IDs, item ids and subsets. `read_strings` does
+the same for strings in memory. A `Reading` records how that was done, so that later rows are read alike.
+Tokenizers, which turn text into IDs, are loaded here too.
+
+Imports go one way: from this folder to `formats/`, which reads one file, to `rows/`, which holds rows in memory.
 """
 
-from static_dist._catalog._catalog import Catalog, read_catalog, read_item_ids
-from static_dist._catalog._chunks import (
-    Chunk,
-    ChunkSource,
-    Subsets,
-    as_chunks,
-    as_one_chunk,
-    join_chunks,
-    sets_dtype,
+from static_dist._catalog._catalog import Catalog
+from static_dist._catalog._read import read_catalog, read_item_ids
+from static_dist._catalog._reading import HasReading, Reading, tokenizer_digest
+from static_dist._catalog._source import ChunkSource, as_one_chunk
+from static_dist._catalog._strings import read_strings
+from static_dist._catalog._tokenizer import Tokenizer, find_tokenizer, load_tokenizer
+from static_dist._catalog.rows._chunks import Chunk, Subsets, as_chunks, join_chunks, sets_dtype
+from static_dist._catalog.rows._item_ids import (
+    conform_item_ids,
+    item_id_dtype,
+    join_item_ids,
+    possible_item_ids,
 )
-from static_dist._catalog._item_ids import conform_item_ids, item_id_dtype, join_item_ids, possible_item_ids
-from static_dist._catalog._ragged import Ids, Ragged, check_id_tokens, id_columns, take_ids
-from static_dist._catalog._reading import HasReading, Reading
-from static_dist._catalog._tokenizer import Tokenizer, load_tokenizer
+from static_dist._catalog.rows._ragged import Ids, Ragged, check_id_tokens, id_columns, take_ids
 
 __all__ = [
     "Catalog",
@@ -33,6 +36,7 @@ __all__ = [
     "as_one_chunk",
     "check_id_tokens",
     "conform_item_ids",
+    "find_tokenizer",
     "id_columns",
     "item_id_dtype",
     "join_chunks",
@@ -41,6 +45,8 @@ __all__ = [
     "possible_item_ids",
     "read_catalog",
     "read_item_ids",
+    "read_strings",
     "sets_dtype",
     "take_ids",
+    "tokenizer_digest",
 ]

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from static_dist._catalog._tokenizer import Tokenizer, load_tokenizer
+from static_dist._catalog.formats import FileLayout
 
 # Shows the effect of a tokenizer's normalizer and pre-tokenizer, whose saved form varies with the library's version.
 _PROBES = ("The QUICK  fox's 12345 fishes,\tok?", " Zu\u0308rich \ufb01n \xc9t\xe9 \u6771\u4eac <a_1>-x\n")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Reading:
-    """How a catalog was read. The fields that are not described here are as in `read_catalog`.
+class Reading(FileLayout):
+    """How a catalog was read: its first file's layout, and the arguments of `read_catalog` that decide its IDs.
 
     Attributes:
       tokenizer: a model's name on the hub, or an absolute path.
@@ -24,9 +25,6 @@ class Reading:
       level_offsets: one for each level, or none at all.
       code_formats: for each level, how a code was spelled: a `str.format` template, such as "<a_{}>" or
         "<a_{:03d}>", of the number in the file. None for bare numbers, for text, and for irregular spellings.
-      columns: all columns of the first table.
-      id_columns: those that held the ID, whether given or detected.
-      item_column: the one that held the item ids; "" if row numbers were asked for, None if there was none.
     """
 
     tokenizer: str | None = None
@@ -35,12 +33,8 @@ class Reading:
     allow_unknown: bool = False
     end_token: int | None = None
     level_offsets: tuple[int, ...] = ()
+    codebook_sizes: tuple[int, ...] = ()
     code_formats: tuple[str, ...] | None = None
-    columns: tuple[str, ...] = ()
-    id_columns: tuple[str, ...] = ()
-    item_column: str | None = None
-    header: bool | None = None
-    item_first: bool | None = None
 
     def spell(self, level: int, code: int) -> str:
         """The token, such as "<b_7>", that the catalog would write for this code of the index."""
@@ -102,9 +96,9 @@ def tokenizer_digest(tokenizer: Tokenizer) -> str:
     """The same for every copy of a tokenizer, however its file is laid out."""
     saved = json.loads(tokenizer.library.to_str())
     merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in saved["model"].get("merges", ())]
-    vocabulary = sorted(tokenizer.library.get_vocab().items())
+    vocabulary = sorted(tokenizer.vocabulary.items())
     try:
-        probes = tokenizer.encode(_PROBES)
+        probes = [tokenizer.library.encode(text, add_special_tokens=False).ids for text in _PROBES]
     except (
         Exception
     ):  # a vocabulary of whole words with no unknown token; the library raises nothing narrower

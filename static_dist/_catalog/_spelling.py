@@ -1,7 +1,8 @@
 """How a catalog spells its codes as tokens, such as <a_12>."""
 
 import re
-from collections.abc import Iterable
+
+from static_dist._catalog.rows._id_text import LevelTags
 
 _NUMBERED_TOKEN = re.compile(r"(.*?)(\d+)(\|?>)", re.ASCII)
 _NUMBER_FIELD = re.compile(r"\{.*\}")
@@ -13,8 +14,7 @@ class Spelling:
     def __init__(self) -> None:
         self._tokens: set[tuple[int, str]] = set()
 
-    def add(self, tokens: Iterable[tuple[int, str]]) -> None:
-        """Takes pairs of a level and a token."""
+    def add(self, tokens: LevelTags) -> None:
         self._tokens.update(tokens)
 
     def formats(self) -> tuple[str, ...] | None:

@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 import static_dist as sd
-from static_dist._catalog._catalog import read_item_ids
+from static_dist._catalog import read_item_ids
 from tests import support
 
 IDS = [[12, 7, 200], [1, 2, 13], [12, 7, 200], [0, 10, 5]]

@@ -8,38 +8,49 @@ from absl import flags
 
 from static_dist._catalog import Catalog, HasReading, read_catalog
 
-FORMATS = "Parquet, CSV, TSV, JSON Lines, JSON or .npy, compressed or not; or a glob. May be repeated."
+FORMATS = "Parquet, CSV, TSV, JSON Lines, JSON, .npy or lines of text, compressed or not; or a glob. May be repeated."
 
 
 def define_flags(values: flags.FlagValues) -> None:
     string = functools.partial(flags.DEFINE_string, default=None, flag_values=values)
-    flags.DEFINE_list("id_columns", None, "The column of the ID, or one for each level.", values)
+    boolean = functools.partial(flags.DEFINE_bool, default=None, flag_values=values)
+    integer = functools.partial(flags.DEFINE_integer, default=None, flag_values=values)
+    comma_separated = functools.partial(flags.DEFINE_list, default=None, flag_values=values)
+    repeated = functools.partial(flags.DEFINE_multi_string, default=None, flag_values=values)
+
+    comma_separated("id_columns", help="The column of the ID, or one for each level.")
     string("item_column", help="The column of the item ids, or '' to number the rows.")
-    flags.DEFINE_list(
-        "level_offsets", None, "Subtracted from the tokens: one, or one a level: 0,256,512.", values
+    boolean(
+        "item_first",
+        help="The first word of each line, or each key of a JSON map, is the item id; --noitem_first if the whole "
+        "line or the key is the ID. By default detected.",
     )
-    flags.DEFINE_bool("drop_padding", False, "Drops the first row, whose tokens must all be equal.", values)
+    comma_separated("level_offsets", help="Subtracted from the tokens: one, or one a level: 0,256,512.")
+    comma_separated(
+        "codebook_sizes", help="The codes at each level, if an ID is packed into one number: 256,256,256."
+    )
+    boolean("drop_padding", default=False, help="Drops the first row, whose tokens must all be equal.")
     string("where", help='An SQL condition that rows must meet: "stock > 0".')
-    subset = 'NAME=CONDITION, a subset that requests can choose: "fresh=age_days < 7". May be repeated.'
-    flags.DEFINE_multi_string("subset", None, subset, flag_values=values)
-    flags.DEFINE_bool(
-        "header", None, "A CSV file has a header; --noheader if not. By default detected.", values
+    repeated(
+        "subset",
+        help='NAME=CONDITION, a subset that requests can choose: "fresh=age_days < 7". May be repeated.',
     )
-    flags.DEFINE_integer(
-        "skip_lines", None, "Lines above that header. By default detected.", flag_values=values
-    )
+    boolean("header", help="A CSV file has a header; --noheader if not. By default detected.")
+    integer("skip_lines", help="Lines above that header. By default detected.")
     string(
         "tokenizer",
-        help="Makes IDs from a column of text or a file of lines: a model's name, or a tokenizer.json.",
+        help="Makes IDs from texts, or from lists of token strings: a model's name, or a tokenizer.json.",
     )
     string("text_prefix", default="", help='Put before each text: " " if it will follow a word.')
-    flags.DEFINE_integer(
-        "end_token", None, "Lets IDs vary in length; by default the tokenizer's.", flag_values=values
+    boolean(
+        "allow_unknown", default=False, help="Accepts texts with characters that the tokenizer does not know."
     )
+    integer("end_token", help="Lets IDs vary in length; by default the tokenizer's.")
 
 
 def layout(values: flags.FlagValues) -> dict[str, Any]:
-    return {name: values[name].value for name in ("item_column", "header", "skip_lines")}
+    """The keywords that `read_catalog` and `read_item_ids` share."""
+    return {name: values[name].value for name in ("item_column", "item_first", "header", "skip_lines")}
 
 
 def catalog(
@@ -49,26 +60,50 @@ def catalog(
     *,
     like: HasReading | None = None,
 ) -> Catalog:
-    """`rules` are the subsets that apply unless --subset gives another of the same name."""
-    subsets: dict[str, str] = {}
-    for text in values.subset or ():
-        name, _, rule = (part.strip() for part in text.partition("="))
-        if not re.fullmatch(r"[\w.-]+", name) or not rule or name in subsets:
-            raise ValueError(f"--subset must be NAME=CONDITION, with a new name of one word, not {text!r}")
-        subsets[name] = rule
+    """Reads the files, and prints what was found.
+
+    `rules` are the conditions of the subsets that apply unless --subset gives another of the same name. `like` is
+    an index that the rows will be added to.
+    """
+    stored = like._reading if like is not None else None
+    # To `read_catalog`, an empty prefix is one that was left out.
+    if stored and stored.text_prefix and values["text_prefix"].present and not values.text_prefix:
+        raise ValueError(
+            f"--text_prefix='' would give other IDs than the index has, which was built with "
+            f"text_prefix={stored.text_prefix!r}; leave it out, or build the index again"
+        )
     found = read_catalog(
         paths,
         id_columns=values.id_columns or (),
-        level_offsets=[int(text) if text.isdecimal() else text for text in values.level_offsets or ["0"]],
+        level_offsets=_integers(values, "level_offsets") or 0,
+        codebook_sizes=_integers(values, "codebook_sizes"),
         drop_padding=values.drop_padding,
         where=values.where,
-        subsets=(rules or {}) | subsets,
+        subsets=(rules or {}) | _subsets(values),
         tokenizer=values.tokenizer,
         text_prefix=values.text_prefix,
+        allow_unknown=values.allow_unknown,
         end_token=values.end_token,
-        progress=True,
         like=like,
+        progress=True,
         **layout(values),
     )
     print(found, flush=True)
     return found
+
+
+def _integers(values: flags.FlagValues, name: str) -> list[int]:
+    texts = values[name].value or []
+    if not all(map(str.isdecimal, texts)):
+        raise ValueError(f"--{name} must be integers of at least 0, not {','.join(texts)!r}")
+    return [int(text) for text in texts]
+
+
+def _subsets(values: flags.FlagValues) -> dict[str, str]:
+    subsets: dict[str, str] = {}
+    for text in values.subset or ():
+        name, _, condition = (part.strip() for part in text.partition("="))
+        if not re.fullmatch(r"[\w.-]+", name) or not condition or name in subsets:
+            raise ValueError(f"--subset must be NAME=CONDITION, with a new name of one word, not {text!r}")
+        subsets[name] = condition
+    return subsets

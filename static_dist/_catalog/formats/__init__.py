@@ -1,1 +1,24 @@
-"""One reader for each kind of catalog file."""
+"""One catalog file to rows. The layer above enters through this file, and is never imported from here.
+
+`_readers` picks the reader. `.npy`, JSON maps (`_json`) and lines of text (`_lines`) are read by NumPy and
+Python. Tables go through DuckDB: `_table` and `_csv` open one, `_columns` chooses its columns, `_cells` converts
+their values, `_conditions` types the columns that conditions use, and `_table_rows` streams the result.
+"""
+
+from static_dist._catalog.formats._conditions import compares_rows
+from static_dist._catalog.formats._files import CatalogFile, Paths, find_files
+from static_dist._catalog.formats._options import FileLayout, Options, Rows, rows_of_entries
+from static_dist._catalog.formats._readers import item_ids_in, read_file
+
+__all__ = [
+    "CatalogFile",
+    "FileLayout",
+    "Options",
+    "Paths",
+    "Rows",
+    "compares_rows",
+    "find_files",
+    "item_ids_in",
+    "read_file",
+    "rows_of_entries",
+]

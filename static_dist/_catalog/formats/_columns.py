@@ -1,148 +1,273 @@
 """Chooses the columns that hold the ID and the item id, or says what the choices are."""
 
 import collections
+import dataclasses
 import re
 import string
 from collections.abc import Iterable
 
-from static_dist._catalog.formats import _id_text
-from static_dist._catalog.formats._table import Table
-
-Sample = dict[str, list[str]]
+from static_dist._catalog.formats import _conditions, _csv
+from static_dist._catalog.formats._options import Options
+from static_dist._catalog.formats._table import Sample, Table
+from static_dist._catalog.rows import _id_text
 
 _ID_NAME = re.compile(r"sem.*id|(^|_)sids?($|_)|code|token", re.IGNORECASE)
 _ITEM_NAMES = [re.compile(pattern, re.IGNORECASE) for pattern in (r"item([ _-]?id)?", r"id")]
 _TEXT_NAME = re.compile(r"text|name|title", re.IGNORECASE)
 _KEY_NAME = re.compile(r"(?i:(.*[ _-])?(id|asin|sku|key))|.*[a-z]I[dD]")
+_SHORT_KEY_NAME = re.compile(r"[pi]id", re.IGNORECASE)
+_POSSIBLE_KEY_NAME = re.compile(
+    r".*(id|asin|sku|key)|(.*[ _-])?(no|nr|number|ean|upc|isbn|gtin|ref|idx|index)|(product|article|item).*",
+    re.IGNORECASE,
+)
+# Columns that say something about an item. Their values may all differ, above all in a short file.
+_ATTRIBUTE_NAME = re.compile(
+    r"price|cost|stock|count|qty|quantity|amount|total|score|rating|rank|weight|size|length|width|height|"
+    r"population|popular|review|view|click|sales|sold|year|month|day|date|time|created|updated|added|"
+    r"title|name|text|label|desc|brand|categor|genre|cluster|group|type|tag|colou?r|country|region|shop|seller|"
+    r"url|link|image|embed|paid|valid|(^|[ _-])(age|bid|n|num|is|has|ts)($|[ _-])",
+    re.IGNORECASE,
+)
 _LEVEL_NAME = re.compile(r"(.*?)(\d+)|(.*[ _]|)([a-z])")
 _WHOLE_NUMBER = re.compile(r"\s*-?\d+(\.0*(e\+\d+)?|\.\d+e\+\d+)?\s*")
 _FLOAT = re.compile(r"-?\d+\.0+|-?\d(\.\d+)?[eE]\+\d+")
 _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?/\d\d?/\d{4}")
+_TELLING_ROWS = 20  # from here on, values do not all differ by chance
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Choice:
+    ids: tuple[str, ...]
+    item: str | None
+    is_text: bool  # `ids` is one column, for the tokenizer
+    numbers_rows: bool  # the caller asked for row numbers
+
+
+def choose(table: Table, options: Options) -> Choice:
+    """The caller's columns; else the index's, if the table has them; else the only likely ones."""
+    ids = tuple(named(table, name) for name in options.id_columns) or _stored_ids(table, options)
+    item = given_item(table, options)
+    is_text = options.encoder is not None and not (
+        options.takes_numbers and _holds_numbers(table, ids, options)
+    )
+    if is_text:
+        ids = (_text_column(table, ids, item, options),)
+    else:
+        ids = ids or id_columns(table, item)
+        if options.header is None and options.stored.columns != tuple(table.types):
+            _check_header(table, ids)
+    numbers_rows = item == ""
+    if item is None:
+        item = item_column(table, ids, options, take_only_other=not is_text)
+    if item:
+        _check_item_text(table, item)
+    return Choice(ids=ids, item=item or None, is_text=is_text, numbers_rows=numbers_rows)
 
 
 def named(table: Table, name: str) -> str:
-    for column in table.types:
-        if column.casefold() == name.strip().casefold():
-            return column
-    raise ValueError(f"{table.path} has no column {name!r}; its columns are {_listed(table.types)}")
+    if (column := _find(table, name)) is None:
+        raise ValueError(f"{table.path} has no column {name!r}; its columns are {_listed(table.types)}")
+    return column
 
 
-def id_columns(table: Table, sample: Sample, item: str | None) -> tuple[str, ...]:
-    sample = {name: values for name, values in sample.items() if name != item}
-    lengths = {name: _lengths(values) for name, values in sample.items()}
+def names_items(column: str) -> bool:
+    return any(pattern.fullmatch(column) for pattern in (*_ITEM_NAMES, _KEY_NAME, _SHORT_KEY_NAME))
+
+
+def names_id(column: str) -> bool:
+    return _ID_NAME.search(column) is not None
+
+
+def given_item(table: Table, options: Options) -> str | None:
+    """The item column that the caller or the index names: "" for row numbers, and None if that is open."""
+    if options.item_column is not None:
+        return options.item_column and named(table, options.item_column)
+    stored = options.stored.item_column
+    if stored and not _names_mean_the_same(table, options):
+        return None
+    return stored and _find(table, stored)
+
+
+def id_columns(table: Table, item: str | None) -> tuple[str, ...]:
+    sample = {name: values for name, values in table.sample.items() if name != item}
+    lengths = {name: _id_lengths(values) for name, values in sample.items()}
     groups = _level_groups({name: values for name, values in sample.items() if not _is_unnamed(table, name)})
     # A list of varying length, such as tags, is a choice only if nothing else is.
     even = [
         (name,) for name, counts in lengths.items() if counts and max(counts.values()) >= 0.9 * counts.total()
     ]
     choices = [*even, *groups] or [(name,) for name, counts in lengths.items() if counts]
-    if len(likely := [choice for choice in choices if _ID_NAME.search(choice[0])]) == 1:
+    if len(likely := [choice for choice in choices if names_id(choice[0])]) == 1:
         return likely[0]
-    if not choices and (numbers := _numbers(sample)) and (not table.named or len(sample) == 1):
+    if not choices and (numbers := _number_columns(sample)) and (not table.named or len(sample) == 1):
         choices = _unnamed_levels(sample, numbers, item)
     if len(choices) == 1:
         return choices[0]
     if choices:
-        options = " or ".join(",".join(choice) for choice in choices)
-        raise ValueError(f"{table.path}: several columns could be the ID; set id_columns to {options}")
+        listed = " or ".join(",".join(choice) for choice in choices)
+        raise ValueError(f"{table.path}: several columns could be the ID; set id_columns to {listed}")
     raise ValueError(
         f"{table.path}: no column looks like an ID; set id_columns to some of {_listed(table.types)}"
         + (", or skip_lines if a title stands above the header" if table.dialect else "")
+        + ". To make IDs from text, set tokenizer"
     )
 
 
-def text_column(table: Table, given: tuple[str, ...], item: str | None, header: bool | None) -> str:
-    """The column to tokenize."""
-    choices = given or [
-        n for n, kind in table.types.items() if kind == "VARCHAR" and n != item and not names_items(n)
-    ]
-    if len(likely := [name for name in choices if _TEXT_NAME.fullmatch(name)]) == 1 and not given:
-        return likely[0]
+def item_column(table: Table, ids: tuple[str, ...], options: Options, take_only_other: bool) -> str | None:
+    """None if there is no likely one. With `take_only_other`, being the only column beside the ID is enough."""
+    stored = options.stored
+    passed_over = (
+        stored.columns if stored.item_column is None and _names_mean_the_same(table, options) else ()
+    )
+    beside = [name for name in table.types if name not in ids]
+    others = [name for name in beside if not ids or name not in passed_over]
+    keys = [name for name in others if _is_key(table.sample[name])]
+    only_other = take_only_other and len(beside) == 1
+    for choices in (
+        *([name for name in others if pattern.fullmatch(name)] for pattern in _ITEM_NAMES),
+        [name for name in keys if _KEY_NAME.fullmatch(name) or not table.named],
+        [name for name in others if only_other and (table.types[name] == "VARCHAR" or not ids)],
+        [name for name in keys if _SHORT_KEY_NAME.fullmatch(name)],
+    ):
+        if len(choices) == 1:
+            return choices[0]
+        if choices:
+            raise _ask_for_item(table, "several columns could be the item id", choices)
+    in_conditions = _conditions.columns_used(table, options.conditions)
+    if doubtful := [name for name in others if _may_be_key(table, name, len(beside), name in in_conditions)]:
+        raise _ask_for_item(table, f"{' or '.join(doubtful)} may hold the item ids", doubtful)
+    return None
+
+
+def _ask_for_item(table: Table, cause: str, choices: list[str]) -> ValueError:
+    return ValueError(
+        f"{table.path}: {cause}; set item_column to {' or '.join(choices)}, or to '' for row numbers"
+    )
+
+
+def _may_be_key(table: Table, column: str, columns_beside_id: int, in_conditions: bool) -> bool:
+    """Whether to number the items would be a guess, although the column's name is none that we know."""
+    values = [value.strip() for value in table.sample[column]]
+    if _ATTRIBUTE_NAME.search(column) or not re.fullmatch(
+        r"VARCHAR|BLOB|UUID|\w*INT(EGER)?|DECIMAL.*,0\)", table.types[column]
+    ):
+        return False
+    if not _is_key(list(set(values))) or values == [str(row) for row in range(len(values))]:
+        return False
+    if _POSSIBLE_KEY_NAME.fullmatch(column):
+        return 2 * len(set(values)) > len(values)  # an item may stand on several rows
+    stands_out = column == next(iter(table.types)) or columns_beside_id == 1 or len(values) >= _TELLING_ROWS
+    return stands_out and not in_conditions and len(set(values)) == len(values) > 1
+
+
+def _find(table: Table, name: str) -> str | None:
+    return next((column for column in table.types if column.casefold() == name.strip().casefold()), None)
+
+
+def _names_mean_the_same(table: Table, options: Options) -> bool:
+    """Without a header, a name such as column1 is only a position."""
+    return table.named or options.stored.columns == tuple(table.types)
+
+
+def _stored_ids(table: Table, options: Options) -> tuple[str, ...]:
+    stored = options.stored
+    found = tuple(filter(None, (_find(table, name) for name in stored.id_columns)))
+    if len(found) < len(stored.id_columns) or not _names_mean_the_same(table, options):
+        return ()
+    # A table with one more level must not be cut to the index's length.
+    extended = (set(group) for group in _level_groups(table.sample) if set(group) > set(found))
+    return () if any(group - set(found) - set(stored.columns) for group in extended) else found
+
+
+def _holds_numbers(table: Table, ids: tuple[str, ...], options: Options) -> bool:
+    """Whether rows for an index of texts come as tokens already."""
+    if ids and not options.id_columns:
+        return False
+    columns = ids or [name for name in table.types if names_id(name)]
+    groups = _level_groups(table.sample)
+    return tuple(columns) in groups or any(
+        _id_lengths(table.sample[name]) and not any("<" in value for value in table.sample[name])
+        for name in columns
+    )
+
+
+def _text_column(table: Table, given: tuple[str, ...], item: str | None, options: Options) -> str:
+    """The column to tokenize: texts, or lists of token strings."""
+    if given:
+        choices = list(given)
+    else:
+        others = [name for name in table.types if name != item and not names_items(name)]
+        texts = [name for name in others if table.types[name] == "VARCHAR"]
+        spelled = [name for name in others if _spells_known_tokens(table.sample[name], options)]
+        likely = [name for name in texts if _TEXT_NAME.fullmatch(name)]
+        if len(likely) == 1 and spelled in ([], likely):
+            return likely[0]
+        if len(spelled) == 1 and not likely:
+            return spelled[0]
+        lists = [name for name in others if table.types[name] == "VARCHAR[]"]
+        choices = [*likely, *spelled] or [name for name in texts if not _is_product_key(table, name)] or lists
     if len(choices) != 1:
         raise ValueError(
             f"{table.path}: set id_columns to the one column of text, among {_listed(table.types)}"
         )
-    if (
-        table.dialect
-        and table.named
-        and header is None
-        and not given
-        and set(table.types.values()) == {"VARCHAR"}
-    ):
+    unsure_of_header = table.dialect and table.named and set(table.types.values()) == {"VARCHAR"}
+    if unsure_of_header and options.header is None and not given:
         raise ValueError(
             f"{table.path}: {choices[0]!r:.60} may be a header or an entry; say which with header"
         )
     return choices[0]
 
 
-def check_header(table: Table, sample: Sample, ids: tuple[str, ...]) -> None:
+def _spells_known_tokens(values: list[str], options: Options) -> bool:
+    tags = _id_text.numbered_tags(values[0]) if values else []
+    return bool(tags) and options.encoder is not None and all(map(options.encoder.has_token, tags))
+
+
+def _is_product_key(table: Table, column: str) -> bool:
+    values = table.sample[column]
+    is_named_so = _POSSIBLE_KEY_NAME.fullmatch(column) and len(table.types) > 1
+    return bool(is_named_so) and _is_key(values) and all(re.search(r"\d", value) for value in values)
+
+
+def _check_header(table: Table, ids: tuple[str, ...]) -> None:
     """Column numbers, as pandas writes them, cannot be told from a row; and a title can hide a header."""
-    first = [value.strip() for name in ids for value in sample[name][:1]]
+    first = [value.strip() for name in ids for value in table.sample[name][:1]]
     tokens = [value for value in first if _WHOLE_NUMBER.fullmatch(value) or _id_text.parse(value)]
     if _is_unnamed(table, ids[-1]) and first and not tokens:
         raise ValueError(
             f"{table.path}: {first[0]!r:.60} is no token; if it is in a header below a title, set skip_lines"
         )
-    if (
-        not table.named
-        and len(ids) > 1
-        and any(first == [str(n + start) for n in range(len(ids))] for start in (0, 1))
-    ):
+    counts_up = any(first == [str(n + start) for n in range(len(ids))] for start in (0, 1))
+    if counts_up and not table.named and len(ids) > 1:
         raise ValueError(
-            f"{table.place(0)}: {','.join(first)} may be a header or an ID; say which with header"
+            f"{table.name(0)}: {','.join(first)} may be a header or an ID; say which with header"
         )
 
 
-def item_column(table: Table, sample: Sample, ids: tuple[str, ...], lone: bool = True) -> str | None:
-    """None if there is no likely one. With `lone`, being the only other column is enough."""
-    others = [name for name in sample if name not in ids]
-    for pattern in _ITEM_NAMES:
-        if choices := [name for name in others if pattern.fullmatch(name)]:
-            break
-    else:
-        keys = [name for name in others if _is_key(sample[name])]
-        choices = [name for name in keys if _KEY_NAME.fullmatch(name) or not table.named]
-        if lone and not choices and len(others) == 1 and (table.types[others[0]] == "VARCHAR" or not ids):
-            choices = others
-    if len(choices) > 1:
+def _check_item_text(table: Table, item: str) -> None:
+    values = table.sample[item]
+    if table.dialect and values and all(_FLOAT.fullmatch(value.strip()) for value in values):
         raise ValueError(
-            f"{table.path}: several columns could be the item id; set item_column to {' or '.join(choices)}, "
-            "or to '' for row numbers"
-        )
-    return choices[0] if choices else None
-
-
-def check_item_text(table: Table, sample: Sample, item: str) -> None:
-    if table.dialect and sample[item] and all(_FLOAT.fullmatch(value.strip()) for value in sample[item]):
-        raise ValueError(
-            f"{table.path}: the item ids in {item}, such as {sample[item][0]}, were saved as floating-point numbers, "
+            f"{table.path}: the item ids in {item}, such as {values[0]}, were saved as floating-point numbers, "
             "which may have lost digits; save them as integers or text"
         )
 
 
 def _is_unnamed(table: Table, column: str) -> bool:
-    """Whether DuckDB made the name up."""
-    return table.dialect is not None and re.fullmatch(r"column\d+", column) is not None
+    return table.dialect is not None and _csv.is_made_up(column)
 
 
-def names_items(column: str) -> bool:
-    return any(pattern.fullmatch(column) for pattern in (*_ITEM_NAMES, _KEY_NAME))
-
-
-def _lengths(values: list[str]) -> collections.Counter[int]:
+def _id_lengths(values: list[str]) -> collections.Counter[int]:
     """How many values are IDs of each length; nothing unless half are, so that a bad row is seen as one."""
-    parsed = [(value, _id_text.parse(value)) for value in values if not _DATE.fullmatch(value)]
-    counts = collections.Counter(
-        len(one) for value, one in parsed if len(one) > 1 or (one and value[0] in "[<")
-    )
-    return counts if 2 * counts.total() >= len(values) else collections.Counter()
+    ids = [value for value in values if _id_text.looks_like_id(value) and not _DATE.fullmatch(value)]
+    return collections.Counter(len(_id_text.parse(value)) for value in ids if 2 * len(ids) >= len(values))
 
 
-def _numbers(sample: Sample) -> list[str]:
+def _number_columns(sample: Sample) -> list[str]:
     return [
         name
         for name, values in sample.items()
-        if values and 2 * sum(bool(_WHOLE_NUMBER.fullmatch(v)) for v in values) > len(values)
+        if values and 2 * sum(bool(_WHOLE_NUMBER.fullmatch(value)) for value in values) > len(values)
     ]
 
 
@@ -157,7 +282,7 @@ def _level_groups(sample: Sample) -> list[tuple[str, ...]]:
     for members in stems.values():
         levels, names = zip(*sorted(members), strict=True)
         consecutive = levels[0] <= 1 and levels == tuple(range(levels[0], levels[0] + len(levels)))
-        if len(names) > 1 and consecutive and _numbers({name: sample[name] for name in names}):
+        if len(names) > 1 and consecutive and _number_columns({name: sample[name] for name in names}):
             groups.append(names)
     return groups
 
@@ -166,16 +291,15 @@ def _unnamed_levels(sample: Sample, numbers: list[str], item: str | None) -> lis
     """Every column of numbers, unless one at an end could be the item id."""
     choices = [tuple(numbers)]
     if item is None and len(numbers) == len(sample) > 1:
-        choices += [
-            tuple(n for n in numbers if n != end) for end in (numbers[0], numbers[-1]) if _is_key(sample[end])
-        ]
+        ends = [end for end in (numbers[0], numbers[-1]) if _is_key(sample[end])]
+        choices += [tuple(name for name in numbers if name != end) for end in ends]
     return choices
 
 
 def _is_key(values: list[str]) -> bool:
-    return 0 < len(values) == len(set(values)) and not any(
-        re.search(r"\s|^-?\d*\.\d+$", v.strip()) for v in values
-    )
+    """Whether the values all differ, and none is a phrase or a fraction."""
+    distinct = 0 < len(values) == len(set(values))
+    return distinct and not any(re.search(r"\s|^-?\d*\.\d+$", value.strip()) for value in values)
 
 
 def _listed(names: Iterable[str]) -> str:

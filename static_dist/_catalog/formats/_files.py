@@ -2,26 +2,32 @@
 
 import bz2
 import contextlib
+import dataclasses
 import glob
 import gzip
 import lzma
 import os
+import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Literal, TypeVar
 
-from static_dist._catalog._options import table_library
+from static_dist._base import optional
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Format = Literal["npy", "parquet", "csv", "json", "jsonl", "text"]  # "text" is any file of another name
+T = TypeVar("T")
 
 _UNPACKERS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": lambda path: table_library("pyarrow").input_stream(path, "zstd"),
+    ".zst": lambda path: optional("pyarrow", "tables").input_stream(path, "zstd"),
 }
-_SUFFIXES = {
+_SUFFIXES: dict[str, Format] = {
     ".npy": "npy",
     ".parquet": "parquet",
     ".csv": "csv",
@@ -30,12 +36,76 @@ _SUFFIXES = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
 }
-_OPENINGS = {b"\x93NUMPY": "npy", b"PAR1": "parquet", b"{": "json"}
+_OPENINGS: dict[bytes, Format] = {b"\x93NUMPY": "npy", b"PAR1": "parquet"}
+_SAVE_AS = "save the catalog as Parquet, CSV, JSON or .npy"
+_PICKLE = f"is a pickle, and pickles are not read, because loading one can run any code; {_SAVE_AS}"
+_REFUSED_OPENINGS = {
+    rb"\x80[\x02-\x05]": _PICKLE,
+    rb"PK\x03\x04": f"is a zip archive, as .npz, .pt and .xlsx files are, and those are not read; {_SAVE_AS}",
+    rb"\xff\xfe|\xfe\xff": "is not UTF-8 text, but seems to be UTF-16; save it as UTF-8",
+}
 
 
-def find_files(patterns: Any) -> list[Path]:
+@dataclasses.dataclass(frozen=True)
+class CatalogFile:
+    """A user's file. It is read at least twice, so it keeps what took a whole pass to find out."""
+
+    path: Path
+    _findings: dict[Hashable, Any] = dataclasses.field(default_factory=dict, compare=False)
+
+    def remember(self, question: Hashable, find: Callable[[], T]) -> T:
+        status = self.path.stat()
+        key = (question, status.st_mtime_ns, status.st_size)
+        if key not in self._findings:
+            self._findings[key] = find()
+        return self._findings[key]
+
+    def open_bytes(self) -> IO[bytes]:
+        """Unpacks as it is read."""
+        unpacker = _UNPACKERS.get(self.path.suffix.lower())
+        return unpacker(self.path) if unpacker else self.path.open("rb")
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator["OpenFile"]:
+        with tempfile.TemporaryDirectory() as folder:
+            plain = Path(folder, "catalog")
+            suffix = self.path.suffix.lower()
+            if suffix in _UNPACKERS:
+                try:
+                    with self.open_bytes() as packed, plain.open("wb") as unpacked:
+                        shutil.copyfileobj(packed, unpacked)
+                except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+                    raise ValueError(f"{self.path}: cannot be unpacked into {folder}: {error}") from None
+                suffix = Path(self.path.stem).suffix.lower()
+            else:
+                plain.symlink_to(self.path.resolve())
+            with plain.open("rb") as file:
+                head = file.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n")
+            yield OpenFile(self, plain=plain, head=head, format=_format(self.path, suffix, head))
+
+
+@dataclasses.dataclass(frozen=True)
+class OpenFile:
+    """A file while it is being read. Nothing that outlives the reading, such as a `RowName`, may use `plain`."""
+
+    original: CatalogFile
+    plain: Path  # unpacked, in a temporary folder, under a name that DuckDB cannot take for a glob or a URL
+    head: bytes  # from the first byte that is not blank
+    format: Format
+
+    @property
+    def path(self) -> Path:
+        return self.original.path
+
+    @property
+    def copy(self) -> Path:
+        """Where a reader may write the file out again in a form that DuckDB takes."""
+        return self.plain.with_name("copy")
+
+
+def find_files(patterns: Paths) -> list[CatalogFile]:
     """Each pattern's files, sorted by name. Rows are numbered through them in this order."""
-    files: list[Path] = []
+    paths: list[Path] = []
     for pattern in map(str, [patterns] if isinstance(patterns, str | os.PathLike) else patterns):
         if Path(pattern).is_dir():
             raise ValueError(
@@ -44,34 +114,20 @@ def find_files(patterns: Any) -> list[Path]:
         found = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))
         if not found:
             raise ValueError(f"no catalog file matches {pattern}")
-        files += map(Path, found)
-    if not files:
+        paths += map(Path, found)
+    if not paths:
         raise ValueError("no catalog file was given")
-    for path in files:
+    for path in paths:
         if not path.is_file():
             raise ValueError(f"{path} must be a regular file, since a catalog is read twice")
-    return files
+    return [CatalogFile(path) for path in paths]
 
 
-@contextlib.contextmanager
-def opened(path: Path, as_text: bool = False) -> Iterator[tuple[Path, str]]:
-    """The file, unpacked and under a name that DuckDB cannot take for a glob or a URL; and its format.
-
-    With `as_text`, a file that is not named or marked as a table is taken for "lines".
-    """
-    with tempfile.TemporaryDirectory() as folder:
-        plain, suffix = Path(folder, "catalog"), path.suffix.lower()
-        if suffix in _UNPACKERS:
-            try:
-                with _UNPACKERS[suffix](path) as packed, plain.open("wb") as unpacked:
-                    shutil.copyfileobj(packed, unpacked)
-            except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-                raise ValueError(f"{path}: cannot be unpacked into {folder}: {error}") from None
-            suffix = Path(path.stem).suffix.lower()
-        else:
-            plain.symlink_to(path.resolve())
-        with plain.open("rb") as file:
-            head = file.read(256).lstrip(b"\xef\xbb\xbf \t\r\n")
-        by_content = next((kind for opening, kind in _OPENINGS.items() if head.startswith(opening)), "csv")
-        by_content = "lines" if as_text and by_content in ("csv", "json") else by_content
-        yield plain, _SUFFIXES.get(suffix, by_content)
+def _format(path: Path, suffix: str, head: bytes) -> Format:
+    if suffix in (".pkl", ".pickle"):
+        raise ValueError(f"{path}: {_PICKLE}")
+    for opening, cause in _REFUSED_OPENINGS.items():
+        if re.match(opening, head):
+            raise ValueError(f"{path}: {cause}")
+    marked = [kind for opening, kind in _OPENINGS.items() if head.startswith(opening)]
+    return _SUFFIXES.get(suffix, marked[0] if marked else "text")

@@ -1,95 +1,77 @@
-"""Streams a table's rows out of DuckDB: tokens, item ids, and the verdict of each rule."""
+"""Streams a table's rows out of DuckDB: tokens, item ids, and the verdict of each condition."""
 
 import dataclasses
-import functools
-import re
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from static_dist._base import RowName
-from static_dist._catalog._chunks import Chunk
-from static_dist._catalog._options import Options, Rows, table_library
-from static_dist._catalog._ragged import Ids, Ragged
-from static_dist._catalog._reading import Reading
-from static_dist._catalog.formats import _columns, _id_text, _text
-from static_dist._catalog.formats._table import Table, connect
+from static_dist._base import optional
+from static_dist._catalog.formats import _cells, _columns, _conditions, _table
+from static_dist._catalog.formats._files import OpenFile
+from static_dist._catalog.formats._options import BATCH_BYTES, BATCH_ROWS, FileLayout, Options, Rows
+from static_dist._catalog.formats._table import Table, quoted
+from static_dist._catalog.rows._chunks import Chunk, name_among
+from static_dist._catalog.rows._ragged import Ragged
 
-_BATCH_ROWS = 2**17
-_INTEGER = r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER"
-_NUMBER_LIST = re.compile(rf"({_INTEGER}|FLOAT|DOUBLE)\[\d*\]")
-COMPARES_ROWS = re.compile(r"\bover\s*\(|\bfrom\s+catalog\b", re.IGNORECASE)
+if TYPE_CHECKING:
+    import pyarrow  # type: ignore[import-untyped]
+
+_VECTOR_ROWS = 2048  # the fewest that DuckDB works on at once
 
 
 def read_rows(table: Table, options: Options) -> Iterator[Rows]:
-    sample = table.sample()
-    if not any(sample.values()):
+    if not any(table.sample.values()):
         return
-    item = _columns.named(table, options.item_column) if options.item_column else None
-    ids = tuple(_columns.named(table, name) for name in options.id_columns)
-    if (like := options.like) and set(like.id_columns) <= set(sample):
-        ids = ids or like.id_columns
-    if like and options.item_column is None and like.item_column in ("", *sample):
-        options = dataclasses.replace(options, item_column=like.item_column)
-        item = like.item_column or None
-    if options.tokenizer:
-        ids = (_columns.text_column(table, ids, item, options.header),)
+    choice = _columns.choose(table, options)
+    item = choice.item
+    if choice.is_text:
+        selected = {"entries": _cells.select_text(table, choice.ids[0])}
+        if item is None and not choice.numbers_rows and table.types[choice.ids[0]] != "VARCHAR[]":
+            item = choice.ids[0]  # a text is its own item id
     else:
-        ids = ids or _columns.id_columns(table, sample, item)
-        if options.header is None:
-            _columns.check_header(table, sample, ids)
-    if options.item_column is None:
-        item = _columns.item_column(table, sample, ids, lone=not options.tokenizer)
-        item = item or (ids[0] if options.tokenizer else None)
+        varying = options.end_token is not None
+        selected = _cells.select_tokens(table, choice.ids, varying=varying, with_tags=options.collect_tags)
+    is_own_text = choice.is_text and item in choice.ids
     if item:
-        _columns.check_item_text(table, sample, item)
-    reading = f"ID from {', '.join(ids)}; " + (f"item ids from {item}" if item else "items numbered by row")
+        selected["item"] = selected["entries"] if is_own_text else _cells.select_item(table, item)
+    layout = FileLayout(
+        columns=tuple(table.types),
+        id_columns=choice.ids,
+        item_column="" if choice.numbers_rows else choice.item,
+        header=options.header,
+    )
+    description = f"ID from {', '.join(choice.ids)}; "
+    description += f"item ids from {item}" if item else "items numbered by row"
     if table.dialect and table.dialect.skip:
-        reading += f"; {table.dialect.skip} lines skipped at the top"
-    tokens, text = (_item(table, ids[0], True), "NULL") if options.tokenizer else _tokens(table, ids)
-    columns = {
-        "tokens": tokens,
-        "text": f"CASE WHEN {tokens} IS NULL THEN {text} END",
-        "blank": _blank(table),
-    }
-    columns |= {"item": _item(table, item)} if item else {}
-    columns["tags"] = f"regexp_extract_all({text}, {_literal(_id_text.NUMBERED_TAG)})"
-    stored_item = options.item_column if item is None or item in ids else item
-    layout = Reading(columns=tuple(sample), id_columns=ids, item_column=stored_item, header=options.header)
-    start = 0
-    for batch in _batches(table.connection, table.types, columns, options):
-        blank = _flags(batch["__blank"])
-        kept = ~blank if options.where is None else ~blank & _flags(batch["__rule0"])
-        name = functools.partial(_place, table, start + np.flatnonzero(kept))
-        batch, start = batch if kept.all() else batch.filter(kept), start + len(kept)
-        item_ids = _item_array(batch["__item"], name) if item else None
-        chunk = _within(Chunk(_token_array(batch, name, options), item_ids, name), batch, options)
-        spelled = frozenset(
-            pair for tags in batch["__tags"].drop_null().to_pylist() for pair in enumerate(tags)
-        )
-        untyped = _is_untyped(table, item) and item not in ids
-        yield Rows(chunk, kept[~blank], reading, untyped=untyped, layout=layout, spelled=spelled)
+        description += f"; {table.dialect.skip} lines skipped at the top"
 
-
-def read_item_ids(table: Table, item: str) -> Iterator[np.ndarray]:
     start = 0
-    for batch in _batches(
-        table.connection, table.types, {"item": _item(table, item), "blank": _blank(table)}, Options()
-    ):
-        kept = ~_flags(batch["__blank"])
-        yield _item_array(
-            batch["__item"].filter(kept), functools.partial(_place, table, start + np.flatnonzero(kept))
-        )
+    for batch in _batches(table, selected, options):
+        filled = ~_cells.flags(batch["blank"])
+        kept = filled & _meets_where(batch, options)
+        name = name_among(table.name, start + np.flatnonzero(kept))
         start += len(kept)
+        batch = batch if kept.all() else batch.filter(kept)
+        item_ids = _cells.item_array(batch["item"], name) if item else None
+        if choice.is_text and options.encoder:
+            chunk = Chunk(options.encoder.encode(batch["entries"].to_pylist(), name), item_ids, name)
+        else:
+            chunk = Chunk(_cells.token_array(batch, name, options.end_token), item_ids, name)
+        yield Rows(
+            chunk=_in_subsets(chunk, batch, options),
+            kept=kept[filled],
+            description=description,
+            layout=layout,
+            tags=_cells.level_tags(batch),
+            untyped=item is not None and _cells.is_untyped(table, item) and item not in choice.ids,
+        )
 
 
-def apply_rules(
-    chunk: Chunk, first_row: int, folder: Path, path: Path, options: Options
-) -> tuple[Chunk, np.ndarray]:
-    """For a file that is no table, rules see the columns `item` and `id`."""
-    arrow = table_library("pyarrow")
+def apply_conditions(rows: Rows, file: OpenFile, options: Options, first_row: int) -> Rows:
+    """For a file that is no table, conditions see the columns `item` and `id`."""
+    arrow = optional("pyarrow", "tables")
+    chunk = rows.chunk
     items = np.arange(first_row, first_row + len(chunk.ids)) if chunk.item_ids is None else chunk.item_ids
     if isinstance(chunk.ids, Ragged):
         ids = arrow.ListArray.from_arrays(
@@ -97,140 +79,119 @@ def apply_rules(
         )
     else:
         ids = arrow.FixedSizeListArray.from_arrays(chunk.ids.astype(np.int64).ravel(), chunk.ids.shape[1])
-    with connect(folder, path) as connection:
-        relation = connection.from_arrow(arrow.table({"item": items, "id": ids}))
-        relation.create_view("source")
-        types = dict(zip(relation.columns, map(str, relation.types), strict=True))
-        verdicts = _batches(connection, types, {}, options).read_all()
-    kept = np.ones(len(items), bool) if options.where is None else _flags(verdicts["__rule0"])
-    return _within(chunk, verdicts, options).part(np.flatnonzero(kept)), kept
-
-
-def _batches(connection: Any, types: dict[str, str], columns: dict[str, str], options: Options) -> Any:
-    """In the file's order: `columns` and each rule, under names that begin with two underscores."""
-    duckdb = table_library("duckdb")
-    table_library("pyarrow")
-    ordered = any(map(COMPARES_ROWS.search, options.rules))
-    columns = columns | ({"row": "row_number() OVER ()"} if ordered else {})
-    typed = [f"CAST({_quoted(name)} AS {kind}) AS {_quoted(name)}" for name, kind in types.items()]
-    derived = [f"{expression} AS __{name}" for name, expression in columns.items()]
-    connection.execute(f"CREATE VIEW catalog AS SELECT {', '.join(derived + typed)} FROM source")
-    catalog, selected = connection.view("catalog"), [duckdb.ColumnExpression(f"__{name}") for name in columns]
-    for number, rule in enumerate(options.rules):
-        try:
-            expression = duckdb.SQLExpression(rule)  # one expression, never a statement
-            if (kinds := [str(kind) for kind in catalog.select(expression).types]) != ["BOOLEAN"]:
-                raise ValueError(
-                    f"the rule {rule!r} must be true or false for each row, not {', '.join(kinds)}"
-                )
-        except duckdb.Error as error:
-            cause = str(error).splitlines()[0]
-            raise ValueError(
-                f"the rule {rule!r} fails: {cause} (the columns are {', '.join(types):.400})"
-            ) from None
-        selected.append(expression.alias(f"__rule{number}"))
-    rows = catalog.select(*selected)
-    return (rows.order("__row") if ordered else rows).to_arrow_reader(_BATCH_ROWS)
-
-
-def _tokens(table: Table, ids: tuple[str, ...]) -> tuple[str, str]:
-    """SQL for a row's list of tokens, NULL if it is no ID; and for the ID as it is written."""
-    columns = [_quoted(name) for name in ids]
-    text = f"CAST({columns[0]} AS VARCHAR)"
-    if len(ids) > 1:
-        return f"[{', '.join(f'TRY_CAST({column} AS DOUBLE)' for column in columns)}]", "NULL"
-    if table.dialect is None and _NUMBER_LIST.fullmatch(table.types[ids[0]]):
-        return f"CAST({columns[0]} AS DOUBLE[])", "NULL"
-    whole, tag, number = (
-        _literal(pattern) for pattern in (_id_text.WHOLE, _id_text.TAG_NUMBER, _id_text.NUMBER)
+    with _table.open_arrow(file, arrow.table({"item": items, "id": ids}), chunk.name) as table:
+        verdicts = _joined(list(_batches(table, {}, options, whole_file=False)))
+    kept = _meets_where(verdicts, options)
+    return dataclasses.replace(
+        rows, chunk=_in_subsets(chunk, verdicts, options).part(np.flatnonzero(kept)), kept=kept
     )
-    tags, numbers = (f"regexp_extract_all({text}, {pattern}, 1)" for pattern in (tag, number))
-    found = f"CASE WHEN contains({text}, '<') THEN {tags} ELSE {numbers} END"
-    return f"CASE WHEN regexp_full_match({text}, {whole}) THEN CAST({found} AS DOUBLE[]) END", text
 
 
-def _blank(table: Table) -> str:
-    """A spreadsheet saves an empty row as a line of delimiters."""
-    empty = (f"coalesce(trim({_quoted(name)}), '') = ''" for name in table.types)
-    return " AND ".join(empty) if table.dialect else "false"
+def item_ids_in_file(
+    file: OpenFile, kind: _table.TableFormat, options: Options, as_text: bool
+) -> list[int | str]:
+    """As `item_ids`. A CSV file of one column has no header, unless its first line names the item ids."""
+    with _table.open_table(file, kind, options) as table:
+        first, *others = table.types
+        names_items = _columns.names_items(first) or first in options.stored.columns
+        if kind != "csv" or not table.named or others or options.header or options.item_column or names_items:
+            return item_ids(table, options, as_text)
+    with _table.open_table(file, kind, dataclasses.replace(options, header=False)) as table:
+        return item_ids(table, options, as_text)
 
 
-def _item(table: Table, column: str, as_text: bool = False) -> str:
-    kind = table.types[column]
-    if table.dialect is None and re.fullmatch(r"FLOAT|DOUBLE|BOOLEAN|.*\]|STRUCT.*|MAP.*", kind):
+def item_ids(table: Table, options: Options, as_text: bool) -> list[int | str]:
+    """With `as_text`, the texts that an index was built from may be its item ids."""
+    item = _columns.given_item(table, options)
+    if not item:
+        ids = _columns.id_columns(table, None) if len(table.types) > 1 and not table.named else ()
+        item = _columns.item_column(table, ids, options, take_only_other=True)
+    if item is None and as_text and options.stored.item_column is None:
+        item = next((name for name in options.stored.id_columns if name in table.types), None)
+    if item is None:
         raise ValueError(
-            f"{table.path}: item ids must be strings or integers, and the column {column} is {kind}"
+            f"{table.path}: no column looks like an item id; set item_column to one of {', '.join(table.types)}"
         )
-    if table.dialect is None and re.fullmatch(_INTEGER, kind) and not (as_text or _is_untyped(table, column)):
-        return f"CAST({_quoted(column)} AS {'UBIGINT' if kind == 'UBIGINT' else 'BIGINT'})"
-    return f"trim({_quoted(column)})" if table.dialect else f"CAST({_quoted(column)} AS VARCHAR)"
+    found = []
+    start = 0
+    for batch in _batches(table, {"item": _cells.select_item(table, item)}, Options()):
+        filled = ~_cells.flags(batch["blank"])
+        name = name_among(table.name, start + np.flatnonzero(filled))
+        found += _cells.item_array(batch["item"].filter(filled), name).tolist()
+        start += len(filled)
+    return found
 
 
-def _is_untyped(table: Table, item: str | None) -> bool:
-    return item is not None and (table.dialect is not None or "HUGEINT" in table.types[item])
-
-
-def _token_array(batch: Any, name: RowName, options: Options) -> Ids:
-    lists = batch["__tokens"]
-    if options.tokenizer:
-        return _text.tokenize(lists.to_pylist(), name, options)
-    if lists.null_count:
-        row = int(_flags(lists.is_null()).argmax())
-        raise ValueError(f"{name(row)}: {_id_text.refusal(batch['__text'][row].as_py())}")
-    lengths = lists.value_lengths().to_numpy()
-    if len(lengths) == 0:
-        return np.empty((0, 0), np.int64)
-    usual = int(np.bincount(lengths).argmax())
-    if options.end_token is None and len(uneven := np.flatnonzero(lengths != usual)):
-        raise ValueError(f"{name(uneven[0])}: has {lengths[uneven[0]]} tokens, but most rows have {usual}")
-    tokens = lists.flatten().to_numpy(zero_copy_only=False)
-    with np.errstate(invalid="ignore"):
-        whole = tokens.astype(np.int64)
-    if (wrong := whole != tokens).any():
-        place = int(wrong.argmax())
-        row = int(lengths.cumsum().searchsorted(place, "right"))
-        cause = (
-            "is missing or not a number"
-            if np.isnan(tokens[place])
-            else f"is {tokens[place]:g}, which is not a code"
-        )
-        raise ValueError(f"{name(row)}: the token at level {place - lengths[:row].sum()} {cause}")
-    if options.end_token is not None:
-        return Ragged.from_flat(whole, lengths.astype(np.int64), options.end_token, name)
-    return Chunk.of(whole.reshape(len(lengths), usual), name=name).ids
-
-
-def _item_array(column: Any, name: RowName) -> np.ndarray:
-    if column.null_count:
-        raise ValueError(f"{name(int(_flags(column.is_null()).argmax()))}: has no item id")
-    item_ids = column.to_numpy(zero_copy_only=False)
-    return (
-        item_ids.view(np.int64)
-        if item_ids.dtype == np.uint64 and item_ids.max(initial=0) < 2**63
-        else item_ids
-    )
-
-
-def _within(chunk: Chunk, verdicts: Any, options: Options) -> Chunk:
-    first = options.where is not None
-    members = {
-        name: _flags(verdicts[f"__rule{number}"]) for number, name in enumerate(options.subsets, first)
+def _batches(
+    table: Table, selected: dict[str, str], options: Options, whole_file: bool = True
+) -> Iterator["pyarrow.RecordBatch"]:
+    """In the file's order: the `selected` SQL by name, "blank", and "condition0" and so on."""
+    duckdb = optional("duckdb", "tables")
+    optional("pyarrow", "tables")
+    conditions = options.conditions
+    # A spreadsheet saves an empty row as a line of delimiters.
+    selected = selected | {
+        "blank": " AND ".join(map(_cells.is_blank, table.types)) if table.dialect else "false"
     }
+    reordered = any(map(_conditions.compares_rows, conditions))
+    if reordered:
+        selected["row"] = "row_number() OVER ()"
+
+    def find_types() -> dict[str, str]:
+        return _conditions.typed_columns(table, conditions)
+
+    question = ("typed columns", *conditions, *table.types)
+    typed = table.file.original.remember(question, find_types) if whole_file else find_types()
+    # Ours come first, so that their SQL means the source's columns, and under names that the file will not have.
+    columns = [f"{sql} AS __{name}" for name, sql in selected.items()]
+    columns += [f"{sql} AS {quoted(name)}" for name, sql in typed.items()]
+    table.connection.execute(f"CREATE VIEW catalog AS SELECT {', '.join(columns)} FROM source")
+    table.connection.execute("CREATE TEMP MACRO isnan(x) AS x IS NULL OR x = CAST('NaN' AS DOUBLE)")
+    catalog = table.connection.view("catalog")
+
+    outputs = [duckdb.ColumnExpression(f"__{name}") for name in selected]
+    for number, condition in enumerate(conditions):
+        expression = _conditions.parse(table, condition)
+        try:
+            kinds = [str(kind) for kind in catalog.select(expression).types]
+        except duckdb.Error as error:
+            raise _conditions.failure(table, condition, error) from None
+        if kinds != ["BOOLEAN"]:
+            raise ValueError(
+                f"the rule {condition!r} must be true or false for each row, not {', '.join(kinds)}"
+            )
+        outputs.append(expression.alias(f"__condition{number}"))
+    rows = catalog.select(*outputs)
+    for batch in _regrouped((rows.order("__row") if reordered else rows).to_arrow_reader(_VECTOR_ROWS)):
+        yield batch.rename_columns([name.removeprefix("__") for name in batch.schema.names])
+
+
+def _regrouped(vectors: Iterable["pyarrow.RecordBatch"]) -> Iterator["pyarrow.RecordBatch"]:
+    """Batches of about `BATCH_BYTES`, however long the rows are."""
+    held = []
+    size = 0
+    for vector in vectors:
+        held.append(vector)
+        size += vector.nbytes
+        if size >= BATCH_BYTES or len(held) * _VECTOR_ROWS >= BATCH_ROWS:
+            batch = _joined(held)
+            rows = max(1, len(batch) // max(1, size // BATCH_BYTES))
+            yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
+            held = []
+            size = 0
+    if size:
+        yield _joined(held)
+
+
+def _joined(batches: list["pyarrow.RecordBatch"]) -> "pyarrow.RecordBatch":
+    return optional("pyarrow", "tables").Table.from_batches(batches).combine_chunks().to_batches()[0]
+
+
+def _meets_where(verdicts: "pyarrow.RecordBatch", options: Options) -> np.ndarray:
+    return np.ones(len(verdicts), bool) if options.where is None else _cells.flags(verdicts["condition0"])
+
+
+def _in_subsets(chunk: Chunk, verdicts: "pyarrow.RecordBatch", options: Options) -> Chunk:
+    numbered = enumerate(options.subsets, 0 if options.where is None else 1)
+    members = {name: _cells.flags(verdicts[f"condition{number}"]) for number, name in numbered}
     return chunk.within(members, options.subsets) if members else chunk
-
-
-def _flags(column: Any) -> np.ndarray:
-    """As in SQL's WHERE, NULL is not true."""
-    return column.fill_null(False).to_numpy(zero_copy_only=False)
-
-
-def _place(table: Table, rows: np.ndarray, row: int) -> str:
-    return table.place(int(rows[row]))
-
-
-def _quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
-
-
-def _literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"

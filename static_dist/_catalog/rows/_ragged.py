@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -20,7 +19,7 @@ class Ragged:
     end_token: int
 
     @classmethod
-    def of(cls, ids: Any, end_token: int, name: RowName = row_number) -> "Ragged":
+    def of(cls, ids: object, end_token: int, name: RowName = row_number) -> "Ragged":
         """From lists of tokens, or from a table. Rows may already end in, or be padded with, the end token."""
         if isinstance(ids, Ragged):
             return ids
@@ -76,7 +75,7 @@ class Ragged:
         return np.where(places < self.sizes[:, None], tokens, self.end_token)
 
     def check_tokens(self, vocab_size: int | None, name: RowName) -> int:
-        """As `_checks.check_tokens`."""
+        """As `check_tokens` does for a table."""
         ends = np.cumsum(self.sizes)
         fits = check_tokens(
             self.flat()[:, None], vocab_size, lambda place: name(int(ends.searchsorted(place, "right")))

@@ -1,0 +1,40 @@
+"""What the builders take in place of arrays: a catalog that has been surveyed, and can be read again."""
+
+import abc
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from static_dist._catalog._reading import Reading
+from static_dist._catalog.rows._chunks import Chunk, as_chunks, join_chunks
+
+
+class ChunkSource(abc.ABC):
+    num_items: int
+    num_rows: int = 0  # that were read, those that were dropped included
+    vocab_size: int
+    end_token: int | None
+    reading: Reading | None = None
+    numbered_by_row: bool = False  # if so, any item ids in the chunks are row numbers, counted from 0
+
+    @abc.abstractmethod
+    def __iter__(self) -> Iterator[Chunk]: ...
+
+    def read_like(self, reading: Reading | None, rules: Mapping[str, str] | None = None) -> "ChunkSource":
+        """This catalog, read as an index's was wherever the caller made no choice.
+
+        `rules` are the conditions of the index's subsets. Each applies to a catalog in files, unless that has a
+        subset of the same name.
+        """
+        return self
+
+
+def as_one_chunk(
+    ids: object, item_ids: object, subsets: Mapping[str, Any] | None, end_token: int | None
+) -> Chunk:
+    """A caller's catalog as one chunk."""
+    if not isinstance(ids, ChunkSource):
+        return Chunk.of(ids, item_ids, subsets, end_token=end_token)
+    if item_ids is not None or subsets is not None:
+        raise ValueError("a catalog from read_catalog brings its own item ids and subsets")
+    chunks = list(as_chunks(ids))
+    return (join_chunks(chunks) if chunks else Chunk.of([])).ending_in(end_token)

@@ -1,0 +1,127 @@
+"""What every reader is given, and what it gives back."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from static_dist._base import RowName
+from static_dist._catalog.rows import _id_text
+from static_dist._catalog.rows._chunks import Chunk
+from static_dist._catalog.rows._ragged import Ragged
+
+BATCH_BYTES = 2**22  # of input, for one chunk. As Python objects it takes up to several times that.
+BATCH_ROWS = 2**17
+
+
+class Encoder(Protocol):
+    """Makes IDs from texts, or from lists of a tokenizer's tokens."""
+
+    def encode(self, entries: Sequence[object], name: RowName) -> Ragged: ...
+
+    def has_token(self, token: str) -> bool: ...
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FileLayout:
+    """Where a file held its IDs and its item ids.
+
+    Attributes:
+      columns: all columns of a table, or the header of a file of lines.
+      id_columns: those that held the ID, whether given or detected.
+      item_column: the one that held the item ids; "" if row numbers were asked for, None if there was none.
+      header: as the caller declared it.
+      item_first: whether each line began with its item id; None if that was neither declared nor found.
+      keys_are_items: the same for the keys of a JSON map.
+    """
+
+    columns: tuple[str, ...] = ()
+    id_columns: tuple[str, ...] = ()
+    item_column: str | None = None
+    header: bool | None = None
+    item_first: bool | None = None
+    keys_are_items: bool | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """The fields without a comment are as in `read_catalog`."""
+
+    id_columns: tuple[str, ...] = ()
+    item_column: str | None = None
+    item_first: bool | None = None
+    header: bool | None = None
+    skip_lines: int | None = None
+    where: str | None = None
+    subsets: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    end_token: int | None = None
+    packed: bool = False  # each ID is one number, which the caller will unpack
+    encoder: Encoder | None = None
+    takes_numbers: bool = True  # False if the caller gave the tokenizer, which then must have text to work on
+    stored: FileLayout = dataclasses.field(default_factory=FileLayout)  # an index's, to settle what is open
+    collect_tags: bool = True
+
+    @property
+    def conditions(self) -> list[str]:
+        return [*([] if self.where is None else [self.where]), *self.subsets.values()]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rows:
+    """Some consecutive rows of a file."""
+
+    chunk: Chunk  # those that `where` keeps
+    kept: np.ndarray  # bool, for all of them
+    description: str  # for people: where the IDs and the item ids came from
+    layout: FileLayout = dataclasses.field(default_factory=FileLayout)
+    tags: _id_text.LevelTags = frozenset()
+    untyped: bool = False  # the item ids are text that may all be integers
+
+
+def rows_of_entries(
+    entries: Sequence[object], item_ids: object, name: RowName, options: Options, source: str
+) -> Rows:
+    """Rows from Python values: lists of numbers, IDs in text, lists of token strings, or texts to tokenize.
+
+    `source` says where the item ids came from. Without any, a text is its own item id.
+    """
+    tags: set[tuple[int, str]] = set()
+    ids: object
+    if options.encoder and not (options.takes_numbers and entries and _is_numbers(entries[0])):
+        ids = options.encoder.encode(entries, name)
+        if item_ids is None and all(isinstance(entry, str) for entry in entries):
+            item_ids = entries
+            source = "text"
+    else:
+        ids = [_parsed(entry, row, name, tags) for row, entry in enumerate(entries)]
+    if options.item_column == "":
+        item_ids = None
+    return Rows(
+        chunk=Chunk.of(ids, item_ids, name=name, end_token=options.end_token),
+        kept=np.ones(len(entries), bool),
+        description="items numbered by row" if item_ids is None else f"item ids from the {source}",
+        layout=FileLayout(item_column=options.item_column),
+        tags=frozenset(tags),
+    )
+
+
+def as_text(entry: object) -> str | None:
+    """A string as it is, and a list of strings joined. None for anything else."""
+    if isinstance(entry, list | tuple) and entry and all(isinstance(token, str) for token in entry):
+        return ",".join(entry)
+    return entry if isinstance(entry, str) else None
+
+
+def _is_numbers(entry: object) -> bool:
+    return isinstance(entry, list) and all(isinstance(token, int | float) for token in entry)
+
+
+def _parsed(entry: object, row: int, name: RowName, tags: set[tuple[int, str]]) -> object:
+    """The codes of an ID in text, whose tags are added to `tags`. Any other entry is left for `Chunk.of`."""
+    if (text := as_text(entry)) is None:
+        return entry
+    if not (codes := _id_text.parse(text)):
+        raise ValueError(f"{name(row)}: {_id_text.refusal(text)}")
+    tags.update(enumerate(_id_text.numbered_tags(text)))
+    return codes

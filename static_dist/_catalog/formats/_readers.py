@@ -1,0 +1,131 @@
+"""Picks the reader for a file."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+
+from static_dist._base import as_table
+from static_dist._catalog.formats import _conditions, _json, _lines, _table, _table_rows
+from static_dist._catalog.formats._files import CatalogFile, OpenFile
+from static_dist._catalog.formats._options import FileLayout, Options, Rows
+from static_dist._catalog.rows._chunks import Chunk, join_chunks
+
+_NPY_CHUNK_TOKENS = 2**21
+
+_Kind = Literal["npy", "lines", "json value", "parquet", "csv", "json", "jsonl"]  # the last four are tables
+
+
+def read_file(original: CatalogFile, options: Options, first_row: int) -> Iterator[Rows]:
+    """`first_row` is the number of the file's first row in the whole catalog."""
+    with original.opened() as file:
+        kind = _kind(file, options, as_text=options.encoder is not None)
+        if kind == "npy":
+            yield from _with_conditions(_read_npy(file, options), file, options, first_row)
+        elif kind == "lines":
+            yield from _with_conditions(_lines.read_lines(file, options), file, options, first_row)
+        elif kind != "json value":
+            with _table.open_table(file, kind, options) as table:
+                yield from _table_rows.read_rows(table, options)
+        elif isinstance(found := _json.load(file, options), _json.Entries):
+            yield from _with_conditions(found.read(options), file, options, first_row)
+        else:
+            with found.open_table(file) as table:
+                for rows in _table_rows.read_rows(table, found.with_key_column(options)):
+                    layout = dataclasses.replace(rows.layout, keys_are_items=found.keys_are_items)
+                    yield dataclasses.replace(rows, layout=layout)
+
+
+def item_ids_in(original: CatalogFile, options: Options, as_text: bool) -> list[int | str]:
+    """The item ids in a catalog file, or in a file that holds nothing else."""
+    with original.opened() as file:
+        kind = _kind(file, options, as_text)
+        if kind == "npy":
+            return _flat_list(_map_npy(file).tolist(), file)
+        if kind == "lines":
+            return _lines.item_ids(file, options)
+        if kind != "json value":
+            return _table_rows.item_ids_in_file(file, kind, options, as_text)
+        if isinstance(found := _json.load(file, options), _json.Entries):
+            return _flat_list(found.entries if found.item_ids is None else found.item_ids, file)
+        with found.open_table(file) as table:
+            return _table_rows.item_ids(table, found.with_key_column(options), as_text)
+
+
+def _kind(file: OpenFile, options: Options, as_text: bool) -> _Kind:
+    """With `as_text`, a file that is not named as a table holds one text a line, unless the options say otherwise."""
+    if file.format == "json" or (file.format == "text" and not as_text and file.head.startswith(b"{")):
+        return _json.table_format(file) or "json value"
+    if file.format not in ("csv", "text"):
+        return file.format
+    if options.id_columns or options.item_column:
+        return "csv"
+    if as_text and file.format == "text":
+        was_table = len(options.stored.columns) > 1 and options.item_first is None
+        return "csv" if was_table and _lines.has_columns(file, options) else "lines"
+    return "lines" if not as_text and _lines.holds_items_and_ids(file, options) else "csv"
+
+
+def _with_conditions(
+    parts: Iterator[Rows], file: OpenFile, options: Options, first_row: int
+) -> Iterator[Rows]:
+    """Applies the options that a table's reader applies by itself."""
+    if options.id_columns or options.item_column:
+        raise ValueError(f"{file.path} has no columns to choose from: leave out id_columns and item_column")
+    if any(map(_conditions.compares_rows, options.conditions)):
+        parts = _joined(list(parts))
+    for rows in parts:
+        if options.conditions and len(rows.kept):
+            rows = _table_rows.apply_conditions(rows, file, options, first_row)
+        first_row += len(rows.kept)
+        yield rows
+
+
+def _joined(parts: list[Rows]) -> Iterator[Rows]:
+    if parts:
+        yield dataclasses.replace(
+            parts[0],
+            chunk=join_chunks([rows.chunk for rows in parts]),
+            kept=np.concatenate([rows.kept for rows in parts]),
+            tags=frozenset().union(*(rows.tags for rows in parts)),
+        )
+
+
+def _flat_list(values: object, file: OpenFile) -> list[int | str]:
+    if not isinstance(values, list) or any(type(value) not in (int, str) for value in values):
+        raise ValueError(f"{file.path} must hold item ids, as a flat list or as the keys of a map")
+    return values
+
+
+def _map_npy(file: OpenFile) -> np.ndarray:
+    try:
+        return np.lib.format.open_memmap(file.plain, "r")
+    except ValueError as error:
+        raise ValueError(f"{file.path}: cannot be read as a .npy array: {error}") from None
+
+
+def _read_npy(file: OpenFile, options: Options) -> Iterator[Rows]:
+    if not options.takes_numbers:
+        raise ValueError(f"{file.path} holds tokens already: leave out tokenizer")
+
+    def mapped() -> Chunk:
+        array = _map_npy(file)
+        try:
+            table = as_table(array[:, None] if options.packed and array.ndim == 1 else array)
+        except ValueError as error:
+            raise ValueError(f"{file.path}: {error}") from None
+        return Chunk(table, None, lambda row: f"{file.path}, row {row}")
+
+    count, length = mapped().ids.shape
+    size = _NPY_CHUNK_TOKENS // max(1, length)
+    for start in range(0, count, size):
+        chunk = mapped().part(
+            range(start, start + size)
+        )  # mapped anew, so that pages already read leave memory
+        yield Rows(
+            chunk=chunk.ending_in(options.end_token),
+            kept=np.ones(len(chunk.ids), bool),
+            description="items numbered by row",
+            layout=FileLayout(item_column=options.item_column),
+        )
