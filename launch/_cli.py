@@ -1,5 +1,7 @@
 """`static-dist`: picks the command, parses its flags, and turns bad input into one line."""
 
+import os
+import signal
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -26,6 +28,18 @@ def main() -> None:
 
 
 def run(arguments: Sequence[str]) -> int:
+    """Runs one command, and returns its exit status."""
+    try:
+        status = _run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python flushes again at exit, and that must not fail.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status
+
+
+def _run(arguments: Sequence[str]) -> int:
     if not arguments or arguments[0] in _HELP | {"help"}:
         listed = "\n".join(f"  {name:8} {command.__doc__}" for name, command in COMMANDS.items())
         print(f"usage: static-dist COMMAND [flags]\n\n{listed}\n\nSee static-dist COMMAND --help.")
@@ -44,6 +58,8 @@ def run(arguments: Sequence[str]) -> int:
         COMMANDS[name].run(values)
     except flags.Error as error:
         return _fail(f"{error} (see static-dist {name} --help)", 2)
+    except BrokenPipeError:
+        raise
     except (ValueError, OSError) as error:
         return _fail(str(error), 1)
     except KeyboardInterrupt:

@@ -46,34 +46,41 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def members(values: flags.FlagValues, config: Config) -> list[Member]:
     """The workers to start on this host; none if this process is the whole job."""
-    by_hand = values.coordinator, values.num_processes, values.process_id
+    by_hand = [values.coordinator, values.num_processes, values.process_id]
+    any_by_hand = any(value is not None for value in by_hand)
     if values.local_processes is not None:
-        count = values.local_processes
-        if any(value is not None for value in by_hand):
+        if any_by_hand:
             raise ValueError(
                 "--local_processes cannot go with --coordinator, --num_processes or --process_id"
             )
-        if config.platform != "cpu":
-            raise ValueError(f"--local_processes needs a CPU config, not one for {config.platform}")
-        if not 1 <= count <= MAX_LOCAL_PROCESSES:
-            raise ValueError(f"--local_processes must be from 1 to {MAX_LOCAL_PROCESSES}, not {count}")
-        if config.fixed_devices % count and -1 not in config.mesh.values():
-            raise ValueError(
-                f"{count} processes cannot share the config's {config.fixed_devices} devices evenly"
-            )
-        coordinator = f"{LOOPBACK}:{free_port()}"
-        return [Member(coordinator, count, number) for number in range(count)]
-    if any(value is not None for value in by_hand):
+        return _local_members(values.local_processes, config)
+    if any_by_hand:
         if None in by_hand:
             raise ValueError("--coordinator, --num_processes and --process_id go together")
-        if not values.coordinator.rpartition(":")[0] or not values.coordinator.rpartition(":")[2].isdigit():
-            raise ValueError(f"--coordinator must be HOST:PORT, not {values.coordinator!r}")
-        if values.process_id >= values.num_processes:
-            raise ValueError(f"--process_id must be below --num_processes={values.num_processes}")
-        return [Member(*by_hand)]
+        return [_member_by_hand(values.coordinator, values.num_processes, values.process_id)]
     if values.detect_cluster and (tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
         return [Member(num_processes=tasks, detect="slurm")]
     return [Member(detect=None)] if values.detect_cluster and config.platform == "tpu" else []
+
+
+def _local_members(count: int, config: Config) -> list[Member]:
+    if config.platform != "cpu":
+        raise ValueError(f"--local_processes needs a CPU config, not one for {config.platform}")
+    if not 1 <= count <= MAX_LOCAL_PROCESSES:
+        raise ValueError(f"--local_processes must be from 1 to {MAX_LOCAL_PROCESSES}, not {count}")
+    if config.fixed_devices % count and -1 not in config.mesh.values():
+        raise ValueError(f"{count} processes cannot share the config's {config.fixed_devices} devices evenly")
+    coordinator = f"{LOOPBACK}:{free_port()}"
+    return [Member(coordinator, num_processes=count, process_id=number) for number in range(count)]
+
+
+def _member_by_hand(coordinator: str, num_processes: int, process_id: int) -> Member:
+    host, _, port = coordinator.rpartition(":")
+    if not host or not port.isdigit():
+        raise ValueError(f"--coordinator must be HOST:PORT, not {coordinator!r}")
+    if process_id >= num_processes:
+        raise ValueError(f"--process_id must be below --num_processes={num_processes}")
+    return Member(coordinator, num_processes=num_processes, process_id=process_id)
 
 
 def free_port() -> int:

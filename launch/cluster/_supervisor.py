@@ -4,6 +4,7 @@ JAX aborts a process whose peer is lost, and a process blocked in a collective r
 that does neither can always name the cause, and stop everything.
 """
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -15,8 +16,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import IO, NoReturn
 
 import jax
 
@@ -25,83 +25,114 @@ from static_dist.launch.cluster._cluster import Member
 _VARIABLE = "STATIC_DIST_WORKER"
 _JOINED = "joined"
 _POLL_SECONDS = 0.05
-_LOST = 75  # a worker's exit status when the fault may be a peer's
+_PEER_LOST = 75  # a worker's exit status when the fault may be a peer's
+
+
+@dataclasses.dataclass(frozen=True)
+class _Worker:
+    member: Member
+    process: subprocess.Popen[bytes]
+    report: IO[str]  # where it writes how far it came, or its error
+
+    @classmethod
+    def start(cls, member: Member, arguments: Sequence[str], stack: contextlib.ExitStack) -> "_Worker":
+        # A file with no name, so that even a killed supervisor leaves nothing behind.
+        report = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        assignment = {"member": dataclasses.asdict(member), "report": report.fileno()}
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "static_dist.launch", *arguments],
+            stdin=subprocess.PIPE,
+            env=os.environ | {_VARIABLE: json.dumps(assignment)},
+            pass_fds=[report.fileno()],
+        )
+        stack.callback(process.communicate)
+        return cls(member, process, report)
+
+    def cause(self) -> tuple[int, str]:
+        """Why it failed: a rank, lowest for what is surest to be the first cause, and a message."""
+        self.report.seek(0)
+        report = self.report.read()
+        status = self.process.returncode
+        name = "the worker" if self.member.process_id is None else f"worker {self.member.process_id}"
+        if status < 0 and status != -signal.SIGABRT:
+            return 0, f"{name} was killed by {signal.Signals(-status).name}"
+        if status not in (_PEER_LOST, -signal.SIGABRT):
+            return 1, f"{name}: {report if report not in ('', _JOINED) else f'exit status {status}'}"
+        if not report:
+            absent = "not every process arrived within --start_timeout, or the coordinator cannot be reached"
+            return 2, f"{name}: {absent}"
+        detail = "JAX aborted it" if report == _JOINED else report
+        return (
+            3,
+            f"{name} stopped, most likely because another process died or failed; see its log ({detail})",
+        )
 
 
 def supervise(arguments: Sequence[str], members: Sequence[Member]) -> None:
     """Runs `static-dist <arguments>` once for each member, until all succeed or one fails."""
-    workers: list[subprocess.Popen[bytes]] = []
-    previous = signal.signal(signal.SIGTERM, _terminated)
-    with tempfile.TemporaryDirectory() as folder:
-        reports = [Path(folder, str(number)) for number in range(len(members))]
+    workers: list[_Worker] = []
+    with contextlib.ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _terminated))
         try:
-            for member, report in zip(members, reports, strict=True):
-                report.touch()
-                environment = os.environ | {_VARIABLE: json.dumps([dataclasses.asdict(member), str(report)])}
-                command = [sys.executable, "-P", "-m", "static_dist.launch", *arguments]
-                workers.append(subprocess.Popen(command, stdin=subprocess.PIPE, env=environment))
-            while not any(statuses := [worker.poll() for worker in workers]) and None in statuses:
+            workers.extend(_Worker.start(member, arguments, stack) for member in members)
+            while not any(statuses := [worker.process.poll() for worker in workers]) and None in statuses:
                 time.sleep(_POLL_SECONDS)
             if any(statuses):
                 time.sleep(10 * _POLL_SECONDS)  # the worker at fault may be seen to end after its peers
-                ends = zip(members, workers, reports, strict=True)
-                causes = [_cause(m, w.returncode, r.read_text()) for m, w, r in ends if w.poll()]
-                raise ValueError(min(causes)[1])
+                _, message = min(worker.cause() for worker in workers if worker.process.poll())
+                raise ValueError(message)
         finally:
             for worker in workers:
-                worker.kill()
-                worker.communicate()
-            signal.signal(signal.SIGTERM, previous)
+                worker.process.kill()
 
 
-def _terminated(*_: Any) -> NoReturn:
+def _terminated(*_: object) -> NoReturn:
     print("static-dist: stopped by SIGTERM", file=sys.stderr)
     sys.exit(128 + signal.SIGTERM)
 
 
-def _cause(member: Member, status: int, report: str) -> tuple[int, str]:
-    """A rank, lowest for what is surest to be the first cause, and a message."""
-    name = "the worker" if member.process_id is None else f"worker {member.process_id}"
-    if status < 0 and status != -signal.SIGABRT:
-        return 0, f"{name} was killed by {signal.Signals(-status).name}"
-    if status not in (_LOST, -signal.SIGABRT):
-        return 1, f"{name}: {report if report not in ('', _JOINED) else f'exit status {status}'}"
-    if not report:
-        return (
-            2,
-            f"{name}: not every process arrived within --start_timeout, or the coordinator cannot be reached",
-        )
-    detail = "JAX aborted it" if report == _JOINED else report
-    return 3, f"{name} stopped, most likely because another process died or failed; see its log ({detail})"
-
-
 def assigned_member() -> Member | None:
     """Who this process is, if a supervisor started it."""
-    return Member(**json.loads(os.environ[_VARIABLE])[0]) if _VARIABLE in os.environ else None
+    return Member(**json.loads(os.environ[_VARIABLE])["member"]) if _VARIABLE in os.environ else None
 
 
-def serve(join: Callable[[], None], work: Callable[[], None]) -> NoReturn:
-    """A worker's life. It ends with `os._exit`, since a normal exit would wait for its peers."""
-    report = Path(json.loads(os.environ.pop(_VARIABLE))[1])
+def run_worker(join: Callable[[], None], work: Callable[[], str | None]) -> NoReturn:
+    """A worker's life. What `work` returns is printed once every process has finished.
+
+    It ends with `os._exit`, since a normal exit would wait for its peers.
+    """
+    descriptor = json.loads(os.environ.pop(_VARIABLE))["report"]
+
+    def report(text: str) -> None:
+        os.ftruncate(descriptor, 0)
+        os.pwrite(descriptor, text.encode(errors="backslashreplace"), 0)
+
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the supervisor's to handle
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     status = 1
+    joined = False
+    last_line = None
     try:
         join()
-        report.write_text(_JOINED)
-        work()
+        joined = True
+        report(_JOINED)
+        last_line = work()
         jax.distributed.shutdown()
         status = 0
     except BaseException as error:
         summary = " ".join(str(error).split())
         if isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in summary:
-            status, summary = _LOST, summary[:300] if report.read_text() else ""
+            status = _PEER_LOST
+            summary = summary[:300] if joined else ""
         elif not isinstance(error, ValueError | OSError):
             traceback.print_exc()
             summary = f"{type(error).__name__}: {summary}"
-        report.write_text(summary)
+        report(summary)
     finally:
-        sys.stdout.flush()
+        with contextlib.suppress(OSError):  # nobody may be reading any more
+            if last_line:
+                print(last_line)
+            sys.stdout.flush()
         os._exit(status)
 
 

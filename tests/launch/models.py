@@ -6,8 +6,11 @@ import time
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
-from static_dist.launch import Model, _requests
+from static_dist.launch import Model
+from static_dist.retrieval import Retriever
 from tests.support import STATES, PathModel, path_step
 
 
@@ -17,26 +20,45 @@ def prefill(table, prompts, lengths):
 
 
 def toy(index, mesh):
+    """WEIGHTS, in the environment, stands for the file that a real factory would load."""
     if jax.process_index() == jax.process_count() - 1 and "FAULT" in os.environ:
         _arm(os.environ["FAULT"])
-    return Model(params=PathModel(index.vocab_size, 1).table, prefill=prefill, step=path_step, vocab_size=999)
+    table = PathModel(index.vocab_size, 1, seed=int(os.environ.get("WEIGHTS", 0))).table
+    return Model(params=table, prefill=prefill, step=path_step, vocab_size=999)
+
+
+def split_toy(index, mesh):
+    """The same model, with weights that no one device holds."""
+    model = toy(index, mesh)
+    split = NamedSharding(mesh, PartitionSpec(None, "index"))
+    table = jax.make_array_from_callback(model.params.shape, split, model.params.__getitem__)
+    return dataclasses.replace(model, params=table)
+
+
+def toy_logits(vocab_size, prompt):
+    """`logits_after` for the references, given a prompt to `toy`."""
+    return PathModel(vocab_size, 1).logits_after(int(np.sum(prompt) + len(prompt)) % STATES)
 
 
 def wrong_shape(index, mesh):
     return dataclasses.replace(toy(index, mesh), step=lambda params, cache, *_: (jnp.zeros(3), cache))
 
 
+def not_a_model(index, mesh):
+    return {}
+
+
 def _arm(fault):
     """Strikes when the batch with request 24 is due."""
-    width = _requests.padded_width
+    dispatch = Retriever._dispatch
 
-    def struck(batch):
-        if batch[0].id == 24:
+    def struck(retriever, batch):
+        if batch.requests[0].number == 24:
             if fault == "raise":
                 raise RuntimeError("the model broke")
             if fault == "hang":
                 time.sleep(600)
             os.kill(os.getpid(), 9)
-        return width(batch)
+        return dispatch(retriever, batch)
 
-    _requests.padded_width = struck
+    Retriever._dispatch = struck

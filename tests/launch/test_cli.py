@@ -1,41 +1,23 @@
 """The command line, in this process."""
 
+import io
 import json
+import os
+import subprocess
+import sys
+import tracemalloc
+import types
 
 import jax
 import numpy as np
 import pytest
 
 import static_dist as sd
-from static_dist.launch import _cli, _transformer
+from static_dist.launch import _cli
+from static_dist.launch.commands.flags import _cache
+from static_dist.retrieval import _untrained_model
 from tests import reference, support
-
-IDS = support.catalog("skewed", 3, 40, 300)
-
-
-@pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
-    """Runs a command in a folder with an index and requests, and gives what it printed."""
-    monkeypatch.chdir(tmp_path)
-    sd.build_index(IDS, 40).save("index")
-    support.write_requests("in.jsonl", [[3, 17], [1, 2, 3, 4, 5]])
-
-    def run(line, fails=False):
-        status = _cli.run(line.split())
-        printed = capsys.readouterr()
-        assert bool(status) == fails, printed.err
-        if fails:
-            assert printed.err.splitlines()[-1].startswith("static-dist: ") and "Traceback" not in printed.err
-        return printed.out + printed.err
-
-    return run
-
-
-def out_of_disk(_):
-    raise OSError(28, "No space left on device")
-
-
-DECODE = "decode --index=index --requests=in.jsonl --output=out.jsonl"
+from tests.launch.conftest import DECODE, IDS
 
 
 def test_help_lists_each_commands_flags(cli):
@@ -49,6 +31,7 @@ def test_help_lists_each_commands_flags(cli):
     assert "--beam_size" in cli("decode --help")
 
 
+@pytest.mark.slow
 def test_a_real_catalog_on_eight_shards(cli):
     path = support.shared_file("data/catalogs/beauty_rqvae.json")
     catalog = json.loads(path.read_text())
@@ -61,7 +44,7 @@ def test_a_real_catalog_on_eight_shards(cli):
 
 def test_the_bundled_model_with_padding_and_a_cache_equals_each_prompt_alone_without(cli):
     cli(f"{DECODE} --config=cpu-2x4 --mesh_index=2 --beam_size=3")
-    model = _transformer.make_model(3, 40)
+    model = _untrained_model(3, 40)
     prefill = jax.jit(lambda *inputs: model.prefill(model.params, *inputs)[0][0])
     for prompt, answer in zip([[3, 17], [1, 2, 3, 4, 5]], support.read_answers("out.jsonl"), strict=True):
 
@@ -134,6 +117,11 @@ def test_rules_updates_and_compaction_reach_the_answers(cli, tmp_path):
         ('{"id": 1, "prompt": "1 2"}', "prompt must be a list"),
         ('{"id": 1, "prompt": [1.5]}', "1.5 is not an integer"),
         ('{"id": 1, "prompt": [256]}', "256 is outside the model's 256 tokens"),
+        ('{"prompt": []}', "'id' is missing"),
+        ('{"id": 1, "prompt": [], "exclude": ["\\ud800"]}', "half of a surrogate pair"),
+        ('{"id": 1, "history": [0, 300]}', "the item 300 is not in the index"),
+        ('{"id": 1, "text": "hello"}', "text needs a tokenizer"),
+        pytest.param("[" * 100_000, "nested too deeply", id="deep"),
     ],
 )
 def test_a_malformed_request_is_named_before_any_work(cli, tmp_path, line, message):
@@ -162,6 +150,16 @@ def test_a_malformed_request_is_named_before_any_work(cli, tmp_path, line, messa
         (f"{DECODE} --model=tests.launch.models:wrong_shape", "step's logits must have the shape"),
         (f"{DECODE} --config=cpu-8 --local_processes=3", "cannot share the config's 8 devices"),
         (f"{DECODE} --process_id=0", "go together"),
+        (f"{DECODE} --beam_size=wide", "--beam_size must be an integer"),
+        (f"{DECODE} --model=tests.launch.models:not_a_model", "static_dist.launch.Model, not dict"),
+        (f"{DECODE} --model=a:b --checkpoint=c", "only one of --checkpoint and --model"),
+        (f"{DECODE} --backend=torch", "backend applies to a checkpoint"),
+        (
+            f"{DECODE} --checkpoint=c --backend=torch --config=cpu-8 --local_processes=2",
+            "--backend=torch runs in one process",
+        ),
+        (f"{DECODE} --reasoning_budget=4", "go together"),
+        ("decode --regex=a --requests=in.jsonl --output=out", "needs --tokenizer or --checkpoint"),
     ],
 )
 def test_one_clear_message(cli, tmp_path, line, message):
@@ -170,16 +168,80 @@ def test_one_clear_message(cli, tmp_path, line, message):
     assert sd.load_index("index").num_items == len(IDS) and not list(tmp_path.glob("out*"))
 
 
-def test_an_interrupted_decode_resumes_only_as_the_same_job(cli, tmp_path, monkeypatch):
-    support.write_requests("in.jsonl", [[number] for number in range(7)])
-    command = f"{DECODE} --model=tests.launch.models:toy --batch_size=2"
-    cli(command)
-    whole = (tmp_path / "out.jsonl").read_text()
-    with monkeypatch.context() as patch:
-        patch.setattr("static_dist.launch._answers.AnswerFile.finish", out_of_disk)
-        cli(command, fails=True)
-    torn = "".join(whole.splitlines(keepends=True)[:4])[:-9]
-    (tmp_path / "out.jsonl.partial").write_text(torn)
-    assert "differs in its options" in cli(f"{command} --beam_size=3", fails=True)
-    assert "Resuming after 3 answers" in cli(command)
-    assert (tmp_path / "out.jsonl").read_text() == whole
+def test_exclusions_that_the_devices_have_no_room_for_are_refused_with_their_line(cli, tmp_path):
+    count = 4097
+    rows = np.arange(2 * count)
+    # Each excluded item has two IDs, and each of those shares its parent with an item that stays.
+    ids = np.concatenate([np.column_stack([rows // 128, rows % 128, rows * 0 + last]) for last in (0, 1)])
+    sd.build_index(ids, item_ids=np.concatenate([rows // 2, count + rows])).save("index")
+    requests = [{"id": number, "prompt": []} for number in range(50)]
+    requests.append({"id": 50, "prompt": [], "exclude": list(range(count))})
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, requests)))
+    report = cli(DECODE, fails=True)
+    assert "in.jsonl, line 51: " in report and "8,192" in report
+    assert not list(tmp_path.glob("out*"))
+
+
+def test_a_huge_line_is_refused_without_being_read(cli, tmp_path):
+    with (tmp_path / "in.jsonl").open("a") as file:
+        file.write('{"id": 1, "prompt": [')
+        file.truncate(200_000_000)
+    tracemalloc.start()
+    report = cli(DECODE, fails=True)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert "line 3: a line holds one request, of at most 16,777,216 characters" in report
+    assert peak < 60_000_000
+
+
+@pytest.mark.parametrize("line", ["inspect --index=index", "--help", "plan --items=1000"])
+def test_a_closed_pipe_is_silent(cli, monkeypatch, line):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as closed, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", closed)
+        patch.setattr(sys, "stderr", errors := io.StringIO())
+        assert _cli.run(line.split()) == 141
+    assert errors.getvalue() == ""
+
+
+@pytest.mark.slow
+def test_a_closed_pipe_is_silent_at_exit_too(cli):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "static_dist.launch", "inspect", f"--index={os.path.abspath('index')}"]
+    ended = subprocess.run(command, cwd=support.ROOT, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (ended.returncode, ended.stderr) == (141, b"")
+
+
+@pytest.mark.parametrize(
+    ("own", "flags", "expected"),
+    [
+        (None, [], "static-dist/jax"),
+        ("mine", [], "mine"),
+        ("mine", ["--compilation_cache=asked"], "asked"),
+        (None, ["--compilation_cache="], None),
+    ],
+)
+def test_where_compiled_programs_are_kept(tmp_path, monkeypatch, own, flags, expected):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    settings = {"jax_compilation_cache_dir": own, "jax_enable_compilation_cache": True}
+    config = types.SimpleNamespace(values=settings, update=settings.__setitem__)
+    monkeypatch.setattr(_cache, "jax", types.SimpleNamespace(config=config))
+    _cli.run(["decode", *flags])
+    folder = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
+    assert (os.path.relpath(folder) if folder else None) == expected
+
+
+@pytest.mark.slow
+def test_a_second_start_compiles_nothing(cli, tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
+    environment |= {"XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": str(support.ROOT)}
+    command = [sys.executable, "-m", "static_dist.launch", *DECODE.split(), "--model=tests.launch.models:toy"]
+    kept = []
+    for _ in range(2):
+        subprocess.run(command, env=environment, check=True)
+        kept.append({file.name: file.stat().st_mtime_ns for file in tmp_path.glob("static-dist/jax/*-cache")})
+    assert kept[0] and kept[0] == kept[1]

@@ -87,12 +87,13 @@ def wait_for_answers(tmp_path):
         time.sleep(0.1)
 
 
-@pytest.mark.parametrize("processes", [2, 4])
+@pytest.mark.parametrize("processes", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_the_answers_of_one_process(start, expected, tmp_path, processes):
     assert ending(start(f"--local_processes={processes}", "--config=cpu-8"))[0] == 0
     assert (tmp_path / "out.jsonl").read_text() == expected
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_named_and_a_rerun_loses_and_repeats_nothing(start, expected, tmp_path):
     assert ending(start("--local_processes=2", FAULT="kill")) == (
         1,
@@ -103,18 +104,21 @@ def test_a_killed_worker_is_named_and_a_rerun_loses_and_repeats_nothing(start, e
     assert (tmp_path / "out.jsonl").read_text() == expected
 
 
+@pytest.mark.slow
 def test_a_worker_that_raises_on_another_host(start):
     first, second = [ending(job) for job in [start(*member, FAULT="raise") for member in by_hand(2)]]
     assert second == (1, "static-dist: worker 1: RuntimeError: the model broke")
     assert first[0] == 1 and "another process died or failed" in first[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("present", [0, 1])
 def test_a_worker_that_never_arrives(start, present):
     status, message = ending(start(*by_hand(2)[present], "--start_timeout=2"))
     assert status == 1 and "not every process arrived" in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("what", ["index", "config"])
 def test_workers_that_disagree(start, tmp_path, what):
     sd.build_index(IDS[:100], 2048).save(tmp_path / "other")
@@ -124,6 +128,7 @@ def test_workers_that_disagree(start, tmp_path, what):
         assert status == 1 and f"process 1 and process 0 differ in their {what}" in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_stops_a_job_that_is_stuck(start, tmp_path, number):
     job = start("--local_processes=2", FAULT="hang")

@@ -1,5 +1,7 @@
 """Flags that several commands share."""
 
+from typing import Any
+
 from absl import flags
 
 from static_dist.sharding import (
@@ -29,3 +31,16 @@ def config(values: flags.FlagValues) -> Config:
 def require(values: flags.FlagValues, *names: str) -> None:
     if missing := [f"--{name}" for name in names if not values[name].value]:
         raise flags.Error(f"missing {' and '.join(missing)}")
+
+
+def given(values: flags.FlagValues, *names: str) -> dict[str, Any]:
+    """The values of those of these flags that are on the command line."""
+    return {name: values[name].value for name in names if values[name].present}
+
+
+def one_or_each(values: flags.FlagValues, name: str) -> int | list[int]:
+    """A flag that takes one integer, or one for each level."""
+    texts = values[name].value
+    if not texts or not all(text.isdecimal() for text in texts):
+        raise ValueError(f"--{name} must be an integer, or one for each level, not {','.join(texts)!r}")
+    return int(texts[0]) if len(texts) == 1 else [int(text) for text in texts]

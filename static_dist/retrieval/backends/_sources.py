@@ -1,0 +1,126 @@
+"""Finds the model and its tokenizer, and checks that they fit the index, before any weight is read."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from static_dist._base import optional
+from static_dist._catalog import Reading, find_tokenizer, load_tokenizer, tokenizer_digest
+from static_dist._index import Index, make_token_map
+from static_dist._search import Model
+from static_dist.grammar import Grammar
+from static_dist.models import _local_folder as local_folder
+from static_dist.retrieval._code_tokens import CodeTokens
+from static_dist.retrieval.backends._checkpoint import CheckpointSource
+from static_dist.retrieval.backends._factory import FactorySource
+from static_dist.retrieval.prompts._tokenizer import PromptTokenizer, require_tokenizer
+
+PathName = str | os.PathLike[str]
+
+
+def find_model(
+    allowed: Index | Grammar,
+    *,
+    checkpoint: PathName | None,
+    model: Model | Callable[..., Model] | None,
+    backend: str,
+    dtype: str | None,
+    tokenizer: PathName | None,
+    token_format: str | Sequence[str] | None,
+    level_offsets: int | Sequence[int] | None,
+) -> CheckpointSource | FactorySource:
+    """The arguments are the `Retriever`'s."""
+    if backend not in ("jax", "torch"):
+        raise ValueError(f"backend must be jax or torch, not {backend!r}")
+    if dtype not in (None, "float32", "bfloat16"):
+        raise ValueError(f"dtype must be float32 or bfloat16, not {dtype!r}")
+    if checkpoint is not None and model is None:
+        if backend == "torch":
+            optional("static_dist.hf", "torch")  # before JAX starts, since it keeps JAX from filling the GPU
+        found = _find_tokenizer(allowed, tokenizer, local_folder(checkpoint))
+        return CheckpointSource(
+            name=checkpoint,
+            backend=backend,
+            dtype=dtype or "float32",
+            tokenizer=found,
+            code_tokens=_code_tokens(allowed, found, token_format, level_offsets),
+        )
+    if model is None or checkpoint is not None:
+        raise ValueError("give one of checkpoint and model")
+    for_checkpoints = {
+        "backend": None if backend == "jax" else backend,
+        "dtype": dtype,
+        "token_format": token_format,
+        "level_offsets": level_offsets,
+    }
+    if stray := [name for name, value in for_checkpoints.items() if value is not None]:
+        raise ValueError(f"{stray[0]} applies to a checkpoint; a model of your own settles that itself")
+    return FactorySource(model, _find_tokenizer(allowed, tokenizer, None))
+
+
+def _find_tokenizer(
+    allowed: Index | Grammar, given: PathName | None, checkpoint: Path | None
+) -> PromptTokenizer | None:
+    candidates = [] if given is None else [find_tokenizer(given)]
+    if checkpoint is not None and (checkpoint / "tokenizer.json").is_file():
+        candidates.append(checkpoint / "tokenizer.json")
+    if not candidates:
+        return None
+    # With any end token, none is looked for.
+    first, *others = (load_tokenizer(path, end_token=0) for path in candidates)
+    if others and tokenizer_digest(first) != tokenizer_digest(others[0]):
+        raise ValueError(f"the tokenizer {given} is not the checkpoint's; leave it out")
+    if isinstance(allowed, Grammar) and allowed.vocab_size != first.vocab_size:
+        raise ValueError(
+            f"the grammar was made for a tokenizer of {allowed.vocab_size:,} tokens, and the model's has "
+            f"{first.vocab_size:,}; make it with the model's"
+        )
+    if isinstance(allowed, Index) and _reading(allowed).tokenizer is not None:
+        make_token_map(allowed, candidates[0])  # which refuses an index that another tokenizer made
+    return PromptTokenizer(candidates[0])
+
+
+def _code_tokens(
+    allowed: Index | Grammar,
+    tokenizer: PromptTokenizer | None,
+    token_format: str | Sequence[str] | None,
+    level_offsets: int | Sequence[int] | None,
+) -> CodeTokens:
+    if isinstance(allowed, Grammar) or _reading(allowed).tokenizer is not None:
+        if token_format is not None or level_offsets is not None:
+            raise ValueError(
+                "token_format and level_offsets are for codes, and these are a tokenizer's tokens"
+            )
+        require_tokenizer(tokenizer, "a grammar or an index of text")
+        return CodeTokens.make(allowed.length)
+    reading = _reading(allowed)
+    if level_offsets is not None:
+        if token_format is not None:
+            raise ValueError("give only one of token_format and level_offsets")
+        code_tokens = CodeTokens.make(allowed.length, offsets=level_offsets)
+        if tokenizer is not None and reading.code_formats is not None:
+            _check_offsets(allowed, tokenizer, code_tokens.offsets)
+        return code_tokens
+    if token_format is None and reading.code_formats is None and reading.level_offsets:
+        return CodeTokens.make(allowed.length, offsets=reading.level_offsets)  # the catalog held the tokens
+    path = require_tokenizer(tokenizer, "without level_offsets, finding the codes' tokens").path
+    return CodeTokens.make(allowed.length, token_map=make_token_map(allowed, path, token_format))
+
+
+def _check_offsets(index: Index, tokenizer: PromptTokenizer, offsets: Sequence[int]) -> None:
+    """Where the tokenizer has the catalog's tokens by name, the offsets must lead to those."""
+    vocabulary = load_tokenizer(tokenizer.path, end_token=0).vocabulary
+    for level, code in np.argwhere(index._codes_in_use()).tolist():
+        if code != index.end_token:
+            name = _reading(index).spell(level, code)
+            if vocabulary.get(name, offsets[level] + code) != offsets[level] + code:
+                raise ValueError(
+                    f"level_offsets makes {name} the token {offsets[level] + code}, but the tokenizer has it as "
+                    f"{vocabulary[name]}; leave level_offsets out"
+                )
+
+
+def _reading(index: Index) -> Reading:
+    return index._reading or Reading()
