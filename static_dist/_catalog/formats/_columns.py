@@ -53,7 +53,7 @@ def choose(table: Table, options: Options) -> Choice:
     if is_text:
         ids = (_text_column(table, ids, item, options),)
     else:
-        ids = ids or id_columns(table, item)
+        ids = ids or (options.packed and _packed_column(table, item)) or id_columns(table, item)
         if options.header is None and options.stored.columns != tuple(table.types):
             _check_header(table, ids)
     numbers_rows = item == ""
@@ -177,6 +177,11 @@ def _stored_ids(table: Table, options: Options) -> tuple[str, ...]:
     # A table with one more level must not be cut to the index's length.
     extended = (set(group) for group in _level_groups(table.sample) if set(group) > set(found))
     return () if any(group - set(found) - set(stored.columns) for group in extended) else found
+
+
+def _packed_column(table: Table, item: str | None) -> tuple[str, ...]:
+    likely = [name for name in _number_columns(table.sample) if names_id(name) and name != item]
+    return tuple(likely) if len(likely) == 1 else ()
 
 
 def _holds_numbers(table: Table, ids: tuple[str, ...], options: Options) -> bool:

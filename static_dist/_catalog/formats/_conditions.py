@@ -17,6 +17,9 @@ from static_dist._catalog.formats._table import Table, literal, quoted
 if TYPE_CHECKING:
     import duckdb
 
+# Conditions see NaN as NULL, so this lets one that asks for NaN still find it.
+DEFINE_ISNAN = "CREATE TEMP MACRO isnan(x) AS x IS NULL OR system.main.isnan(x)"
+
 _Node = dict[str, Any]  # of DuckDB's syntax tree
 
 _COMPARES_ROWS = re.compile(r"\bover\s*\(|\bfrom\s+catalog\b", re.IGNORECASE)
@@ -115,7 +118,8 @@ def typed_columns(table: Table, conditions: Sequence[str]) -> dict[str, str]:
     columns = {}
     for name, kind in (types | retyped).items():
         cast = f"CAST({_value(name) if name in retyped else quoted(name)} AS {kind})"
-        columns[name] = f"nullif({cast}, CAST('NaN' AS {kind}))" if kind in ("FLOAT", "DOUBLE") else cast
+        without_nan = f"CASE WHEN NOT system.main.isnan({cast}) THEN {cast} END"
+        columns[name] = without_nan if kind in ("FLOAT", "DOUBLE") else cast
     return columns
 
 

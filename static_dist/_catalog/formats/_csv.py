@@ -62,10 +62,16 @@ def find_dialect(connection: "duckdb.DuckDBPyConnection", file: OpenFile, option
     """DuckDB's reading of the whole file, corrected where it would lose rows."""
     tidied = False
     tolerant = False
+    delimiter = _delimiter_beside_tags(file.head)
 
     def sniff(header: bool | None = options.header, skip: int | None = options.skip_lines) -> Dialect:
         path = file.copy if tidied else file.plain
-        return _sniff(connection, path, header=header, skip=skip, tolerant=tolerant, tidied=tidied)
+        return _sniff(
+            connection,
+            path,
+            {"header": header, "skip": skip, "delim": delimiter, "ignore_errors": tolerant},
+            tidied,
+        )
 
     def strict_guess() -> Dialect | None:
         with contextlib.suppress(optional("duckdb", "tables").InvalidInputException):
@@ -87,17 +93,23 @@ def find_dialect(connection: "duckdb.DuckDBPyConnection", file: OpenFile, option
     return found
 
 
+def _delimiter_beside_tags(head: bytes) -> str | None:
+    """DuckDB would take the bars in <|sid_12|> for delimiters. None leaves the choice to it."""
+    if b"<|" not in head:
+        return None
+    first_line = re.sub(rb'<\|[^<>]*>|"[^"]*"', b"", head).partition(b"\n")[0].decode("latin-1")
+    found = [mark for mark in "\t;,|" if mark in first_line]
+    return "\t" if "\t" in found else max(found, key=first_line.count, default=",")
+
+
 def _sniff(
     connection: "duckdb.DuckDBPyConnection",
     path: Path,
-    *,
-    header: bool | None,
-    skip: int | None,
-    tolerant: bool,
+    settings: dict[str, bool | int | str | None],
     tidied: bool,
 ) -> Dialect:
-    given = {name: value for name, value in {"header": header, "skip": skip}.items() if value is not None}
-    given |= {"ignore_errors": tolerant, "buffer_size": BUFFER_BYTES}
+    given = {name: value for name, value in settings.items() if value is not None}
+    given |= {"buffer_size": BUFFER_BYTES}
     query = (
         "SELECT Delimiter, Quote, Escape, SkipRows, HasHeader, Columns FROM sniff_csv("
         f"$file, comment = '', sample_size = -1, {', '.join(f'{name} = ${name}' for name in given)})"

@@ -129,7 +129,7 @@ def _keys_are_items(sample: dict[str, Any], path: Path, options: Options) -> boo
     if lengths == {1}:  # item ids, or IDs that are packed into one number
         has_lists = any(isinstance(value, list) for value in values)
         if options.packed:
-            return not has_lists
+            return bool(options.stored.keys_are_items) or not has_lists
         if any(isinstance(value, list) and _holds_records(value) for value in values):
             raise ValueError(
                 f"{path}: the keys, such as {next(iter(sample))}, may be IDs packed into one number. If so, set "

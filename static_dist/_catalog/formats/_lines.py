@@ -73,11 +73,13 @@ def holds_items_and_ids(file: OpenFile, options: Options) -> bool:
         return _most(_NO_CSV_CELL.fullmatch(word) and _id_text.parse(rest) for word, rest in pairs)
     if not _most(_PLAIN_WORD.fullmatch(word) and _id_text.looks_like_id(rest) for word, rest in pairs):
         return False
-    if not _most(map(_id_text.parse, texts)):
+    needs_item = [not _id_text.parse(text) for text in texts]
+    if _most(needs_item):
         return True
-    # Numbers alone. "7 1 2 3" is an ID, but in "7 1-2-3" the first number is set apart from the others.
+    # Most lines are IDs as they stand. But in "7 1-2-3" the first number is set apart from the others.
     set_apart = all(word.isdecimal() and re.fullmatch(r"\d+([-,_]\d+)+", rest) for word, rest in pairs)
-    if set_apart and options.stored.columns == () and _distinct([word for word, _ in pairs]):
+    has_letters = any(re.search("[A-Za-z]", word) and _id_text.parse(rest) for word, rest in pairs)
+    if (set_apart or has_letters) and not options.stored.columns and _distinct([word for word, _ in pairs]):
         raise ValueError(
             f"{file.path}: in {texts[0]!r:.60}, the first number may be an item id. {_SAY_WHICH}"
         )

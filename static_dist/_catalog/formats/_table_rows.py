@@ -146,7 +146,7 @@ def _batches(
     columns = [f"{sql} AS __{name}" for name, sql in selected.items()]
     columns += [f"{sql} AS {quoted(name)}" for name, sql in typed.items()]
     table.connection.execute(f"CREATE VIEW catalog AS SELECT {', '.join(columns)} FROM source")
-    table.connection.execute("CREATE TEMP MACRO isnan(x) AS x IS NULL OR x = CAST('NaN' AS DOUBLE)")
+    table.connection.execute(_conditions.DEFINE_ISNAN)
     catalog = table.connection.view("catalog")
 
     outputs = [duckdb.ColumnExpression(f"__{name}") for name in selected]

@@ -55,6 +55,9 @@ def possible_item_ids(name: str, item_ids: object, dtype: DTypeLike) -> np.ndarr
     values = np.asarray(entries).tolist() if hasattr(entries, "__array__") else entries
     if not isinstance(values, Sequence):
         raise ValueError(f"{name} must be a list of item ids, not {item_ids!r:.60}")
+    held = range(2**64) if np.dtype(dtype) == np.uint64 else range(-(2**63), 2**63)
+    if np.dtype(dtype) != object and set(map(type, values)) <= {int}:
+        return np.array([value for value in values if value in held], dtype)
     for place, value in enumerate(values):
         if type(value) is not int and not isinstance(value, str) and not is_integer(value):
             raise ValueError(f"{name}[{place}]: item id {value!r:.60}: use only strings or integers")
@@ -62,7 +65,6 @@ def possible_item_ids(name: str, item_ids: object, dtype: DTypeLike) -> np.ndarr
     check_unicode(texts, lambda place: f"{name}[{place}]", "the item id")
     if np.dtype(dtype) == object:
         return np.array(texts, object)
-    held = range(2**64) if np.dtype(dtype) == np.uint64 else range(-(2**63), 2**63)
     return np.array([int(text) for text in texts if _INTEGER.fullmatch(text) and int(text) in held], dtype)
 
 

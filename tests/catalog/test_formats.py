@@ -1,9 +1,11 @@
 """Catalog files, as people save them."""
 
 import bz2
+import decimal
 import gzip
 import json
 import lzma
+import pickle
 
 import numpy as np
 import pyarrow
@@ -13,6 +15,7 @@ import pytest
 import static_dist as sd
 from static_dist._catalog import read_item_ids
 from tests import support
+from tests.catalog.helpers import rows, rows_of, short
 
 IDS = [[12, 7, 200], [1, 2, 13], [12, 7, 200], [0, 10, 5]]
 ITEMS = ["007", "8", "B00X", "1e3"]
@@ -44,6 +47,21 @@ SAME = {
     "lines.json": lines([], '{{"item": "{i}", "sid": "{} {} {}"}}'),
     "records.json": json.dumps([{"id": item, "tokens": ids} for item, ids in zip(ITEMS, IDS, strict=True)]),
     "map.sem_ids": "\ufeff" + json.dumps(dict(zip(ITEMS, IDS, strict=True))),
+    "mixed endings.csv": CSV.replace("\n", "\r\n", 2),
+    "old endings.csv": CSV.replace("\n", "\r", 3),
+    "spaces.csv": CSV.replace("\n007", "\n   \n007").replace("\nB00X", "\n \t\nB00X") + "  ",
+    "bars.csv": lines([], "{i},<|a_{}|><|b_{}|><|c_{}|>"),
+    "pid.csv": lines(["price,sid,pid"], "9,{} {} {},{i}"),
+    "item and tags.txt": lines([], "{i} <CI{}><CI{}><CI{}>"),
+    "item and numbers.txt": lines(["item sid"], "{i}  {} {} {}"),
+    "item and list.txt": lines([], "{i} [{}, {}, {}]\r"),
+    "item and commas.csv": lines([], "{i} {},{},{}"),
+    "map of records.json": json.dumps(
+        {i: {"semantic_id": ids, "name": "x", "item": 1} for i, ids in zip(ITEMS, IDS, strict=True)}
+    ),
+    "wrapped.json": json.dumps(
+        {"version": 1, "items": [{"id": i, "sid": ids} for i, ids in zip(ITEMS, IDS, strict=True)]}, indent=1
+    ),
     "tags.json": json.dumps({i: [f"<a_{t}>" for t in ids] for i, ids in zip(ITEMS, IDS, strict=True)}),
 }
 
@@ -55,15 +73,6 @@ def read(path, **options):
 
 def expected(items=ITEMS):
     return [[items[0], items[2]], [items[1]], [items[3]]], 4
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(name, content):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return tmp_path / name
-
-    return write
 
 
 @pytest.mark.parametrize("name", SAME)
@@ -183,14 +192,128 @@ def test_rules(write):
         ("a.jsonl", SAME["lines.json"] + '{"item": "x", "sid": [1,\n', {}, "line 5"),
         ("a.json", '{"a": [1], "a": [2]}', {}, "the key 'a' is there twice"),
         ("a.json", '{"a": ["<a_1>"], "b": ["<a_-1>"]}', {}, "item 'b': '<a_-1>' is not an ID"),
+        ("a.csv", "item,sid\na,1 2 3\nb,1 2 3 4\n", {}, "line 3: has 4 tokens, .*--end_token"),
+        ("a.csv", "c0,c1,c2\n1,2,3\n1,2,\n", {}, "line 3: .* is missing .*--end_token"),
+        ("a.csv", "4,2,3\n1,2,3,4\n", {}, "--end_token"),
+        ("a.txt", "a <x_1>\nb <x_1><x_2>\n", {}, "line 2: has 2 tokens, .*end_token"),
+        ("a.txt", "a <x_1>\n\nb\n", {}, "line 3: has no ID after the item id 'b'"),
+        ("a.txt", "7 1-2-3\n8 4-5-6\n", {}, "first number may be an item id.*--item_first"),
+        ("a.csv", CSV.replace("\n8", "\r\n  \n8") + "x,,1\n", {}, "line 7: has no ID"),
+        ("a.csv", "artikel,sid,price\n11,1 1,5\n15,2 2,6\n", {}, "set item_column to artikel, or to ''"),
+        ("a.csv", "sid,stock,ean\n1 1,1,40012\n2 2,1,40015\n", {}, "set item_column to ean"),
+        ("a.csv", "product_id,sid\n11,1 1\n11,1 2\n15,2 2\n", {}, "set item_column to product_id"),
+        ("a.jsonl", '{"ref": "x1", "sid": [1, 1], "n": 1}\n', {}, "set item_column to ref"),
+        ("a.json", '{"3-12-7": [5, 6]}', {}, "either side could be the ID.*--noitem_first"),
+        ("a.json", '{"83": [{"pid": 5}]}', {}, "set codebook_sizes"),
+        (
+            "a.json",
+            '{"64": [5]}',
+            {"codebook_sizes": [8, 8]},
+            r"ID '64': \[64\] is not one number that packs",
+        ),
+        ("a.json", '{"c0": {"0": 1, "1": 2}, "c1": {"0": 3, "1": 4}}', {}, "orient='records'"),
+        ("a.json", '{"a": {"sid": [1, 2]}, "b": {"name": "x"}}', {}, "item 'b': has no ID"),
+        ("a.json", '{"a": {"sid": [1, 2]}, "b": [1, 2]}', {}, "item 'b': expected a record"),
+        ("a.json", '{"a": "<a_1><b_2>", "b": "<b_1><a_2>"}', {}, "<a_1> and <b_1> would both be the code 1"),
+        ("a.json", r'{"\ud800": [1]}', {}, "item id .* lone surrogate"),
+        ("a.json", r'{"\ud800": {"sid": [1, 2]}}', {}, "lone surrogate"),
+        ("a.jsonl", r'{"item": "\ud800", "sid": [1, 2]}', {}, "line 1: .* lone surrogate"),
+        ("a.pkl", pickle.dumps({"a": [1]}, 0), {}, "pickles are not read"),
+        ("a.bin.gz", gzip.compress(pickle.dumps({"a": [1]})), {}, "pickles are not read"),
+        ("a.xlsx", b"PK\x03\x04", {}, "zip archive"),
         ("a.parquet", "PAR1", {}, r"a\.parquet: "),
         ("a.npy", "text", {}, "cannot be read as a .npy array"),
     ],
-    ids=lambda value: value[:24] if isinstance(value, str) else "",
+    ids=short,
 )
 def test_a_bad_or_ambiguous_file_is_refused(write, name, text, options, message):
     with pytest.raises(ValueError, match=message):
         sd.read_catalog(write(name, text), **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "options", "wanted"),
+    [
+        ("a.csv", "pid,sid\n11,1 1\n15,2 2\n", {}, [(11, [1, 1]), (15, [2, 2])]),
+        ("a.csv", "sid,stock\n1 1,5\n2 2,7\n", {}, [(None, [1, 1]), (None, [2, 2])]),
+        ("a.csv", "sid,x\n1 1,5\n2 2,7\n", {"where": "x > 5"}, [(1, [2, 2])]),
+        ("a.csv", "nr,sid\n0,1 1\n1,2 2\n", {}, [(None, [1, 1]), (None, [2, 2])]),
+        ("a.csv", "c0,c1,c2\n1,2,3\n1,2,\n", {"end_token": 0}, [(None, [1, 2, 3]), (None, [1, 2])]),
+        ("a.txt", "7 1 2\n8 3 4\n", {}, [(None, [7, 1, 2]), (None, [8, 3, 4])]),
+        ("a.txt", "7 1 2\n8 3 4\n", {"item_first": True}, [(7, [1, 2]), (8, [3, 4])]),
+        ("a.txt", "7 <CI1>\n8 <CI1><CI4>\n", {"end_token": 0}, [(7, [1]), (8, [1, 4])]),
+        ("a.txt", "7 <a_1>\n10 <a_2>\n", {"where": "item > 8"}, [(10, [2])]),
+        (
+            "a.json",
+            '{"h": {"sid": [3, 1], "n": 1}, "7": {"sid": [2, 2], "n": 2}}',
+            {"where": "n > 1"},
+            [("7", [2, 2])],
+        ),
+        ("a.json", '{"0": {"sid": [3, 1], "asin": "h"}}', {"item_column": "asin"}, [("h", [3, 1])]),
+        ("a.json", '{"3-12-7": ["h", "i"], "1-1-1": []}', {}, [("h", [3, 12, 7]), ("i", [3, 12, 7])]),
+        ("a.json", '{"3-12": 5, "1-1": 6}', {}, [(5, [3, 12]), (6, [1, 1])]),
+        ("a.json", '{"<a_3><b_12>": [5, 6]}', {}, [(5, [3, 12]), (6, [3, 12])]),
+        ("a.json", '{"3-12": [5, 6]}', {"item_first": False}, [(5, [3, 12]), (6, [3, 12])]),
+        ("a.json", '{"3-12": [5, 6]}', {"item_first": True}, [("3-12", [5, 6])]),
+        ("a.json", '{"3-12": ["<a_5>", "<b_6>"]}', {}, [("3-12", [5, 6])]),
+        (
+            "a.json",
+            json.dumps({3 * 8192**2 + 12 * 8192 + 7: [{"pid": 5, "count": 2}, {"pid": 9, "count": 1}]}),
+            {"codebook_sizes": [8192] * 3},
+            [(5, [3, 12, 7]), (9, [3, 12, 7])],
+        ),
+        ("a.json", '{"5": 23}', {"codebook_sizes": [4, 10]}, [("5", [2, 3])]),
+        ("a.csv", "item,sid\nh,23\n", {"codebook_sizes": [4, 10]}, [("h", [2, 3])]),
+    ],
+    ids=short,
+)
+def test_which_part_is_the_item_id(write, name, text, options, wanted):
+    assert rows(write(name, text), **options) == wanted
+
+
+@pytest.mark.parametrize(
+    ("column", "wanted"),
+    [
+        ([b"B001", "café".encode()], ["B001", "café"]),
+        ([b"B001", b"\x00\xff"], "row 1: the item id .* is binary"),
+        ([decimal.Decimal(11), decimal.Decimal(2**63 - 1)], [11, 2**63 - 1]),
+        ([decimal.Decimal("1.50"), decimal.Decimal("2.00")], r"the column item is DECIMAL\(3,2\)"),
+    ],
+)
+def test_binary_and_decimal_item_ids_are_kept_or_refused(tmp_path, column, wanted):
+    pyarrow.parquet.write_table(pyarrow.table({"item": column, "sid": IDS[:2]}), tmp_path / "a.parquet")
+    if isinstance(wanted, str):
+        with pytest.raises(ValueError, match=wanted):
+            rows(tmp_path / "a.parquet")
+    else:
+        assert rows(tmp_path / "a.parquet") == list(zip(wanted, IDS[:2], strict=True))
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.csv.gz", "a.csv.zst"])
+def test_a_row_is_named_after_its_file_is_closed(write, name):
+    pack = {
+        "a.csv": bytes,
+        "a.csv.gz": gzip.compress,
+        "a.csv.zst": lambda b: pyarrow.compress(b, "zstd", True),
+    }
+    catalog = sd.read_catalog(write(name, pack[name](b"item,sid\na,1 9\nb,2 2\n")))
+    with pytest.raises(ValueError, match="line 2: token 9 is outside vocab_size=8"):
+        sd.build_index(catalog, vocab_size=8)
+
+
+def test_files_must_agree_on_having_item_ids(write, tmp_path):
+    write("0.csv", "sid,stock\n1 1,1\n")
+    write("1.csv", "item,sid,stock\n0,2 2,1\n")
+    with pytest.raises(ValueError, match=r"1\.csv, line 2: has an item id, but earlier rows have none"):
+        sd.read_catalog(tmp_path / "*.csv", where="stock > 0")
+
+
+@pytest.mark.parametrize(("name", "line"), [("a.csv", "{},{} 1\n"), ("a.txt", "{} {} 1\n")])
+def test_chunks_are_bounded_in_bytes(write, name, line):
+    items = [f"k{n:04}" + "x" * 4000 for n in range(4000)]
+    catalog = sd.read_catalog(write(name, "".join(line.format(item, n) for n, item in enumerate(items))))
+    assert max(sum(map(len, chunk.item_ids)) for chunk in catalog) < 2**23
+    assert rows_of(catalog) == [(item, [n, 1]) for n, item in enumerate(items)]
 
 
 def test_the_header_can_be_declared(write):
@@ -205,6 +328,8 @@ def test_the_header_can_be_declared(write):
         ("a.csv", "\r\n".join(["\ufeffItem_ID", *ITEMS, ""])),
         ("a.json", json.dumps(ITEMS)),
         *((name, SAME[name]) for name in ("plain.csv", "no header.txt", "lists.jsonl", "map.sem_ids")),
+        *((name, SAME[name]) for name in ("item and tags.txt", "map of records.json", "mixed endings.csv")),
+        ("b.json", json.dumps({"1-2": ITEMS[:3], "3-4": ITEMS[3:]})),
     ],
     ids=lambda value: value[:14],
 )
