@@ -2,7 +2,8 @@
 
 python -m benchmarks.schemas --corpus=json_schemas.jsonl
 
-A line is {"name", "schema", "tests": [{"valid", "data"}]}, as in JSONSchemaBench.
+A line is {"name", "schema", "tests": [{"valid", "data"}]}, as in JSONSchemaBench. It first prints how many of the
+device's states a counted character costs, which needs no corpus.
 """
 
 import collections
@@ -19,44 +20,67 @@ import referencing
 from absl import app, flags, logging
 
 from static_dist import grammar
-from static_dist._catalog._tokenizer import load_tokenizer
-from static_dist.grammar._automaton import FINISHED, ROOT
+from static_dist._catalog import load_tokenizer
+from static_dist.grammar._compile import Where
+from static_dist.grammar._on_device import DeviceGrammar
+from static_dist.grammar._regular import _regex
+from static_dist.grammar._regular._automaton import byte_automaton
+from static_dist.grammar._regular._states import FINISHED, ROOT
+from static_dist.grammar._schema import _scalars
 
-_LENGTH = 4096
+_MAX_LENGTH = 4096
 
 
-def walks(constraint: Any, count: int, rng: np.random.Generator) -> Iterator[list[int]]:
-    """Random outputs of a device grammar's table. Each class of tokens is as likely as any other."""
+def states_per_character() -> dict[str, int]:
+    """The states over bytes that an eleventh character adds to ten."""
+    languages = {
+        "maxLength": lambda count: _scalars.string(most=count),
+        r"\w": lambda count: _regex.parse(rf"\w{{{count}}}"),
+    }
+    return {
+        name: len(byte_automaton(language(11)).moves) - len(byte_automaton(language(10)).moves)
+        for name, language in languages.items()
+    }
+
+
+def random_outputs(constraint: DeviceGrammar, count: int, rng: np.random.Generator) -> Iterator[list[int]]:
+    """Random walks of a device grammar's table. Each class of tokens is as likely as any other."""
     table = constraint._table
     classes = table.class_of.ravel()[: constraint.vocab_size]
-    members = np.split(classes.argsort(), np.bincount(classes).cumsum())
+    tokens_of_class = np.split(classes.argsort(), np.bincount(classes).cumsum())
     for _ in range(count):
-        state, tokens = ROOT, []
-        left = min(constraint.length, table.needs[ROOT] + int(rng.integers(100)))
+        state = ROOT
+        tokens: list[int] = []
+        length = min(constraint.length, table.tokens_needed[ROOT] + int(rng.integers(100)))
         while state != FINISHED:
-            kind = rng.choice(np.flatnonzero(table.needs[table.next[state]] < left - len(tokens)))
-            state, tokens = table.next[state, kind], [*tokens, int(rng.choice(members[kind]))]
+            can_finish = table.tokens_needed[table.next[state]] < length - len(tokens)
+            token_class = rng.choice(np.flatnonzero(can_finish))
+            state = table.next[state, token_class]
+            tokens.append(int(rng.choice(tokens_of_class[token_class])))
         yield tokens[:-1]
 
 
-def check(cases: Sequence[dict[str, Any]], name: str, path: Any, walk_count: int) -> dict[str, Any]:
-    tokenizer, rng = load_tokenizer(name, None), np.random.default_rng(0)
+def check(cases: Sequence[dict[str, Any]], name: str, path: Where, walk_count: int) -> dict[str, object]:
+    tokenizer = load_tokenizer(name, None)
+    rng = np.random.default_rng(0)
     counts: collections.Counter[str] = collections.Counter(invalid_accepted=0, invalid_walks=0)
-    seconds, sizes = [], []
-    grammar.from_regex("a", name)  # reads the tokenizer
+    seconds = []
+    sizes = []
+    for warm_path in ("device", "host"):  # each reads the tokenizer once
+        grammar.from_regex("a", name, path=warm_path)
     for case in cases:
         started = time.perf_counter()
         try:
-            constraint = grammar.from_json_schema(case["schema"], name, max_length=_LENGTH, path=path)
+            constraint = grammar.from_json_schema(case["schema"], name, max_length=_MAX_LENGTH, path=path)
         except ValueError:
             counts["refused"] += 1
             continue
-        if constraint.on_device:
+        if isinstance(constraint, DeviceGrammar):
             seconds.append(time.perf_counter() - started)
             sizes.append(sum(leaf.nbytes for leaf in jax.tree.leaves(constraint)))
-            kind = jsonschema.validators.validator_for(case["schema"])
-            validator = kind(case["schema"], registry=referencing.Registry())
-            for tokens in walks(constraint, walk_count, rng):
+            draft = jsonschema.validators.validator_for(case["schema"])
+            validator = draft(case["schema"], registry=referencing.Registry())
+            for tokens in random_outputs(constraint, walk_count, rng):
                 counts["walks"] += 1
                 counts["invalid_walks"] += not validator.is_valid(
                     json.loads(tokenizer.library.decode(tokens))
@@ -78,12 +102,16 @@ def check(cases: Sequence[dict[str, Any]], name: str, path: Any, walk_count: int
 
 def main(_: Sequence[str]) -> None:
     logging.set_verbosity(logging.WARNING)  # or the hub's client reports each request
+    print("states_per_character", json.dumps(states_per_character()), flush=True)
+    if flags.FLAGS.corpus is None:
+        return
     cases = [json.loads(line) for line in Path(flags.FLAGS.corpus).read_bytes().splitlines()]
     for path in ("auto", "host"):
-        print(path, json.dumps(check(cases, flags.FLAGS.tokenizer, path, 20), indent=1), flush=True)
+        figures = check(cases, flags.FLAGS.tokenizer, path, walk_count=20)
+        print(path, json.dumps(figures, indent=1), flush=True)
 
 
 if __name__ == "__main__":
-    flags.DEFINE_string("corpus", None, "The schemas, in JSON Lines.", required=True)
+    flags.DEFINE_string("corpus", None, "The schemas, in JSON Lines.")
     flags.DEFINE_string("tokenizer", "openai-community/gpt2", "A model's name, or a tokenizer.json.")
     app.run(main)

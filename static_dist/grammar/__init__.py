@@ -7,7 +7,7 @@ from static_dist.grammar._compile import (
     from_lark,
     from_regex,
 )
+from static_dist.grammar._engine import engine_tokenizer as _engine_tokenizer
 from static_dist.grammar._grammar import Grammar
-from static_dist.grammar._matcher import engine_tokenizer as _engine_tokenizer
 
 __all__ = ["Grammar", "from_json_schema", "from_lark", "from_regex"]

@@ -3,10 +3,10 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from static_dist._base import Layout, static
 from static_dist._constraint import PackedConstraint, Sizes
@@ -14,7 +14,10 @@ from static_dist._constraint import PackedConstraint, Sizes
 
 @dataclasses.dataclass(frozen=True)
 class Grammar(PackedConstraint):
-    """The token sequences whose text is in a language, each followed by the end token."""
+    """The token sequences whose text is in a language, each followed by the end token.
+
+    Made by `from_regex`, `from_json_schema` and `from_lark`.
+    """
 
     _grammar_sizes: Sizes = static()
     _placement: Layout = dataclasses.field(default=Layout(), kw_only=True, metadata={"static": True})
@@ -29,13 +32,18 @@ class Grammar(PackedConstraint):
     def host_reason(self) -> str | None:
         """Why this constraint runs on the host, or None if it does not."""
 
-    def accepts(self, token_ids: Any) -> bool:
-        """Whether these tokens are a whole output, of any length. End tokens may follow them."""
+    def accepts(self, token_ids: ArrayLike) -> bool:
+        """Whether these tokens are a whole, valid output, whatever `max_length` is.
+
+        Args:
+          token_ids: one list of tokens. End tokens may follow the text.
+        """
         tokens = np.asarray(token_ids)
         if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
             raise ValueError(f"token_ids must be one list of integers, not {token_ids!r:.60}")
         text = tokens[: np.count_nonzero(tokens != self.end_token)].tolist()
-        return all(0 <= t < self.vocab_size and t != self.end_token for t in text) and self._accepts(text)
+        is_text = all(0 <= token < self.vocab_size and token != self.end_token for token in text)
+        return is_text and self._accepts(text)
 
     @abc.abstractmethod
     def _accepts(self, tokens: list[int]) -> bool: ...

@@ -1,66 +1,62 @@
-"""llguidance, as a pure function from a beam's tokens to its mask."""
+"""The host path's masks, as a pure function of each beam's tokens."""
 
 import collections
 import functools
-import subprocess
-import sys
 import threading
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from static_dist._base import optional
+from static_dist._base import mask_words
 from static_dist._catalog import Tokenizer
-from static_dist._index import Coding
+from static_dist.grammar._engine import Recognizer, compile_lark, engine_vocabulary, start_matcher
 
-# By default llguidance allows only one tokenization of fixed text; the device path allows every one.
-_OPTIONS = '\n%llguidance {"no_forcing": true}\n'
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
 _KEPT_PREFIXES = 2048
-MAX_COMPILE_SECONDS = 5
-_TRIAL = "import sys, llguidance; llguidance.LLMatcher.validate_grammar(sys.stdin.buffer.read().decode())"
 
-
-@functools.lru_cache(8)
-def engine_tokenizer(tokenizer: Tokenizer) -> Any:
-    engine = optional("llguidance", "grammar")
-    try:
-        return engine.LLTokenizer(tokenizer.library.to_str(), tokenizer.vocab_size, tokenizer.end_token)
-    except ValueError as error:
-        raise ValueError(f"grammars need a tokenizer whose tokens spell out bytes: {error!s:.200}") from None
-
-
-def _try_apart(lark: str, what: str) -> None:
-    """Compiles once in a child. The engine cannot be interrupted, and a long chain of rules overflows its stack."""
-    command = [sys.executable, "-P", "-c", _TRIAL]
-    try:
-        trial = subprocess.run(command, input=lark.encode(), capture_output=True, timeout=MAX_COMPILE_SECONDS)
-    except subprocess.TimeoutExpired:
-        raise ValueError(f"{what} takes over {MAX_COMPILE_SECONDS} seconds to compile") from None
-    if trial.returncode < 0:
-        raise ValueError(f"{what} is too deep to compile: its rules or references form too long a chain")
+Prefix = tuple[int, ...]
 
 
 class Matcher:
-    """Keeps the matchers of recent prefixes, so calls may come in any order, or twice, and from any thread."""
+    """Keeps the matchers of recent prefixes, so calls may come in any order, or twice, and from any thread.
+
+    `what` names the source in errors. If set, `final_check` judges a finished text, since its masks allow too much.
+    """
 
     def __init__(self, lark: str, tokenizer: Tokenizer, what: str):
-        engine = optional("llguidance", "grammar")
-        _try_apart(lark, what)
-        limits = engine.LLParserLimits(verbose_errors=False)
-        self._root = engine.LLMatcher(
-            engine_tokenizer(tokenizer), lark + _OPTIONS, log_level=0, limits=limits
-        )
-        if self._root.is_error():
-            raise ValueError(f"{what} is refused: {self._root.get_error().splitlines()[0]:.300}")
-        self._end_token, self.words = tokenizer.end_token, Coding(tokenizer.vocab_size).mask_words
-        self._recent: collections.OrderedDict[tuple[int, ...], tuple[Any, np.ndarray]] = (
+        self._tokenizer = tokenizer
+        self._what = what
+        self._vocabulary, engine_tokenizer = engine_vocabulary(tokenizer)
+        self._start = compile_lark(lark, engine_tokenizer, what)
+        self._make_start = functools.partial(start_matcher, lark, engine_tokenizer)
+        self._recognizer = Recognizer(lark, engine_tokenizer)
+        self._recent: collections.OrderedDict[Prefix, tuple[LLMatcher, np.ndarray]] = (
             collections.OrderedDict()
         )
         self._lock = threading.Lock()
+        self.final_check: Callable[[str], bool] | None = None
+        self.words = mask_words(tokenizer.vocab_size)
 
     def accepts(self, tokens: list[int]) -> bool:
-        matcher = self._root.deep_copy()
-        return matcher.consume_tokens(tokens) and matcher.is_accepting()
+        """Whether these tokens, without the end token, are a whole output."""
+        if not all(0 <= token < self._tokenizer.vocab_size for token in tokens):
+            return False
+        if not self._recognizer.accepts(self._for_engine(tokens)):
+            return False
+        return self.final_check is None or self.final_check(self._tokenizer.decode(tokens))
+
+    def can_start(self) -> bool:
+        """False if the tokenizer has no token for any way to begin, as T5's has none for `{`."""
+        probe = self._start.deep_copy()
+        mask = self._mask(probe)
+        if probe.is_error() and "NoExtension" not in probe.get_error():
+            raise ValueError(f"{self._what} is too complex for the host: {probe.get_error().splitlines()[0]}")
+        allowed = np.flatnonzero(np.unpackbits(self._first_mask.view(np.uint8), bitorder="little"))
+        writes_something = any(self._for_engine([token]) for token in allowed.tolist())
+        return writes_something or bool(mask.any())
 
     def masks(self, counts: np.ndarray, tokens: np.ndarray) -> np.ndarray:
         """uint32 [N, W], after the first `counts` of `tokens` [N, L]. A negative count stands for a dead beam."""
@@ -68,18 +64,67 @@ class Matcher:
         with self._lock:
             for mask, count, row in zip(masks, np.asarray(counts), np.asarray(tokens), strict=True):
                 if count >= 0:
-                    mask[:] = self._after(tuple(row[:count].tolist()))
+                    mask[:] = self._mask_after(tuple(row[:count].tolist()))
         return masks
 
-    def _after(self, prefix: tuple[int, ...]) -> np.ndarray:
+    def accepts_each(self, counts: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        """bool [N]: `accepts` for the first `counts` of `tokens` [N, L]."""
+        rows = zip(np.asarray(counts), np.asarray(tokens), strict=True)
+        return np.array([self.accepts(row[:count].tolist()) for count, row in rows], bool)
+
+    def _mask_after(self, prefix: Prefix) -> np.ndarray:
+        if not prefix:
+            return self._first_mask
         if prefix not in self._recent:
-            known = len(prefix) - 1 if prefix[:-1] in self._recent else 0
-            matcher = (self._recent[prefix[:-1]][0] if known else self._root).deep_copy()
-            matcher.consume_tokens(list(prefix[known:]))
-            mask = np.frombuffer(matcher.compute_bitmask(), np.uint32)[: self.words]
-            # A matcher that has failed allows the end token, which would look like a clean finish.
-            self._recent[prefix] = matcher, 0 * mask if matcher.is_error() else mask
+            matcher, mask = self._compute(prefix)
+            if matcher.is_error() and self._renew_if_exhausted():
+                matcher, mask = self._compute(prefix)  # other prefixes may have been the cause
+                self._renew_if_exhausted()
+            self._recent[prefix] = (matcher, mask)
             if len(self._recent) > _KEPT_PREFIXES:
                 self._recent.popitem(last=False)
         self._recent.move_to_end(prefix)
         return self._recent[prefix][1]
+
+    def _compute(self, prefix: Prefix) -> tuple["LLMatcher", np.ndarray]:
+        if prefix[:-1] in self._recent:
+            matcher = self._recent[prefix[:-1]][0].deep_copy()
+            matcher.consume_token(prefix[-1])
+        else:
+            matcher = self._start.deep_copy()
+            matcher.consume_tokens(self._for_engine(prefix))
+        return matcher, self._mask(matcher)
+
+    def _renew_if_exhausted(self) -> bool:
+        """Starts afresh if the lexer has passed its limits, so that one beam's failure is not every beam's."""
+        probe = self._start.deep_copy()
+        probe.compute_bitmask()
+        if not probe.is_error():
+            return False
+        self._start = self._make_start()
+        self._recent.clear()
+        return True
+
+    def _mask(self, matcher: "LLMatcher") -> np.ndarray:
+        mask = np.frombuffer(matcher.compute_bitmask(), np.uint32)[: self.words]
+        # A matcher that has failed allows the end token, which would look like a clean finish.
+        return np.zeros_like(mask) if matcher.is_error() else mask
+
+    @functools.cached_property
+    def _first_mask(self) -> np.ndarray:
+        allowed = np.unpackbits(self._mask(self._start.deep_copy()).view(np.uint8), bitorder="little")
+        if self._tokenizer.drops_first_space:
+            unlimited = self._make_start()
+            for token in filter(self._loses_space_if_first, range(self._tokenizer.vocab_size)):
+                rest = self._for_engine([token])
+                allowed[token] = not rest or unlimited.validate_tokens(rest) == len(rest)
+        return np.packbits(allowed, bitorder="little").view(np.uint32)
+
+    def _loses_space_if_first(self, token: int) -> bool:
+        return self._tokenizer.drops_first_space and self._vocabulary.tokens[token].startswith(b" ")
+
+    def _for_engine(self, tokens: Sequence[int]) -> list[int]:
+        """The tokens of a text from its start, less a first space that is no part of the text."""
+        if tokens and self._loses_space_if_first(tokens[0]):
+            return [*self._vocabulary(self._vocabulary.tokens[tokens[0]][1:]), *tokens[1:]]
+        return list(tokens)

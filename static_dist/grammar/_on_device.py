@@ -8,11 +8,13 @@ import numpy as np
 from jax import lax
 
 from static_dist._base import U32
-from static_dist.grammar._automaton import FINISHED, ROOT
 from static_dist.grammar._grammar import Grammar
-from static_dist.grammar._token_table import TokenTable
+from static_dist.grammar._regular._states import FINISHED, ROOT
+from static_dist.grammar._regular._token_table import TokenTable
 
-STATE_WORDS = 2  # the automaton's state, and the tokens taken
+# The words of a beam's state, which are zeros if it is dead.
+_AUTOMATON_STATE = 0
+_TOKENS_TAKEN = 1
 
 
 @jax.tree_util.register_dataclass
@@ -27,28 +29,34 @@ class DeviceGrammar(Grammar):
         return None
 
     def _accepts(self, tokens: list[int]) -> bool:
-        state, table = ROOT, jax.tree.map(np.asarray, self._table)
-        for kind in table.class_of.ravel()[[*tokens, self.end_token]]:
-            state = table.next[state, kind]
+        table = jax.tree.map(np.asarray, self._table)
+        state = ROOT
+        for token_class in table.class_of.ravel()[[*tokens, self.end_token]]:
+            state = table.next[state, token_class]
         return bool(state == FINISHED)
 
     def _start(self, batch: int, beams: int) -> jax.Array:
-        return jnp.broadcast_to(jnp.array([ROOT, 0], U32), (batch, beams, STATE_WORDS))
+        return jnp.broadcast_to(jnp.array([ROOT, 0], U32), (batch, beams, 2))
 
     def _finished(self, state: jax.Array) -> jax.Array:
-        return state[..., 0] == FINISHED
+        return state[..., _AUTOMATON_STATE] == FINISHED
 
-    def _in_time(self, targets: jax.Array, taken: jax.Array) -> jax.Array:
-        return jnp.take(self._table.needs, targets, mode="clip") + taken.astype(jnp.int32) < self.length
+    def _can_finish(self, targets: jax.Array, taken: jax.Array) -> jax.Array:
+        """Whether one more token, which leads to `targets`, leaves enough of the length to finish."""
+        needed = jnp.take(self._table.tokens_needed, targets, mode="clip")
+        return taken.astype(jnp.int32) + needed < self.length
 
     def _masks(self, state: jax.Array, levels: range) -> jax.Array:
-        targets = jnp.take(self._table.next, state[..., 0], axis=0, mode="clip")
-        allowed = jnp.take(self._in_time(targets, state[..., 1:]), self._table.class_of, axis=-1, mode="clip")
+        targets = jnp.take(self._table.next, state[..., _AUTOMATON_STATE], axis=0, mode="clip")
+        allowed_classes = self._can_finish(targets, state[..., _TOKENS_TAKEN, None])  # [B, K, classes]
+        allowed = jnp.take(allowed_classes, self._table.class_of, axis=-1, mode="clip")  # [B, K, W, 32]
         return (allowed.astype(U32) << lax.broadcasted_iota(U32, allowed.shape, 3)).sum(-1, dtype=U32)
 
     def _follow(self, state: jax.Array, tokens: jax.Array, levels: range) -> jax.Array:
-        kinds = jnp.take(self._table.class_of.ravel(), tokens, mode="clip")
-        targets = jnp.asarray(self._table.next).at[state[..., 0], kinds].get(mode="clip").astype(U32)
-        allowed = self._in_time(targets, state[..., 1]) & (tokens >= 0) & (tokens < self.vocab_size)
-        taken = jnp.where(targets == FINISHED, 0, state[..., 1] + 1)
-        return jnp.where(allowed[..., None], jnp.stack([targets, taken], -1), 0)
+        classes = jnp.take(self._table.class_of.ravel(), tokens, mode="clip")
+        targets = jnp.asarray(self._table.next).at[state[..., _AUTOMATON_STATE], classes].get(mode="clip")
+        taken = state[..., _TOKENS_TAKEN]
+        allowed = self._can_finish(targets, taken) & (tokens >= 0) & (tokens < self.vocab_size)
+        # A finished beam stops counting, so that it can take the end token for ever.
+        after = jnp.stack([targets.astype(U32), jnp.where(targets == FINISHED, 0, taken + 1)], -1)
+        return self._keep(after, allowed)

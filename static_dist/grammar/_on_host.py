@@ -1,7 +1,7 @@
 """Any grammar as a constraint whose masks come from the host, through a callback."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +12,26 @@ from static_dist._constraint import written
 from static_dist.grammar._grammar import Grammar
 from static_dist.grammar._matcher import Matcher
 
-HEAD_WORDS = 2  # a state is its status, the count of its tokens, and those tokens
-_GOING, _ENDED = 1, 2
+# The words of a beam's state: its status, the count of its tokens, and those tokens.
+_STATUS = 0
+_COUNT = 1
+_FIRST_TOKEN = 2
+
+# The statuses.
+_DEAD = 0
+_WRITING = 1
+_FINISHED = 2
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class HostGrammar(Grammar):
-    """A step only records its token. If that was forbidden, the next mask is empty."""
+    """A step only records its token. If that was forbidden, the next mask is empty, and `_confirm` fails."""
 
     _matcher: Matcher = static()
     _reason: str = static()
-    _status: Any = dataclasses.field(
-        default_factory=lambda: np.uint32(_GOING)
-    )  # once placed, it brings the mesh
+    # This constraint's only array. Once it is placed, it brings the mesh into the programs that use it.
+    _first_status: jax.Array | np.uint32 = dataclasses.field(default_factory=lambda: np.uint32(_WRITING))
 
     @property
     def host_reason(self) -> str:
@@ -35,27 +41,45 @@ class HostGrammar(Grammar):
         return self._matcher.accepts(tokens)
 
     def _start(self, batch: int, beams: int) -> jax.Array:
-        return jnp.zeros((batch, beams, HEAD_WORDS + self.length), U32).at[..., 0].set(self._status)
+        state = jnp.zeros((batch, beams, _FIRST_TOKEN + self.length), U32)
+        return state.at[..., _STATUS].set(self._first_status)
 
     def _finished(self, state: jax.Array) -> jax.Array:
-        return state[..., 0] == _ENDED
+        return state[..., _STATUS] == _FINISHED
 
     def _masks(self, state: jax.Array, levels: range) -> jax.Array:
-        def ask(_read: Any, _segments: Any, state: jax.Array) -> jax.Array:
-            counts = jnp.where(state[:, 0] == 0, -1, state[:, 1].astype(jnp.int32))
-            shape = jax.ShapeDtypeStruct((len(state), self._matcher.words), U32)
-            return jax.pure_callback(self._matcher.masks, shape, counts, state[:, HEAD_WORDS:])
-
-        masks = self._layout.over_beams(ask, (), state)  # each device asks about its own beams
-        must_end = self._finished(state) | (state[..., 1] == self.length - 1)
+        counts = jnp.where(state[..., _STATUS] == _DEAD, -1, state[..., _COUNT].astype(jnp.int32))
+        mask = jax.ShapeDtypeStruct((self._matcher.words,), U32)
+        masks = self._ask_host(self._matcher.masks, mask, counts, state[..., _FIRST_TOKEN:])
+        must_end = self._finished(state) | (counts == self.length - 1)
         return jnp.where(must_end[..., None], masks & self._end_mask(state), masks)
 
     def _follow(self, state: jax.Array, tokens: jax.Array, levels: range) -> jax.Array:
-        count, ends = state[..., 1], tokens == self.end_token
-        goes_on = (
-            (state[..., 0] == _GOING) & (count < self.length - 1) & (tokens >= 0) & (tokens < self.vocab_size)
-        )
-        head = jnp.stack([jnp.where(ends, U32(_ENDED), U32(_GOING)), jnp.where(ends, count, count + 1)], -1)
-        history = written(state[..., HEAD_WORDS:], tokens.astype(U32), count[..., None].astype(jnp.int32))
-        allowed = jnp.where(ends, state[..., 0] != 0, goes_on)
-        return jnp.where(allowed[..., None], jnp.concatenate([head, history], -1), 0)
+        status = state[..., _STATUS]
+        count = state[..., _COUNT]
+        ends = tokens == self.end_token
+        is_token = (tokens >= 0) & (tokens < self.vocab_size)
+        may_write = (status == _WRITING) & (count < self.length - 1) & is_token
+        new_status = jnp.where(ends, U32(_FINISHED), U32(_WRITING))
+        new_count = jnp.where(ends, count, count + 1)
+        history = written(state[..., _FIRST_TOKEN:], tokens.astype(U32), count[..., None].astype(jnp.int32))
+        after = jnp.concatenate([new_status[..., None], new_count[..., None], history], -1)
+        return self._keep(after, jnp.where(ends, status != _DEAD, may_write))
+
+    def _confirm(self, tokens: jax.Array, lengths: jax.Array) -> jax.Array:
+        return self._ask_host(self._matcher.accepts_each, jax.ShapeDtypeStruct((), bool), lengths, tokens)
+
+    def _ask_host(
+        self,
+        answer: Callable[[np.ndarray, np.ndarray], np.ndarray],
+        for_one_beam: jax.ShapeDtypeStruct,
+        counts: jax.Array,
+        tokens: jax.Array,
+    ) -> jax.Array:
+        """Each device calls `answer` with the `counts` [N] and `tokens` [N, L] of its own beams."""
+
+        def ask(_read: object, _segments: object, counts: jax.Array, tokens: jax.Array) -> jax.Array:
+            result = jax.ShapeDtypeStruct((len(counts), *for_one_beam.shape), for_one_beam.dtype)
+            return jax.pure_callback(answer, result, counts, tokens)
+
+        return self._layout.over_beams(ask, (), counts, tokens)

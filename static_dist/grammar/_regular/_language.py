@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 
 CHARACTERS = 0x110000
-SURROGATES = 0xD800, 0xE000
+SURROGATES = (0xD800, 0xE000)
 
 Span = tuple[int, int]  # code points from the first up to the second
 
@@ -15,6 +15,8 @@ class HostOnlyError(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Chars:
+    """One character from a set."""
+
     spans: tuple[Span, ...]  # ascending, and none touch
 
     @classmethod
@@ -22,31 +24,40 @@ class Chars:
         merged: list[Span] = []
         for start, stop in sorted(spans):
             if merged and start <= merged[-1][1]:
-                start, before = merged.pop()
-                stop = max(stop, before)
+                start, earlier_stop = merged.pop()
+                stop = max(stop, earlier_stop)
             merged.append((start, stop))
         return cls(tuple(merged))
 
     def __and__(self, other: "Chars") -> "Chars":
-        return Chars.of([*self.others().spans, *other.others().spans]).others()
+        return Chars.of([*self.complement().spans, *other.complement().spans]).complement()
 
-    def others(self) -> "Chars":
+    def __sub__(self, other: "Chars") -> "Chars":
+        return self & other.complement()
+
+    def complement(self) -> "Chars":
         bounds = [0, *(bound for span in self.spans for bound in span), CHARACTERS]
         return Chars(tuple((a, b) for a, b in zip(bounds[::2], bounds[1::2], strict=True) if a < b))
 
 
 @dataclasses.dataclass(frozen=True)
 class Chain:
+    """Each part in turn."""
+
     parts: tuple["Language", ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
 class Either:
+    """Any one of the parts."""
+
     parts: tuple["Language", ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Repeat:
+    """A part from `least` to `most` times, or without limit, with a separator between."""
+
     part: "Language"
     least: int
     most: int | None

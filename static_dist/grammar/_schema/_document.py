@@ -1,0 +1,89 @@
+"""Reads a JSON Schema, walks its subschemas, and refuses what neither path enforces."""
+
+import json
+import urllib.parse
+from collections.abc import Iterable, Iterator
+from decimal import Decimal
+from typing import Any
+
+from static_dist._base import unique_keys
+
+MAX_DEPTH = 64
+
+Keywords = dict[str, Any]  # a number with a fraction or an exponent is a Decimal, so that none is rounded
+Schema = Keywords | bool
+
+_REFUSED = {
+    *("not", "if", "uniqueItems", "contains", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
+    *("divisibleBy", "extends", "disallow"),
+}
+_HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf")
+
+
+def read_schema(text: str) -> Schema:
+    """Words that are no keyword of any draft are annotations, and pass."""
+    try:
+        root = json.loads(text, object_pairs_hook=unique_keys, parse_float=Decimal)
+    except (ValueError, ArithmeticError, RecursionError) as error:
+        raise ValueError(f"the schema is not JSON: {error}") from None
+    if not isinstance(root, dict | bool):
+        raise ValueError(f"a JSON Schema must be an object, not {text:.60}")
+    layer: list[object] = [root]
+    for _ in range(MAX_DEPTH):
+        layer = [child for node in layer for child in _children(node) if isinstance(child, dict | list)]
+    if layer:
+        raise ValueError(f"the schema is nested more than {MAX_DEPTH} deep")
+    for schema in subschemas(root):
+        for keyword in sorted(_REFUSED.intersection(schema)):
+            if keyword != "uniqueItems" or schema[keyword]:
+                raise ValueError(f"the schema has the keyword {keyword!r}, which cannot be enforced")
+    return root
+
+
+def subschemas(root: Schema) -> Iterator[Keywords]:
+    """The root and each schema that it uses, once each. The caller may change their keywords meanwhile."""
+    pending: list[object] = [root]
+    seen = set()
+    while pending:
+        schema = pending.pop()
+        if not isinstance(schema, dict) or id(schema) in seen:
+            continue
+        seen.add(id(schema))
+        yield schema
+        for keyword in _HOLD_SCHEMAS:
+            value = schema.get(keyword)
+            pending += value if isinstance(value, list) else [value]
+        for keyword in ("properties", "patternProperties"):
+            pending += _children(schema.get(keyword))
+        if "$ref" in schema:
+            pending.append(resolve(schema["$ref"], root))
+
+
+def resolve(reference: object, root: Schema) -> Schema:
+    """What a `$ref` points to."""
+    assert isinstance(root, dict)
+    address, _, pointer = str(reference).partition("#")
+    own_addresses = {"", *(str(root.get(key, "")).rstrip("#") for key in ("$id", "id"))}
+    if address not in own_addresses or pointer[:1] not in ("", "/"):
+        raise ValueError(
+            f"$ref {reference!r:.80} is not a path within the schema, such as #/$defs/name; nothing is fetched"
+        )
+    node: Any = root
+    for step in urllib.parse.unquote(pointer).split("/")[1:]:
+        try:
+            node = node[int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")]
+        except (LookupError, ValueError, TypeError):
+            raise ValueError(f"$ref {reference!r:.80} leads nowhere") from None
+    return node
+
+
+def as_double(number: int | str | Decimal) -> Decimal:
+    """The number as a program that holds it in 64 bits would print it."""
+    return Decimal(repr(float(Decimal(number))))
+
+
+def _children(node: object) -> Iterable[object]:
+    if isinstance(node, dict):
+        return node.values()
+    return node if isinstance(node, list) else ()
