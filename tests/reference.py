@@ -78,3 +78,34 @@ def sampling_odds(ids, logits_after, temperature=1, top_k=None, top_p=None):
             drawn *= (token in choices) * chances[token] / sum(chances[code] for code in choices)
         odds[row] = model, drawn, kept
     return odds
+
+
+def mapped_search(ids, logits_after, width, token_map, normalize="vocab"):
+    """As `beam_search`, where `token_map[level][code]` is each code's token, or -1."""
+    trie, beams = children(ids), [((), 0.0)]
+    for tokens in token_map:
+        grown = []
+        for prefix, score in beams:
+            logits = logits_after([token_map[level][code] for level, code in enumerate(prefix)])
+            allowed = {code: tokens[code] for code in trie[prefix] if tokens[code] >= 0}
+            among = {"vocab": range(len(logits)), "level": set(tokens) - {-1}, "allowed": allowed.values()}
+            total = sum(math.exp(logits[token]) for token in among[normalize])
+            grown += [
+                ((*prefix, code), score + float(logits[token]) - math.log(total))
+                for code, token in allowed.items()
+            ]
+        beams = sorted(grown, key=lambda beam: (-beam[1], beam[0]))[:width]
+    return beams
+
+
+def search_by_rule(allows, length, logits_after, width):
+    """As `beam_search`, where `allows(prefix)` lists the next codes. A beam with none is dropped."""
+    beams = [((), 0.0)]
+    for _ in range(length):
+        grown = [
+            ((*prefix, code), score + log_softmax(logits_after(prefix))[code])
+            for prefix, score in beams
+            for code in allows(prefix)
+        ]
+        beams = sorted(grown, key=lambda beam: (-beam[1], beam[0]))[:width]
+    return beams

@@ -83,6 +83,14 @@ def path_step(table, path, tokens, position):
     return table[path], path
 
 
+def path_step_many(table, path, tokens, position):
+    logits = []
+    for ahead in range(tokens.shape[-1]):
+        own, path = path_step(table, path, tokens[..., ahead], position + ahead)
+        logits.append(own)
+    return jax.numpy.stack(logits, 2), path
+
+
 class PathModel:
     def __init__(self, columns, batch, seed=0):
         self.table = np.random.default_rng(seed).standard_normal((STATES, columns), np.float32) * 2

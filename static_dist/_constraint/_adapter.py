@@ -83,6 +83,8 @@ class Adapter(PackedConstraint):
     _user_sizes: Sizes = static()
     _placement: Layout = static()
     _on_tails: bool = static(default=False)
+    # A program runs on a mesh only if one of its arguments lies there, and the user's class may hold no array.
+    _true_on_mesh: jax.Array | None = None
 
     @property
     def _user(self) -> Constraint:
@@ -100,13 +102,15 @@ class Adapter(PackedConstraint):
         if self._placement != Layout():
             return super()._placed(layout, put)
         wrapped = jax.tree.map(lambda array: put(np.asarray(array)), self._wrapped)
-        return dataclasses.replace(self, _wrapped=wrapped, _placement=layout)
+        return dataclasses.replace(
+            self, _wrapped=wrapped, _placement=layout, _true_on_mesh=put(np.array(True))
+        )
 
     def _start(self, batch: int, beams: int) -> _State:
         users = jax.tree.map(jnp.asarray, self._user.start(batch, beams))
         if any(leaf.shape[:2] != (batch, beams) for leaf in jax.tree.leaves(users)):
             raise self._error("start", f"arrays [batch={batch}, beams={beams}, ...]", describe(users))
-        going = jnp.ones((batch, beams), bool)
+        going = jnp.full((batch, beams), True if self._true_on_mesh is None else self._true_on_mesh)
         return _State(going=going, finished=~going, taken=jnp.zeros(going.shape, jnp.int32), users=users)
 
     def _finished(self, state: _State) -> jax.Array:

@@ -132,7 +132,7 @@ class _Search:
 
         strategy = dataclasses.replace(self.strategies[-1], stop_early=self.stop_early)
         body = functools.partial(self._one_token, phase.view, phase.levels, strategy)
-        return _repeat(body, progress, last_start=phase.levels.stop - 1, until=over)
+        return _repeat(body, progress, stop=phase.levels.stop, until=over)
 
     def _along_tails(self, tails: Tails, progress: _Progress) -> _Progress:
         """Takes as many tokens in each call of the model as are left, or as it is compiled for."""
@@ -140,11 +140,13 @@ class _Search:
         until = (lambda state: self.constraint._ended(state).all()) if varying else None
         most = min(len(tails.levels), _TOKENS_A_CALL_IF_LENGTHS_VARY if varying else _MOST_TOKENS_A_CALL)
         if self.step_many is not None and most > 1:
+            # XLA can miscount a loop that strides from a constant, and run it once when it should not run at all.
+            progress = progress._replace(position=lax.optimization_barrier(progress.position))
             for count in [most] if varying else range(most, 1, -1):
                 many = functools.partial(self._many_tokens, tails, count)
-                progress = _repeat(many, progress, last_start=tails.levels.stop - count, until=until)
+                progress = _repeat(many, progress, stop=tails.levels.stop - count + 1, until=until)
         one = functools.partial(self._one_token, tails.view, tails.levels, self.strategies[-1])
-        return _repeat(one, progress, last_start=tails.levels.stop - 1, until=until)
+        return _repeat(one, progress, stop=tails.levels.stop, until=until)
 
     def _one_token(
         self, view: PackedConstraint, levels: range, strategy: Strategy, progress: _Progress
@@ -190,13 +192,13 @@ def _repeat(
     body: Callable[[_Progress], _Progress],
     progress: _Progress,
     *,
-    last_start: int,
+    stop: int,
     until: Callable[[State], jax.Array] | None,
 ) -> _Progress:
-    """Runs `body` while the position is at most `last_start`, unless the beams' state ends the loop."""
+    """Runs `body` while the position is below `stop`, unless the beams' state ends the loop."""
 
     def unfinished(progress: _Progress) -> jax.Array:
-        within = progress.position <= last_start
+        within = progress.position < stop
         return within if until is None else within & ~until(progress.beams._state)
 
     def checked(progress: _Progress) -> _Progress:

@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import numpy as np
 import pytest
 
@@ -75,3 +76,59 @@ def test_bad_options(options, message):
     answer = support.place(sd.build_index([[1, 2]]), None)
     with pytest.raises(ValueError, match=message):
         sd.reason_first(answer, **{"delimiter": [5], "budget": 2, "vocab_size": 9, "end_token": 8} | options)
+
+
+def hurried(columns, batch):
+    """A model that soon writes the delimiter, token 0, but not at the same time in every beam."""
+    model = support.PathModel(columns, batch)
+    model.table[:, 0] += 6
+    return model
+
+
+@pytest.mark.parametrize(
+    ("mapped", "shape", "live"),
+    [(True, None, False), pytest.param(False, (2, 4), True, marks=pytest.mark.slow)],
+)
+def test_an_index_keeps_its_shortcuts_after_the_free_span(mapped, shape, live):
+    ids = support.catalog("uniform", length=9, vocab_size=4, count=30)
+    index = sd.build_index(ids[:25], 4).update(add=ids[25:]) if live else sd.build_index(ids, 4)
+    tokens = (
+        np.array([[4, 2, 3, 1], [1, 4, 2, 3], [2, 1, 4, 3]] * 3)
+        if mapped
+        else np.tile(np.arange(1, 5), (9, 1))
+    )
+    placing = {"token_map": tokens} if mapped else {"offsets": 1}
+    constraint = sd.reason_first(
+        support.place(index, shape), delimiter=[0], budget=2, vocab_size=6, end_token=5, **placing
+    )
+    model, reorders = hurried(6, 2), []
+
+    def reorder(paths, parents):
+        jax.debug.callback(lambda: reorders.append(1))
+        return jax.numpy.take_along_axis(paths.reshape(2, -1), parents, 1)
+
+    result = model.search(constraint, beam_size=6, reorder=reorder, step_many=support.path_step_many)
+    allowed = [span + row for span in spans(range(5), [0], 2) for row in tokens[range(9), ids].tolist()]
+    for request in range(2):
+        padded = [row + [5] * (12 - len(row)) for row in allowed]
+        expected = reference.search_by_rule(
+            reference.children(padded).get, 12, finished_after(model.logits_after(request), allowed), 6
+        )
+        support.assert_found(result, [(tuple(t for t in row if t != 5), s) for row, s in expected], request)
+    assert len(set(result.lengths.ravel().tolist())) > 1, "the beams should leave the span at different times"
+    assert all(index.items(codes) for codes in constraint.answers(result.tokens).reshape(-1, 9))
+    assert result.model_calls < 11 and len(reorders) < 9
+    if live:
+        early = model.search(constraint, beam_size=6, stop_early=True)
+        assert early.model_calls < 8
+        assert [sorted(rows) for rows in early.tokens.tolist()] == [
+            sorted(rows) for rows in result.tokens.tolist()
+        ]
+
+
+def finished_after(logits_after, allowed):
+    """After a whole answer of fixed length the end token, 5, is certain."""
+    whole = set(map(tuple, allowed))
+    return lambda prefix: (
+        [-np.inf] * 5 + [0] if tuple(prefix) in whole or 5 in prefix else logits_after(prefix)
+    )
