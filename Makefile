@@ -2,34 +2,53 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+INSTALLED := $(VENV)/.installed-$(EXTRAS)
 
-.PHONY: demo test test-tpu test-torch lint bench
+.PHONY: demo test test-slow test-all test-optimized test-torch test-tpu lint docs bench
 
 demo: $(VENV)/.installed
 	$(BIN)/static-dist demo
 
-test: $(VENV)/.installed
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(TESTS)
+test: $(INSTALLED)
+	$(PYTEST) -m "not slow and not torch" $(TESTS)
+
+test-slow: $(INSTALLED)
+	$(PYTEST) -m "slow and not torch" $(TESTS)
+
+test-all: test test-slow
+
+# The other targets compile without optimization, which is quicker. Users get the optimized programs.
+test-optimized: $(INSTALLED)
+	OPTIMIZED=1 $(PYTEST) -m "exact and not torch" $(TESTS)
+
+test-torch: $(VENV)/.installed-dev-torch
+	$(PYTEST) -m torch $(TESTS)
 
 # libtpu gets an environment of its own: any JAX process that can import it tries to start it.
 test-tpu:
-	$(MAKE) test VENV=.venv-tpu EXTRAS=dev,tpu TESTS=tests/test_tpu_compile.py
+	$(MAKE) .venv-tpu/.installed-test,tpu VENV=.venv-tpu
+	.venv-tpu/bin/pytest tests/sharding/test_tpu_compile.py
 
-test-torch:
-	$(MAKE) test VENV=.venv-torch EXTRAS=dev-torch TESTS=tests/test_torch.py
-
-# mypy does not follow the package-dir mapping, so it checks the installed layout.
-lint: $(VENV)/.installed
+lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build
-	$(BIN)/pip install --quiet --no-deps --no-build-isolation --target build/staged .
-	cd build/staged && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache static_dist
+	$(BIN)/mypy
+	$(BIN)/lint-imports
 
-bench: $(VENV)/.installed
+docs: $(VENV)/.installed-docs
+	$(BIN)/mkdocs build --strict
+
+bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(FLAGS)
 
+# The core alone, and then with the extras that the target's name ends in.
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed-%: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@

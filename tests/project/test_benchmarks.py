@@ -4,16 +4,18 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def run(module, *flags):
     return subprocess.check_output([sys.executable, "-m", module, *flags], cwd=ROOT, text=True)
 
 
-def test_the_quick_suite(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))  # groups share programs
-    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+def test_the_quick_suite(tmp_path):
     run("benchmarks", "--quick", f"--output={tmp_path}")
     studies = json.loads((tmp_path / "results.json").read_text())["studies"]
     same = {row["method"]: row["same_beams"] for row in studies["methods"] if "same_beams" in row}

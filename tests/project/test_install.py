@@ -30,11 +30,23 @@ def pip(command, *arguments):
 
 
 def test_the_core_imports_no_extra():
-    extras = ["duckdb", "huggingface_hub", "llguidance", "pyarrow", "tokenizers", "torch", "transformers"]
+    extras = [
+        "duckdb",
+        "huggingface_hub",
+        "jinja2",
+        "jsonschema",
+        "safetensors",
+        "llguidance",
+        "pyarrow",
+        "tokenizers",
+        "torch",
+        "transformers",
+    ]
     script = "import sys, static_dist.launch._cli; print(*sys.modules)"
     assert set(extras).isdisjoint(subprocess.check_output([sys.executable, "-c", script], text=True).split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "command"), [("wheel", ["demo"]), ("git", ["plan", "--items=1e6"])])
 def test_it_runs_beside_a_users_own_modules(repository, tmp_path, source, command):
     site, package = tmp_path / "site", f"git+{repository.as_uri()}"
