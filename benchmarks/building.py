@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,14 +15,16 @@ import static_dist as sd
 from benchmarks import workloads
 from benchmarks.baselines import paper_code
 
+Result = TypeVar("Result")
 
-def measure(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+
+def measure(work: Callable[..., Result], *arguments: object) -> tuple[Result, float]:
     """The result of `work` in a new process, and that process's peak resident memory in GB."""
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_with_peak, work, *arguments).result()
 
 
-def _with_peak(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+def _with_peak(work: Callable[..., Result], *arguments: object) -> tuple[Result, float]:
     result = work(*arguments)
     # Unlike getrusage, this does not start from the parent's peak.
     (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
@@ -30,7 +32,8 @@ def _with_peak(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
 
 
 def _build(method: str, count: int) -> float:
-    ids, started = workloads.uniform(count), time.perf_counter()
+    ids = workloads.uniform(count)
+    started = time.perf_counter()
     if method == "static_dist":
         sd.build_index(ids, workloads.VOCAB_SIZE)
     else:
@@ -54,7 +57,7 @@ def _build_from_file(path: str, folder: str) -> float:
     return time.perf_counter() - started
 
 
-def build_rows(count: int) -> list[dict[str, Any]]:
+def build_rows(count: int) -> list[dict[str, object]]:
     rows = []
     for method in ["static_dist", *["paper's code"] * paper_code.available()]:
         seconds, peak = measure(_build, method, count)

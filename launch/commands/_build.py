@@ -4,7 +4,7 @@ import functools
 
 from absl import flags
 
-from static_dist._index import Index, build_index, build_index_on_disk, prepare_folder
+from static_dist._index import Index, IndexSummary, build_index_on_disk
 from static_dist.launch.commands.flags import _flags, _reading
 
 
@@ -27,19 +27,18 @@ def run(values: flags.FlagValues) -> None:
     catalog = _reading.catalog(values, values.catalog)
     if catalog.num_items == 0:
         raise ValueError("no row was kept, so there is nothing to build")
-    options = {"vocab_size": values.vocab_size, "dense_levels": values.dense_levels}
-    if catalog.end_token is None and values.max_length is None:
-        index = build_index_on_disk(
-            catalog, values.output, memory_limit=values.memory_limit, progress=True, **options
-        )
-    elif values["memory_limit"].present:
-        raise ValueError("IDs of varying length are built in memory, so --memory_limit cannot be kept")
-    else:
-        prepare_folder(values.output)
-        (index := build_index(catalog, max_length=values.max_length, **options)).save(values.output)
+    index = build_index_on_disk(
+        catalog,
+        values.output,
+        vocab_size=values.vocab_size,
+        memory_limit=values.memory_limit,
+        dense_levels=values.dense_levels,
+        max_length=values.max_length,
+        progress=True,
+    )
     print(f"Built {values.output}: {index.num_items:,} items, {len(index):,} distinct IDs {shape(index)}.")
 
 
-def shape(index: Index) -> str:
+def shape(index: Index | IndexSummary) -> str:
     tokens = f"{index.length}" if index.end_token is None else f"up to {index.length - 1}"
     return f"of {tokens} tokens over {index.vocab_size:,} codes"

@@ -1,16 +1,11 @@
 """Show what an index holds, and verify its checksums."""
 
-from collections.abc import Iterable
-
-import numpy as np
 from absl import flags
 
-from static_dist._base import format_size, progress_bar
-from static_dist._index import Array, Contents, load_index
+from static_dist._base import format_size
+from static_dist._index import IndexSummary, load_index
 from static_dist.launch.commands import _build
 from static_dist.launch.commands.flags import _flags
-
-_VERIFY_ENTRIES = 2**22
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -20,61 +15,45 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
     _flags.require(values, "index")
-    index = load_index(values.index)
-    contents, outline = index._contents, index._outline
-    arrays = contents.built.trie.arrays
-    stored = sum(len(array) * array.dtype.itemsize for array in arrays.values())
-    if values.verify:
-        _verify(arrays.values(), stored)
-    item_ids = (
-        "strings" if contents.has_text_ids else "integers" if contents.next_row is None else "row numbers"
-    )
-    print(f"items       {index.num_items:,}")
-    print(f"IDs         {len(index):,} distinct, {_build.shape(index)}")
-    if index.end_token is not None:
-        print(f"end token   {index.end_token}")
-    print(f"collisions  {index.num_items - len(index):,} items repeat an earlier item's ID")
-    print(f"item ids    {item_ids}")
-    some = np.linspace(0, outline.num_items - 1, min(3, outline.num_items), dtype=np.int64)
-    some = some[contents.built.item_sets(some) != 0]
-    for item, one_id in zip(
-        contents.built.trie.item_ids(some).tolist(), contents.built.trie.ids(some), strict=True
-    ):
-        print(f"example     {item!r:.40} is {one_id[one_id != index.end_token].tolist()!s:.80}")
-    for (name, rule), count in zip(outline.subsets, _subset_sizes(contents), strict=True):
-        print(f"subset      {name}: {count:,} items{f' where {rule}' if rule else ''}")
-    if contents.pending:
-        moved = len(contents.built.items.keys) - contents.num_removed
+    summary = load_index(values.index).summary(verify=values.verify, progress=True)
+    _print_items(summary)
+    built_items = summary.num_items - summary.num_added + summary.num_removed
+    for place, size in (("on devices", summary.device_bytes), ("on disk", summary.disk_bytes)):
+        print(f"{place:11} {format_size(size)}, {size / built_items:.1f} bytes an item")
+    print(f"format      version {summary.format_version}")
+    print(f"checksums   {'verified' if values.verify else 'not read'}; digest {summary.digest[:16]}\n")
+    _print_levels(summary)
+
+
+def _print_items(summary: IndexSummary) -> None:
+    print(f"items       {summary.num_items:,}")
+    print(f"IDs         {summary.num_ids:,} distinct, {_build.shape(summary)}")
+    if summary.end_token is not None:
+        print(f"end token   {summary.end_token}")
+    print(f"collisions  {summary.num_items - summary.num_ids:,} items repeat an earlier item's ID")
+    print(f"item ids    {summary.item_id_type}")
+    if summary.reading:
+        print(f"read with   {', '.join(f'{name}={value!r}' for name, value in summary.reading.items())}")
+    for item_id, one_id in summary.examples:
+        print(f"example     {item_id!r:.40} is {one_id!s:.80}")
+    for name, size in summary.subset_sizes.items():
+        condition = summary.subset_conditions.get(name)
+        print(f"subset      {name}: {size:,} items{f' where {condition}' if condition else ''}")
+    if summary.num_added or summary.num_removed or summary.num_moved:
         print(
-            f"pending     {contents.num_added:,} added, {contents.num_removed:,} removed, {moved:,} with new subsets"
+            f"pending     {summary.num_added:,} added, {summary.num_removed:,} removed, "
+            f"{summary.num_moved:,} with new subsets"
         )
-    for place, size in (("on devices", outline.device_bytes()), ("on disk", stored)):
-        print(f"{place:11} {format_size(size)}, {size / outline.num_items:.1f} bytes an item")
-    print(f"checksums   {'verified' if values.verify else 'not read'}; digest {index._digest[:16]}\n")
+
+
+def _print_levels(summary: IndexSummary) -> None:
     print(f"level  form   {'rows':>14} {'edges':>14} {'fan-out':>8} {'widest':>7} {'tails':>14} {'bytes':>9}")
-    for number, level in enumerate(outline.levels):
-        if level.rows:
-            form = "dense" if number < outline.dense_levels else "CSR"
-            sizes = f"{level.rows:14,} {level.edges:14,} {level.edges / level.rows:8.1f} {level.widest:7,}"
+    for number, level in enumerate(summary.levels):
+        if level.nodes:
             print(
-                f"{number:5}  {form:6} {sizes} {level.tails:14,} {format_size(outline.level_bytes(number)):>9}"
+                f"{number:5}  {'dense' if level.dense else 'CSR':6} {level.nodes:14,} {level.edges:14,} "
+                f"{level.edges / level.nodes:8.1f} {level.widest:7,} {level.tails:14,} "
+                f"{format_size(level.device_bytes):>9}"
             )
-    if outline.pool_tokens:
-        print(f"\n{outline.pool_tokens:,} tokens of long tails are in the pool.")
-
-
-def _subset_sizes(contents: Contents) -> list[int]:
-    sizes = [0] * len(contents.outline.subsets)
-    for part in contents.tries if sizes else ():
-        count = part.trie.outline.num_items
-        for start in range(0, count, _VERIFY_ENTRIES):
-            words = part.item_sets(np.arange(start, min(count, start + _VERIFY_ENTRIES)))
-            sizes = [size + int(np.count_nonzero(words & 2 << n)) for n, size in enumerate(sizes)]
-    return sizes
-
-
-def _verify(arrays: Iterable[Array], size: int) -> None:
-    with progress_bar(True, "verifying", size, "bytes") as bar:
-        for array in arrays:
-            for start in range(0, len(array), _VERIFY_ENTRIES):
-                bar.update(array[start : start + _VERIFY_ENTRIES].nbytes)
+    if summary.long_tail_tokens:
+        print(f"\n{summary.long_tail_tokens:,} tokens of long tails are in the pool.")

@@ -1,10 +1,11 @@
 """The index on the host.
 
-`_format` defines how the trie is encoded, `build/` makes it in memory or on disk, and `store/` keeps it in a
-folder. `Index` joins the built trie with the changes made since.
+`_format` defines how the trie is encoded, and `_edge_arrays` lists its arrays. `build/` makes it in memory or on
+disk, `store/` keeps it in a folder, and `changes/` adds and removes items. `Index` joins the built trie with the
+changes made since, and with the record of how it was made.
 """
 
-from static_dist._index._contents import Contents
+from static_dist._index._contents import Contents, ItemId
 from static_dist._index._edge_arrays import (
     DEVICE_ARRAYS,
     EDGE_ARRAYS,
@@ -14,7 +15,6 @@ from static_dist._index._edge_arrays import (
     EdgeArray,
     Packing,
 )
-from static_dist._index._edits import SCOPE_SHIFT, EditedTrie, Overlay
 from static_dist._index._format import (
     ADDRESS_BITS,
     COUNT_BITS,
@@ -33,11 +33,20 @@ from static_dist._index._format import (
     choose_dense_levels,
 )
 from static_dist._index._host_trie import Trie
-from static_dist._index._index import Index, build_index, flatten_ids, load_index, nested
-from static_dist._index._stored_changes import compact_index, update_index
+from static_dist._index._index import (
+    CatalogLike,
+    Index,
+    ItemIds,
+    build_index,
+    flatten_ids,
+    load_index,
+    nested,
+)
+from static_dist._index._summary import IndexSummary
 from static_dist._index._token_map import make_token_map
-from static_dist._index.build._batches import batches
 from static_dist._index.build._on_disk import build_index_on_disk
+from static_dist._index.changes._edits import SCOPE_SHIFT, EditedTrie, Overlay
+from static_dist._index.changes._stored import compact_index, update_index
 from static_dist._index.store._arrays import Array
 from static_dist._index.store._store import prepare_folder
 
@@ -59,18 +68,21 @@ __all__ = [
     "TAIL_BIT",
     "TOKENS",
     "Array",
+    "CatalogLike",
     "Coding",
     "Contents",
     "EdgeArray",
     "EditedTrie",
     "Index",
+    "IndexSummary",
+    "ItemId",
+    "ItemIds",
     "Level",
     "Outline",
     "Overlay",
     "Packing",
     "Trie",
     "added_dense_levels",
-    "batches",
     "build_index",
     "build_index_on_disk",
     "choose_dense_levels",

@@ -1,8 +1,7 @@
 """The table of the arrays that have one entry for each edge of the trie.
 
 Building, storing, sizes, updates, sharding and planning all follow from `EDGE_ARRAYS`. To give each edge the
-largest boost below it, say, add a row with `Reduction("item_boosts", np.maximum, ...)`, and hand the builder
-that value for each item.
+largest boost below it, say, add a row whose `Reduction` combines the items' boosts with `np.maximum`.
 """
 
 import dataclasses
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from static_dist._catalog import sets_dtype
+from static_dist._catalog import Chunk, sets_dtype
 
 if TYPE_CHECKING:
     from static_dist._index._format import Outline
@@ -32,6 +31,7 @@ class Reduction:
     """How an edge's entry follows from the values of the items below it."""
 
     item_array: str  # the stored array of those values, in ID order
+    values_of: Callable[[Chunk], np.ndarray | None]  # those values for some rows, if their catalog has them
     combine: np.ufunc
     empty: float  # the entry of an edge with no item left below it, and the value of a removed item
     default: float  # every item's value, and so every edge's, in an index that does not store the array
@@ -66,6 +66,14 @@ def position_dtype(end: int) -> np.dtype:
     return np.dtype(np.uint32 if end <= 2**32 else np.uint64)
 
 
+def _subset_bits(chunk: Chunk) -> np.ndarray | None:
+    return (
+        chunk.sets.astype(sets_dtype(len(chunk.subsets)))
+        if chunk.subsets and chunk.sets is not None
+        else None
+    )
+
+
 # The edge's token.
 TOKENS = EdgeArray("tokens", lambda outline: outline.coding.dtype, Packing.PACKED, in_dense_levels=False)
 
@@ -78,7 +86,9 @@ FIRST = EdgeArray(
 )
 
 # Bit 0 says that some item lies below the edge, and bit n that one of the n-th subset does.
-SETS_REDUCTION = Reduction(item_array="item_sets", combine=np.bitwise_or, empty=0, default=1)
+SETS_REDUCTION = Reduction(
+    item_array="item_sets", values_of=_subset_bits, combine=np.bitwise_or, empty=0, default=1
+)
 EDGE_SETS = EdgeArray(
     "edge_sets",
     lambda outline: sets_dtype(len(outline.subsets)),
@@ -91,3 +101,9 @@ EDGE_SETS = EdgeArray(
 EDGE_ARRAYS = (TOKENS, LINKS, FIRST, EDGE_SETS)
 DEVICE_ARRAYS = tuple(array for array in EDGE_ARRAYS if array.packing is not Packing.HOST_ONLY)
 REDUCTIONS = {array.name: array.reduction for array in EDGE_ARRAYS if array.reduction}
+
+
+def item_values(chunk: Chunk) -> dict[str, np.ndarray]:
+    """By the name of its item array, each value of these rows that is reduced to the edges."""
+    found = {reduction.item_array: reduction.values_of(chunk) for reduction in REDUCTIONS.values()}
+    return {name: values for name, values in found.items() if values is not None}

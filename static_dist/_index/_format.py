@@ -32,7 +32,9 @@ COUNT_BITS = 22
 ONE_ID_BIT = 60
 KIND_SHIFT = 61
 TAIL_BIT = 63
-LIST, MASK, POOL = 1, 2, 3
+LIST = 1
+MASK = 2
+POOL = 3
 
 LINK_BYTES = 8
 
@@ -89,11 +91,11 @@ class Coding:
 class Level:
     """What one token position holds."""
 
-    rows: int
+    rows: int  # the nodes, each with a row of children
     edges: int
     slots: int  # the edges, and the headers of dense rows
-    widest: int
-    widest_list: int
+    widest: int  # the most children in a row
+    widest_list: int  # the same, among LIST rows
     mask_rows: int
     tails: int  # edges with one ID below
     pool_tokens: int
@@ -177,8 +179,11 @@ def is_row(links: np.ndarray) -> np.ndarray:
 
 
 def pack_links(kind: np.ndarray | int, count: np.ndarray | int, address: np.ndarray | int) -> np.ndarray:
-    kind, count, address = (np.asarray(field, np.uint64) for field in (kind, count, address))
-    return kind << KIND_SHIFT | count << ADDRESS_BITS | address
+    return (
+        np.asarray(kind, np.uint64) << KIND_SHIFT
+        | np.asarray(count, np.uint64) << ADDRESS_BITS
+        | np.asarray(address, np.uint64)
+    )
 
 
 def unpack_links(links: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

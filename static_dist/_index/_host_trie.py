@@ -1,11 +1,10 @@
 """The trie on the host, walked by ID or by item.
 
-An item's position is its place in ID order. Beside the arrays of `_format` and `_item_ids`, a trie holds:
+An item's position is its place in ID order. Beside `pool` and the arrays of `_edge_arrays`, `_item_table` and
+`_codes`, a trie holds:
   rows         for each position, the item's row in the catalog
   positions    for each row, the item's position
-  first        for each slot, the position of the first item below it
   item_sets    with subsets: for each position, a word with bit 0 set, and bit n if the item is in subset n
-  edge_sets    with subsets: for each slot, the OR of those words below it
 """
 
 import dataclasses
@@ -15,22 +14,39 @@ import numpy as np
 
 from static_dist._base import WORD_BITS
 from static_dist._index import _format, _item_table
-from static_dist._index._edge_arrays import EdgeArray
+from static_dist._index._edge_arrays import FIRST, LINKS, TOKENS, EdgeArray, Reduction
 from static_dist._index._format import Outline
+from static_dist._index._provenance import IdRange
 from static_dist._index.store._arrays import Array, search
 
 
 @dataclasses.dataclass(frozen=True)
-class Hop:
-    """The edges that some walkers take at one level."""
+class _Nodes:
+    """Where some of a batch of queries stand, on their way down the trie."""
+
+    queries: np.ndarray  # their places in the batch
+    rows: np.ndarray  # links to the nodes' rows
+    ends: np.ndarray  # the positions after the last items below
+
+    def __getitem__(self, chosen: np.ndarray) -> "_Nodes":
+        return _Nodes(self.queries[chosen], self.rows[chosen], self.ends[chosen])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TakenEdges:
+    """The edges that some of a batch of queries take at one level."""
 
     level: int
-    walkers: np.ndarray
+    queries: np.ndarray  # their places in the batch
     parents: np.ndarray  # links to the edges' rows
-    slots: np.ndarray
     ranks: np.ndarray  # places in those rows
+    slots: np.ndarray
     links: np.ndarray
     ends: np.ndarray  # the positions after the last items below
+
+    def children(self) -> _Nodes:
+        """The queries that have not come to a tail."""
+        return _Nodes(self.queries, self.links, self.ends)[_format.is_row(self.links)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,18 +54,28 @@ class Trie:
     outline: Outline
     arrays: Mapping[str, Array]
 
+    @property
+    def has_item_ids(self) -> bool:
+        """If not, an item's id is its row."""
+        return "item_lookup" in self.arrays
+
+    def id_range(self) -> IdRange | None:
+        """None for strings. It reads every item id."""
+        if not self.has_item_ids:
+            return self.outline.origin, self.outline.origin + self.outline.num_items - 1
+        return _item_table.id_range(self.arrays["item_ids"]) if "item_ids" in self.arrays else None
+
+    def rows(self, positions: np.ndarray) -> np.ndarray:
+        return self.arrays["rows"].take(positions).astype(np.int64) - self.outline.origin
+
     def item_ids(self, positions: np.ndarray) -> np.ndarray:
-        rows = self.arrays["rows"].take(positions).astype(np.int64)
-        return (
-            _item_table.decode(self.arrays, rows - self.outline.origin)
-            if "item_lookup" in self.arrays
-            else rows
-        )
+        rows = self.rows(positions)
+        return _item_table.decode(self.arrays, rows) if self.has_item_ids else rows + self.outline.origin
 
     def positions(self, item_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Every match, as a place in `item_ids` and a position."""
         origin = self.outline.origin
-        if "item_lookup" in self.arrays:
+        if self.has_item_ids:
             places, rows = _item_table.find_rows(self.arrays, item_ids)
         else:
             places = np.flatnonzero((item_ids >= origin) & (item_ids < origin + self.outline.num_items))
@@ -69,136 +95,148 @@ class Trie:
             return np.full(slots.shape, array.reduction.default, array.dtype(self.outline))
         return self.arrays[array.name].take(slots - array.first_slot(self.outline))
 
+    def item_values(self, reduction: Reduction, positions: np.ndarray) -> np.ndarray:
+        if reduction.item_array not in self.arrays:
+            return np.full(len(positions), reduction.default)
+        return self.arrays[reduction.item_array].take(positions)
+
     def sets(self, name: str, places: np.ndarray) -> np.ndarray:
-        """uint32 entries of `item_sets` or `edge_sets`."""
         if name not in self.arrays:
             return np.ones(len(places), np.uint32)
         return self.arrays[name].take(places).astype(np.uint32)
 
-    def begins(self, slots: np.ndarray) -> np.ndarray:
-        return self.arrays["first"].take(slots).astype(np.int64) - self.outline.origin
+    def first_positions(self, slots: np.ndarray) -> np.ndarray:
+        return self.edge_entries(FIRST, slots).astype(np.int64) - self.outline.origin
 
-    def edges(self, rows: np.ndarray, level: int) -> tuple[np.ndarray, np.ndarray]:
-        """Where the edges of these rows begin and end."""
+    def edge_bounds(self, rows: np.ndarray, level: int) -> tuple[np.ndarray, np.ndarray]:
+        """The slots at which the edges of these rows begin and end."""
         _, counts, addresses = _format.unpack_links(rows)
         header = self.outline.coding.header_slots if level < self.outline.dense_levels else 0
         begins = addresses - self.outline.origin + header
         return begins, begins + counts
 
-    def paths(self, positions: np.ndarray) -> Iterator[Hop]:
-        """From the root to each item's tail."""
-        outline, start = self.outline, 0
-        walkers, rows, ends = self._at_root(np.arange(len(positions)))
-        for level, sizes in enumerate(outline.levels):
-            if len(walkers) == 0:
+    def paths(self, positions: np.ndarray) -> Iterator[TakenEdges]:
+        """The edges from the root to each item's tail, level by level."""
+        nodes = self._at_root(np.arange(len(positions)))
+        start = 0
+        for level, sizes in enumerate(self.outline.levels):
+            if len(nodes.queries) == 0:
                 return
-            wanted = positions[walkers] + outline.origin
-            slots = search(self.arrays["first"], wanted, start, start + sizes.slots, "right") - 1
-            yield (hop := self._hop(level, walkers, rows, slots - self.edges(rows, level)[0], ends))
-            (walkers, rows, ends), start = _going_on(hop), start + sizes.slots
+            wanted = positions[nodes.queries] + self.outline.origin
+            slots = search(self.arrays[FIRST.name], wanted, start, start + sizes.slots, "right") - 1
+            begins, _ = self.edge_bounds(nodes.rows, level)
+            taken = self._take(nodes, level, ranks=slots - begins)
+            yield taken
+            nodes = taken.children()
+            start += sizes.slots
 
     def ids(self, positions: np.ndarray) -> np.ndarray:
-        coding = self.outline.coding
-        ids = np.empty((len(positions), self.outline.length), coding.dtype)
-        for hop in self.paths(positions):
-            ids[hop.walkers, hop.level] = self._tokens(hop)
-            done = ~_format.is_row(hop.links)
-            ids[hop.walkers[done], hop.level + 1 :] = self._tails(hop.links[done], hop.level)
+        """[items, length], padded with the end token if there is one."""
+        ids = np.empty((len(positions), self.outline.length), self.outline.coding.dtype)
+        for taken in self.paths(positions):
+            ids[taken.queries, taken.level] = self._tokens(taken)
+            done = ~_format.is_row(taken.links)
+            ids[taken.queries[done], taken.level + 1 :] = self._tails(taken.links[done], taken.level)
         return ids
 
-    def ranges(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where the positions of each ID's items begin and end."""
-        begins, limits = np.zeros((2, len(ids)), np.int64)
-        walkers, rows, ends = self._at_root(
-            np.flatnonzero(((ids >= 0) & (ids < self.outline.vocab_size)).all(1))
-        )
+    def find(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For the IDs that the trie has: their places in `ids`, their last edges' slots, and where their items end."""
+        slots = np.full(len(ids), -1)
+        ends = np.zeros(len(ids), np.int64)
+        nodes = self._at_root(np.flatnonzero(((ids >= 0) & (ids < self.outline.vocab_size)).all(1)))
         for level in range(self.outline.length):
-            if len(walkers) == 0:
+            if len(nodes.queries) == 0:
                 break
-            ranks, found = self._find(rows, level, ids[walkers, level])
-            hop = self._hop(level, walkers[found], rows[found], ranks[found], ends[found])
-            done = np.flatnonzero(~_format.is_row(hop.links))
-            done = done[(self._tails(hop.links[done], level) == ids[hop.walkers[done], level + 1 :]).all(1)]
-            begins[hop.walkers[done]], limits[hop.walkers[done]] = (
-                self.begins(hop.slots[done]),
-                hop.ends[done],
-            )
-            walkers, rows, ends = _going_on(hop)
-        return begins, limits
+            ranks, found = self._find_tokens(nodes.rows, level, ids[nodes.queries, level])
+            taken = self._take(nodes[found], level, ranks[found])
+            done = np.flatnonzero(~_format.is_row(taken.links))
+            done = done[
+                (self._tails(taken.links[done], level) == ids[taken.queries[done], level + 1 :]).all(1)
+            ]
+            slots[taken.queries[done]] = taken.slots[done]
+            ends[taken.queries[done]] = taken.ends[done]
+            nodes = taken.children()
+        places = np.flatnonzero(slots >= 0)
+        return places, slots[places], ends[places]
 
-    def _at_root(self, walkers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        count = len(walkers)
-        return walkers, np.full(count, self.outline.root, np.uint64), np.full(count, self.outline.num_items)
+    def _at_root(self, queries: np.ndarray) -> _Nodes:
+        rows = np.full(len(queries), self.outline.root, np.uint64)
+        return _Nodes(queries, rows, ends=np.full(len(queries), self.outline.num_items))
 
-    def _hop(
-        self, level: int, walkers: np.ndarray, rows: np.ndarray, ranks: np.ndarray, ends: np.ndarray
-    ) -> Hop:
-        begins, limits = self.edges(rows, level)
-        slots, ends = begins + ranks, ends.copy()
-        ends[slots + 1 < limits] = self.begins(slots[slots + 1 < limits] + 1)
-        return Hop(level, walkers, rows, slots, ranks, self.arrays["links"].take(slots), ends)
+    def _take(self, nodes: _Nodes, level: int, ranks: np.ndarray) -> TakenEdges:
+        row_begins, row_ends = self.edge_bounds(nodes.rows, level)
+        slots = row_begins + ranks
+        has_next = slots + 1 < row_ends
+        ends = nodes.ends.copy()
+        ends[has_next] = self.first_positions(slots[has_next] + 1)
+        return TakenEdges(
+            level=level,
+            queries=nodes.queries,
+            parents=nodes.rows,
+            ranks=ranks,
+            slots=slots,
+            links=self.edge_entries(LINKS, slots),
+            ends=ends,
+        )
 
     def _tails(self, links: np.ndarray, level: int) -> np.ndarray:
         """The tokens that tails below `level` stand for."""
-        coding, steps = self.outline.coding, np.arange(self.outline.length - 1 - level)
+        coding = self.outline.coding
+        steps = np.arange(self.outline.length - 1 - level)
         if coding.end_token is not None:
             return self._padded_tails(links, steps, coding.end_token)
         if len(steps) <= coding.tail_capacity:
-            return (links[:, None] >> (coding.bits * steps).astype(np.uint64) & 2**coding.bits - 1).view(
-                np.int64
-            )
-        return self.arrays["pool"].take(_format.unpack_links(links)[2][:, None] - self.outline.origin + steps)
+            shifts = (coding.bits * steps).astype(np.uint64)
+            return (links[:, None] >> shifts & 2**coding.bits - 1).view(np.int64)
+        _, _, addresses = _format.unpack_links(links)
+        return self.arrays["pool"].take(addresses[:, None] - self.outline.origin + steps)
 
     def _padded_tails(self, links: np.ndarray, steps: np.ndarray, end_token: int) -> np.ndarray:
-        coding, (kinds, counts, addresses) = self.outline.coding, _format.unpack_links(links)
+        coding = self.outline.coding
+        kinds, counts, addresses = _format.unpack_links(links)
+        pooled = kinds == _format.POOL
         tails = np.full((len(links), len(steps)), end_token, coding.dtype)
-        rest = np.where(kinds == _format.POOL, 1, links & 2**_format.TAIL_BIT - 1)
+        rest = np.where(pooled, 1, links & 2**_format.TAIL_BIT - 1)
         for column in tails.T[: coding.tail_capacity]:
             column[rest > 1] = rest[rest > 1] & 2**coding.bits - 1
             rest >>= coding.bits
-        rows, places = np.nonzero(
-            steps[: counts.max(initial=0)] < (counts * (kinds == _format.POOL))[:, None]
-        )
+        sizes = np.where(pooled, counts, 0)
+        rows, places = np.nonzero(steps[: sizes.max(initial=0)] < sizes[:, None])
         tails[rows, places] = self.arrays["pool"].take(addresses[rows] - self.outline.origin + places)
         return tails
 
     def _masks(self, rows: np.ndarray, level: int) -> np.ndarray:
         """uint32 [rows, words]"""
-        outline, coding = self.outline, self.outline.coding
-        slots = _format.unpack_links(rows)[2][:, None] - outline.origin
-        if level < outline.dense_levels:
-            return self.arrays["links"].take(slots + np.arange(coding.header_slots)).view(np.uint32)
-        return (
-            self.arrays["tokens"]
-            .take(slots - outline.dense_slots + np.arange(coding.mask_slots))
-            .view(np.uint32)
-        )
+        coding = self.outline.coding
+        _, _, addresses = _format.unpack_links(rows)
+        slots = addresses[:, None] - self.outline.origin
+        if level < self.outline.dense_levels:
+            return self.edge_entries(LINKS, slots + np.arange(coding.header_slots)).view(np.uint32)
+        return self.edge_entries(TOKENS, slots + np.arange(coding.mask_slots)).view(np.uint32)
 
-    def _tokens(self, hop: Hop) -> np.ndarray:
-        masked = hop.parents >> _format.KIND_SHIFT == _format.MASK
+    def _tokens(self, taken: TakenEdges) -> np.ndarray:
+        masked = taken.parents >> _format.KIND_SHIFT == _format.MASK
         tokens = np.empty(len(masked), np.int64)
-        tokens[~masked] = self.arrays["tokens"].take(hop.slots[~masked] - self.outline.dense_slots)
-        rows, which = np.unique(hop.parents[masked], return_inverse=True)
-        bits = np.unpackbits(self._masks(rows, hop.level).view(np.uint8), axis=1, bitorder="little")
-        counts = _format.unpack_links(rows)[1]
-        tokens[masked] = bits.nonzero()[1][(np.cumsum(counts) - counts)[which] + hop.ranks[masked]]
+        tokens[~masked] = self.edge_entries(TOKENS, taken.slots[~masked])
+        rows, which = np.unique(taken.parents[masked], return_inverse=True)
+        bits = np.unpackbits(self._masks(rows, taken.level).view(np.uint8), axis=1, bitorder="little")
+        _, children = bits.nonzero()
+        _, counts, _ = _format.unpack_links(rows)
+        tokens[masked] = children[(np.cumsum(counts) - counts)[which] + taken.ranks[masked]]
         return tokens
 
-    def _find(self, rows: np.ndarray, level: int, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _find_tokens(self, rows: np.ndarray, level: int, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each token's place in its row, and whether it is there at all."""
         masked = rows >> _format.KIND_SHIFT == _format.MASK
-        ranks, found = np.empty(len(rows), np.int64), np.empty(len(rows), bool)
+        ranks = np.empty(len(rows), np.int64)
+        found = np.empty(len(rows), bool)
         ranks[masked], found[masked] = _find_in_masks(self._masks(rows[masked], level), tokens[masked])
-        begins, ends = (x[:, None] - self.outline.dense_slots for x in self.edges(rows[~masked], level))
-        window = np.minimum(begins + np.arange((ends - begins).max(initial=1)), ends - 1)
-        hits = self.arrays["tokens"].take(window) == tokens[~masked, None]
-        ranks[~masked], found[~masked] = hits.argmax(axis=1), hits.any(axis=1)
+        begins, ends = self.edge_bounds(rows[~masked], level)
+        window = np.minimum(begins[:, None] + np.arange((ends - begins).max(initial=1)), ends[:, None] - 1)
+        hits = self.edge_entries(TOKENS, window) == tokens[~masked, None]
+        ranks[~masked] = hits.argmax(axis=1)
+        found[~masked] = hits.any(axis=1)
         return ranks, found
-
-
-def _going_on(hop: Hop) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    rows = _format.is_row(hop.links)
-    return hop.walkers[rows], hop.links[rows], hop.ends[rows]
 
 
 def _find_in_masks(words: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

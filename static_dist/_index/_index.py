@@ -1,19 +1,33 @@
 """The index on the host: building, loading, saving, changing, and the way from an ID back to its items."""
 
-import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from static_dist._base import MAX_LENGTH, check_end_token, check_integer, check_vocab_size
-from static_dist._catalog import ChunkSource, as_one_chunk, check_id_tokens, conform_item_ids, join_chunks
-from static_dist._index import _update
-from static_dist._index._contents import Contents
+from static_dist._catalog import (
+    ChunkSource,
+    Reading,
+    as_one_chunk,
+    check_id_tokens,
+    join_chunks,
+    possible_item_ids,
+    read_strings,
+)
+from static_dist._index import _codes
+from static_dist._index._contents import Contents, ItemId
 from static_dist._index._format import Coding, Outline
+from static_dist._index._provenance import Provenance
+from static_dist._index._summary import IndexSummary, summarize, verify_checksums
 from static_dist._index.build._in_memory import build_trie
+from static_dist._index.changes import _update
 from static_dist._index.store import _store
+
+CatalogLike = ArrayLike | Sequence[str] | Sequence[Sequence[int]] | ChunkSource
+ItemIds = Collection[ItemId] | np.ndarray
 
 
 class Index:
@@ -21,7 +35,12 @@ class Index:
 
     def __init__(self, contents: Contents, digest: str = ""):
         self._contents = contents
-        self._digest = digest  # of the stored form, for an index that was loaded
+        self._digest = digest  # of the stored arrays, for an index that was loaded
+
+    @property
+    def _reading(self) -> Reading | None:
+        """How the catalog was read; None for an index that was built from arrays, or in format version 1."""
+        return self._contents.provenance.reading
 
     @property
     def _outline(self) -> Outline:
@@ -58,24 +77,47 @@ class Index:
         return f"Index({sizes}, length={self.length}, vocab_size={self.vocab_size})"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Stores the index in the folder `path`. An index already there stays whole until this one is."""
-        with _store.Writer(path) as writer:
-            for name, array in {**self._contents.built.trie.arrays, **self._contents.changes()}.items():
-                writer.keep_or_copy(name, array)
-            writer.commit(self._outline)
+        """Stores the index, with its pending changes.
 
-    def items(self, one_id: Any) -> list[Any]:
-        """The item ids with this ID, in catalog order; empty if the ID is not in the index."""
+        Args:
+          path: a new or empty folder, or one with an index, which stays whole until this one is.
+        """
+        with _store.Writer(path) as writer:
+            for name, array in self._contents.arrays().items():
+                writer.keep_or_copy(name, array)
+            writer.commit(self._outline, self._contents.provenance)
+
+    def summary(self, *, verify: bool = False, progress: bool = False) -> IndexSummary:
+        """What `static-dist inspect` shows: counts, sizes, subsets, pending changes and the trie's levels.
+
+        Args:
+          verify: whether to read every block of a stored index first. A bad one raises `DamagedIndexError`.
+          progress: whether to show a progress bar while verifying.
+        """
+        if verify:
+            verify_checksums(self._contents, progress)
+        return summarize(self._contents, self._digest)
+
+    def items(self, one_id: ArrayLike) -> list[ItemId]:
+        """The item ids with this ID, in catalog order; empty if the ID is not in the index.
+
+        Args:
+          one_id: the ID's codes. If lengths vary, its end token may be left out.
+        """
         if np.ndim(one_id) != 1:
             raise ValueError(f"items takes one ID, not shape {np.shape(one_id)}; items_batch takes many")
         return self.items_batch(one_id)
 
-    def items_batch(self, ids: Any) -> list[Any]:
-        """`items` for each ID of [..., length], as nested lists. Takes `result.tokens` as it is."""
+    def items_batch(self, ids: ArrayLike) -> list[Any]:
+        """`items` for each of many IDs, as nested lists.
+
+        Args:
+          ids: integers [..., length], such as a search's `result.tokens`.
+        """
         flat, shape = flatten_ids(ids, self.length, self.end_token)
         return nested(self._contents.items(flat), shape)
 
-    def ids_of(self, item_id: int | str) -> list[list[int]]:
+    def ids_of(self, item_id: ItemId) -> list[list[int]]:
         """The IDs of an item, without their end token: usually one, and none if the item is not in the index.
 
         Args:
@@ -83,67 +125,72 @@ class Index:
         """
         return self._ids_of_batch([item_id])[0]
 
-    def _ids_of_batch(self, item_ids: Any) -> list[list[list[int]]]:
+    def _ids_of_batch(self, item_ids: ItemIds) -> list[list[list[int]]]:
         """`ids_of` for each item."""
-        return self._contents.ids_of(conform_item_ids("item_id", item_ids, self._contents.has_text_ids))
-
-    @property
-    def _reading(self) -> Any:
-        """How the catalog was read; None for an index that was built from arrays, or of format version 1."""
-        return None
+        possible = possible_item_ids("item_id", item_ids, self._contents.item_id_dtype)
+        found = dict(zip(map(str, possible.tolist()), self._contents.ids_of(possible), strict=True))
+        given = np.asarray(item_ids).tolist() if hasattr(item_ids, "__array__") else item_ids
+        return [found.get(str(item_id), []) for item_id in given]
 
     def _codes_in_use(self) -> np.ndarray:
         """bool [length, vocab_size]: the codes that items use. A removed item's may count until compaction."""
-        return self._contents.codes_in_use()
+        return _codes.codes_table(self._contents.codes_in_use, self._outline.coding, self.length)
 
     def update(
         self,
         *,
-        add: Any = None,
-        item_ids: Any = None,
-        subsets: Mapping[str, Any] | None = None,
-        remove: Any = (),
-        join: Mapping[str, Any] | None = None,
-        leave: Mapping[str, Any] | None = None,
+        add: CatalogLike | None = None,
+        item_ids: ItemIds | None = None,
+        subsets: Mapping[str, ArrayLike] | None = None,
+        remove: ItemIds = (),
+        join: Mapping[str, ItemIds] | None = None,
+        leave: Mapping[str, ItemIds] | None = None,
     ) -> "Index":
         """An index with these changes, which shares this one's arrays. They apply in the order below.
 
         Args:
           remove: item ids, which must be in the index.
-          add: IDs, with `item_ids` and `subsets` as in `build_index`. An item id that is already in the index
-            loses its old ID and subsets. Items that are numbered by row get the next numbers.
+          add: IDs, in any form that `build_index` takes. Files and strings are read as the index's own catalog
+            was, with its tokenizer, prefix, offsets, columns and subsets' conditions. Integers are taken as codes.
+          item_ids: the added items' ids. One that is already in the index loses its old ID and subsets. In an
+            index that is numbered by row, items without ids get the next numbers.
+          subsets: for a subset's name, booleans that say which of the added items are in it.
           join: for a subset's name, the item ids that enter it.
           leave: the same, for those that leave it.
         """
         if add is None and (item_ids is not None or subsets):
             raise ValueError("item_ids and subsets describe added items, so they need add")
-        added = None if add is None else as_one_chunk(add, item_ids, subsets, self.end_token)
-        return Index(_update.updated(self._contents, added, remove, join or {}, leave or {}))
+        added = None if add is None else _update.read_additions(self._contents, add, item_ids, subsets)
+        return Index(
+            _update.updated(self._contents, add=added, remove=remove, join=join or {}, leave=leave or {})
+        )
 
     def compact(self) -> "Index":
-        """The same items, rebuilt in memory, so that no change is pending."""
-        check_not_empty(self)
+        """The same items, rebuilt in memory in the current format version, so that no change is pending."""
+        check_not_empty(self._contents)
         catalog = join_chunks(list(self._contents.chunks()))
-        built = Contents.of(
-            build_trie(catalog, self._outline.coding, self._outline.dense_levels, length=self.length)
-        )
-        return Index(dataclasses.replace(built, next_row=self._contents.next_row))
+        trie = build_trie(catalog, self._outline.coding, self._outline.dense_levels, length=self.length)
+        return Index(Contents.of(trie, self._contents.provenance))
 
 
 def build_index(
-    ids: Any,
+    ids: CatalogLike,
     vocab_size: int | None = None,
     *,
-    item_ids: Any = None,
-    subsets: Mapping[str, Any] | None = None,
+    item_ids: ItemIds | None = None,
+    subsets: Mapping[str, ArrayLike] | None = None,
     end_token: int | None = None,
     max_length: int | None = None,
     dense_levels: int | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    text_prefix: str = "",
+    allow_unknown: bool = False,
 ) -> Index:
     """Builds the index of a catalog that fits in memory.
 
     Args:
-      ids: integers [items, length], in any order, or what `read_catalog` gives. Items may share an ID.
+      ids: the items' IDs, in any order: integers [items, length]; strings of codes, such as "<a_1><b_7>"; texts,
+        with a tokenizer; or what `read_catalog` gives. Items may share an ID.
       vocab_size: codes a level; by default, the largest token plus one.
       item_ids: a string or a 64-bit integer for each row; by default, the row numbers.
       subsets: for each subset's name, booleans [items] that say which rows are in it.
@@ -151,38 +198,63 @@ def build_index(
       max_length: with an end token, the most tokens before it in an ID that is added later; by default, as
         many as in the longest now.
       dense_levels: top levels that keep every row as a bit mask; by default, chosen from the catalog's size.
+      tokenizer: makes IDs from texts, as in `read_catalog`.
+      text_prefix: put before each text; a space, if the text will follow a word.
+      allow_unknown: accepts texts in which the tokenizer finds its unknown token.
     """
     if vocab_size is not None:
         vocab_size = check_vocab_size(vocab_size)
+    strings = read_strings(
+        ids,
+        item_ids,
+        subsets,
+        tokenizer=tokenizer,
+        text_prefix=text_prefix,
+        end_token=end_token,
+        allow_unknown=allow_unknown,
+    )
+    if strings is not None:
+        return build_index(strings, vocab_size, max_length=max_length, dense_levels=dense_levels)
     if isinstance(ids, ChunkSource):
         end_token = ids.end_token if end_token is None else end_token
         vocab_size = ids.vocab_size if vocab_size is None else vocab_size
     end_token = check_end_token(end_token)
     catalog = as_one_chunk(ids, item_ids, subsets, end_token)
     coding = Coding(check_id_tokens(catalog.ids, vocab_size, catalog.name), end_token)
-    length = catalog.ids.shape[1]
-    if max_length is not None:
-        if end_token is None:
-            raise ValueError("max_length is for IDs of varying length, which need an end_token")
-        length = check_integer("max_length", max_length, length - 1, MAX_LENGTH - 1) + 1
+    longest = catalog.ids.shape[1]
+    length = check_max_length(max_length, end_token, least=longest - 1) or longest
     if dense_levels is not None:
         dense_levels = check_integer("dense_levels", dense_levels, 0, length)
-    return Index(Contents.of(build_trie(catalog, coding, dense_levels, length=length)))
+    trie = build_trie(catalog, coding, dense_levels, length=length)
+    return Index(Contents.of(trie, Provenance.of_catalog(ids)))
 
 
 def load_index(path: str | os.PathLike[str]) -> Index:
-    """Opens a stored index. Its arrays are memory-mapped, and each block is verified when first read."""
-    outline, arrays, digest = _store.read(path)
-    return Index(Contents.from_stored(outline, arrays), digest)
+    """Opens a stored index. Its arrays are memory-mapped, and each block is verified when first read.
+
+    Args:
+      path: the index's folder.
+    """
+    stored = _store.read(path)
+    return Index(Contents.from_stored(stored), stored.digest)
 
 
-def check_not_empty(index: Index) -> None:
-    if index.num_items == 0:
+def check_max_length(max_length: int | None, end_token: int | None, *, least: int) -> int | None:
+    """The index's length, which counts the end token too."""
+    if max_length is None:
+        return None
+    if end_token is None:
+        raise ValueError("max_length is for IDs of varying length, which need an end_token")
+    return check_integer("max_length", max_length, least, MAX_LENGTH - 1) + 1
+
+
+def check_not_empty(contents: Contents) -> None:
+    if contents.num_items == 0:
         raise ValueError("every item has been removed, and an index cannot be rebuilt from none")
 
 
-def flatten_ids(ids: Any, length: int, end_token: int | None) -> tuple[np.ndarray, tuple[int, ...]]:
-    """With an end token, IDs may have any padding, or none."""
+def flatten_ids(ids: ArrayLike, length: int, end_token: int | None) -> tuple[np.ndarray, tuple[int, ...]]:
+    """int64 [count, length], and the shape that the count came from. With an end token, any padding will do."""
     ids = np.asarray(ids)
     if end_token is not None and ids.ndim and ids.dtype.kind in "iu":
         missing = [(0, 0)] * (ids.ndim - 1) + [(0, max(0, length - ids.shape[-1]))]
@@ -193,5 +265,6 @@ def flatten_ids(ids: Any, length: int, end_token: int | None) -> tuple[np.ndarra
     return ids.reshape(-1, length).astype(np.int64), ids.shape[:-1]
 
 
-def nested(lists: list[list[Any]], shape: tuple[int, ...]) -> list[Any]:
+def nested(lists: list[list[ItemId]], shape: tuple[int, ...]) -> list[Any]:
+    """One list for each ID of `flatten_ids`, put back in the shape that it gave."""
     return np.fromiter(lists, object, len(lists)).reshape(shape).tolist()

@@ -3,12 +3,14 @@
 import itertools
 import json
 import os
+import pickle
 
 import numpy as np
 import pytest
 
 import static_dist as sd
 from static_dist import sharding
+from static_dist._index.store import _store
 from tests.support import catalog
 
 IDS = catalog("skewed", 20, 40, 300)
@@ -45,24 +47,38 @@ def test_only_what_is_read_is_verified(tmp_path):
     with next(tmp_path.glob("data-*/links.bin")).open("r+b") as file:
         file.seek(-1, os.SEEK_END)
         file.write(b"\x01")
-    index, smallest = sd.load_index(tmp_path), min(ids.tolist())
+    index = sd.load_index(tmp_path)
+    smallest = min(ids.tolist())
     assert index.items(smallest) == [ids.tolist().index(smallest)]
     with pytest.raises(ValueError, match=r"links\.bin fails its checksum"):
         sharding.place(index)
 
 
-def test_version_1_keeps_its_bytes(tmp_path):
-    """If this fails, stored indexes have changed: raise the version, and migrate those of version 1."""
+def test_the_format_keeps_its_bytes(tmp_path):
+    """If this fails, stored indexes have changed: raise the version, and keep opening the older ones."""
     ids = [[n % 7, n * n % 40, n % 3 + 1][: 1 + n % 3] + [5] * (n % 11) for n in range(60)]
     sd.build_index([(row + [1] * 13)[:13] for row in ids], 41).save(tmp_path / "plain")
     named = {"item_ids": [f"i{n}" for n in range(60)], "subsets": {"even": np.arange(60) % 2 == 0}}
     full = sd.build_index(ids, 41, end_token=40, **named)
     full.update(add=[[9, 9]], item_ids=["new"], remove=["i3"]).save(tmp_path / "full")
     manifests = [json.loads((tmp_path / name / "manifest.json").read_text()) for name in ("plain", "full")]
-    assert [(m["version"], m["digest"][:16]) for m in manifests] == [
-        (1, "567c3f0fd19f19fb"),
-        (1, "3520280165010802"),
-    ]
+    assert [(m["version"], m["digest"][:16]) for m in manifests] == [(2, "c9b9bda86df8aec5"), (2, "4713ea9c756fbf4f")]
+    for manifest in manifests:  # the other arrays are those of version 1
+        del manifest["arrays"]["codes_in_use"]
+    assert [_store._digest(m)[:16] for m in manifests] == ["567c3f0fd19f19fb", "3520280165010802"]
+
+
+def test_the_error_for_damage_can_cross_processes(stored):
+    (path,) = stored.glob("data-*/links.bin")
+    path.write_bytes(b"")
+    with pytest.raises(sd.DamagedIndexError) as caught:
+        sd.load_index(stored)
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (type(copy), str(copy), copy.path) == (sd.DamagedIndexError, str(caught.value), path)
+
+
+def test_a_loaded_index_can_be_pickled(stored):
+    assert "item 7" in pickle.loads(pickle.dumps(sd.load_index(stored))).items(IDS[7])
 
 
 def test_a_newer_format_is_named(stored):
@@ -73,7 +89,9 @@ def test_a_newer_format_is_named(stored):
 
 
 def test_a_save_that_fails_at_any_sync_leaves_one_whole_index(stored, monkeypatch):
-    old, new, sync = read_everything(stored), sd.build_index(IDS), os.fsync
+    old = read_everything(stored)
+    new = sd.build_index(IDS)
+    sync = os.fsync
     for failing in itertools.count():
         calls = itertools.count()
 

@@ -1,28 +1,26 @@
 """The builder's second half: joins pieces into the index's arrays, in one pass and in bounded memory."""
 
 import bisect
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from static_dist._catalog import Subsets
 from static_dist._index import _format
+from static_dist._index._edge_arrays import REDUCTIONS, Reduction
 from static_dist._index._format import Coding, Level, Outline
+from static_dist._index.store._arrays import Sliceable
 
 _BLOCK = 2**18
+_BLOCK_ITEMS = 2**22
 
 Append = Callable[[str, np.ndarray], None]
 
 
-class Sliceable(Protocol):
-    """An array, in memory or on disk."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, span: slice, /) -> Any: ...
+class Writable(Sliceable, Protocol):
+    def __setitem__(self, span: slice, entries: np.ndarray, /) -> None: ...
 
 
 def assemble(
@@ -35,27 +33,40 @@ def assemble(
     dense_levels: int | None,
     origin: int,
     subsets: Subsets,
-    unclaimed: Any,
+    item_values: Mapping[str, Writable],
 ) -> Outline:
-    """Appends the arrays `tokens`, `links`, `first` and `pool`, however the IDs were cut into pieces.
+    """Appends the per-edge arrays and `pool`. They are the same however the IDs were split into pieces.
 
-    With subsets it also appends `edge_sets`, and uses up `unclaimed`, a copy of `item_sets`.
+    `item_values` has a copy of each item array that is reduced to the edges. The copies are overwritten.
     """
     if dense_levels is None:
         dense_levels = _format.choose_dense_levels(coding, length, num_items)
-    rows = [_Rows(pieces, level, coding, level < dense_levels) for level in range(length + 1)]
+    rows = [_Rows(pieces, level, coding, dense=level < dense_levels) for level in range(length + 1)]
+    reducers = {
+        name: _Reducer(reduction, item_values[reduction.item_array], origin)
+        for name, reduction in REDUCTIONS.items()
+        if reduction.item_array in item_values
+    }
     levels = []
-    address = pool_address = origin
+    address = origin
+    pool_address = origin
     for name in ("tokens", "pool"):  # both may stay empty
         append(name, np.empty(0, coding.dtype))
     for here, below in itertools.pairwise(rows):
         address += sum(int(here.slots(np.diff(bounds)).sum()) for bounds in here.blocks())
-        claim = functools.partial(_claim_sets, unclaimed, origin) if subsets else None
-        levels.append(_write_level(here, below, address, pool_address, append, claim))
+        levels.append(
+            _write_level(here, below, append, address=address, pool_address=pool_address, reducers=reducers)
+        )
         pool_address += levels[-1].pool_tokens
-    num_ids = sum(level.tails for level in levels)
     return Outline(
-        coding.vocab_size, num_ids, num_items, dense_levels, tuple(levels), origin, subsets, coding.end_token
+        vocab_size=coding.vocab_size,
+        num_ids=sum(level.tails for level in levels),
+        num_items=num_items,
+        dense_levels=dense_levels,
+        levels=tuple(levels),
+        origin=origin,
+        subsets=subsets,
+        end_token=coding.end_token,
     )
 
 
@@ -63,16 +74,17 @@ class Joined:
     """One array of every piece, end to end, each with its own shift added."""
 
     def __init__(self, pieces: Sequence[Mapping[str, Sliceable]], name: str, shifts: Sequence[int] = ()):
-        self._parts = [piece.get(name, ()) for piece in pieces]
+        self._parts = [piece.get(name, np.empty(0)) for piece in pieces]
         self._shifts = shifts
         self.offsets = [0, *itertools.accumulate(map(len, self._parts))]
         self.size = self.offsets[-1]
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """A copy of the entries from `start` to `stop`, cut short at the end."""
+        """A copy of the entries from `start` to `stop`, or to the end."""
         found = []
         for number in range(bisect.bisect(self.offsets, start) - 1, len(self._parts)):
-            offset, part = self.offsets[number], self._parts[number]
+            offset = self.offsets[number]
+            part = self._parts[number]
             if offset >= stop:
                 break
             if len(part):
@@ -85,10 +97,12 @@ class _Rows:
     """The rows of one level. A row may begin in one piece and end in a later one."""
 
     def __init__(self, pieces: Sequence[Mapping[str, Sliceable]], level: int, coding: Coding, dense: bool):
-        self.coding, self.dense = coding, dense
-        self.tokens, self.links, self.first, self.pool = (
-            Joined(pieces, f"{field}.{level}") for field in ("tokens", "links", "first", "pool")
-        )
+        self.coding = coding
+        self.dense = dense
+        self.tokens = Joined(pieces, f"tokens.{level}")
+        self.links = Joined(pieces, f"links.{level}")
+        self.first = Joined(pieces, f"first.{level}")
+        self.pool = Joined(pieces, f"pool.{level}")
         self._starts = Joined(pieces, f"starts.{level}", self.tokens.offsets)
         self.count = self._starts.size
 
@@ -102,8 +116,8 @@ class _Rows:
         for row in range(0, self.count, _BLOCK):
             bounds = self.bounds(row, _BLOCK)
             block = np.cumsum(self.slots(np.diff(bounds))) // _BLOCK
-            for a, b in itertools.pairwise([0, *np.flatnonzero(np.diff(block)) + 1, len(block)]):
-                yield bounds[a : b + 1]
+            for start, stop in itertools.pairwise([0, *np.flatnonzero(np.diff(block)) + 1, len(block)]):
+                yield bounds[start : stop + 1]
 
     def slots(self, widths: np.ndarray) -> np.ndarray:
         return widths + self.coding.header_slots if self.dense else widths
@@ -112,36 +126,72 @@ class _Rows:
         return widths > (0 if self.dense else self.coding.mask_slots)
 
 
+class _Reducer:
+    """Reduces one item array to the edges, which must come level by level from the top."""
+
+    def __init__(self, reduction: Reduction, values: Writable, origin: int):
+        self._reduction = reduction
+        self._values = values
+        self._origin = origin
+
+    def reduce(self, first: np.ndarray, next_first: np.ndarray, is_tail: np.ndarray) -> np.ndarray:
+        """Combines the values from each edge's first item to the next edge's; `next_first` follows the block.
+
+        Items in between that are not below the edge belong to tails further up, which have emptied their values.
+        """
+        combine = self._reduction.combine
+        first = first.astype(np.int64) - self._origin
+        end = int(next_first[0]) - self._origin if len(next_first) else len(self._values)
+        entries = np.full(len(first), self._reduction.empty, self._values[:0].dtype)
+        for start in range(first[0], end, _BLOCK_ITEMS):
+            stop = min(end, start + _BLOCK_ITEMS)
+            edges = slice(first.searchsorted(start, "right") - 1, first.searchsorted(stop))
+            values = self._values[start:stop]
+            begins = np.maximum(first[edges] - start, 0)
+            entries[edges] = combine(entries[edges], combine.reduceat(values, begins))
+            below_tail = np.repeat(is_tail[edges], np.diff(begins, append=len(values)))
+            self._values[start:stop] = np.where(below_tail, self._reduction.empty, values)
+        return entries
+
+
 def _write_level(
     here: _Rows,
     below: _Rows,
+    append: Append,
+    *,
     address: int,
     pool_address: int,
-    append: Append,
-    claim: Callable[..., np.ndarray] | None,
+    reducers: Mapping[str, _Reducer],
 ) -> Level:
     """The n-th edge of this level that has no tail leads to the n-th row of the next, at `address` on."""
-    child = slots = widest = widest_list = mask_rows = 0
+    child_rows = 0
+    slots = 0
+    widest = 0
+    widest_list = 0
+    mask_rows = 0
     for bounds in here.blocks():
-        tokens, links, first = (a.read(bounds[0], bounds[-1]) for a in (here.tokens, here.links, here.first))
+        tokens = here.tokens.read(bounds[0], bounds[-1])
+        links = here.links.read(bounds[0], bounds[-1])
+        first = here.first.read(bounds[0], bounds[-1])
         kinds = links >> _format.KIND_SHIFT
         if len(branches := np.flatnonzero(kinds == 0)):
-            counts = np.diff(below.bounds(child, len(branches)))
+            counts = np.diff(below.bounds(child_rows, len(branches)))
             sizes = below.slots(counts)
             kind = np.where(below.masked(counts), _format.MASK, _format.LIST)
             links[branches] |= _format.pack_links(kind, counts, address + np.cumsum(sizes) - sizes)
-            child, address = child + len(branches), address + int(sizes.sum())
+            child_rows += len(branches)
+            address += int(sizes.sum())
         if len(pooled := np.flatnonzero(kinds == _format.POOL)):
-            sizes = _format.unpack_links(links[pooled])[1]
+            _, sizes, _ = _format.unpack_links(links[pooled])
             links[pooled] |= _format.pack_links(0, 0, pool_address + np.cumsum(sizes) - sizes)
             pool_address += int(sizes.sum())
 
         widths = np.diff(bounds)
         masked = here.masked(widths)
         edges = {"links": links, "first": first}
-        if claim:
-            following = here.first.read(bounds[-1] - 1, bounds[-1] + 1)[1:]
-            edges["edge_sets"] = claim(first, following, kinds != 0)
+        for name, reducer in reducers.items():
+            next_first = here.first.read(bounds[-1] - 1, bounds[-1] + 1)[1:]
+            edges[name] = reducer.reduce(first, next_first, is_tail=kinds != 0)
         for name, array in _lay_out(here, widths, masked, tokens, edges).items():
             append(name, array)
         slots += int(here.slots(widths).sum())
@@ -150,27 +200,16 @@ def _write_level(
         mask_rows += int(masked.sum())
     for start in range(0, here.pool.size, _BLOCK):
         append("pool", here.pool.read(start, start + _BLOCK))
-    count = here.tokens.size
-    return Level(here.count, count, slots, widest, widest_list, mask_rows, count - child, here.pool.size)
-
-
-def _claim_sets(
-    unclaimed: Any, origin: int, first: np.ndarray, following: np.ndarray, tails: np.ndarray
-) -> np.ndarray:
-    """The OR of the words from each edge's first item to the next edge's.
-
-    Items in between that are not below the edge belong to tails further up, which have zeroed their words.
-    """
-    first = first.astype(np.int64) - origin
-    end = int(following[0]) - origin if len(following) else len(unclaimed)
-    words = np.zeros(len(first), unclaimed[:0].dtype)
-    for start in range(first[0], end, 16 * _BLOCK):
-        stop = min(end, start + 16 * _BLOCK)
-        edges = slice(first.searchsorted(start, "right") - 1, first.searchsorted(stop))
-        part, cuts = unclaimed[start:stop], np.maximum(first[edges] - start, 0)
-        words[edges] |= np.bitwise_or.reduceat(part, cuts)
-        unclaimed[start:stop] = part * np.repeat(~tails[edges], np.diff(cuts, append=len(part)))
-    return words
+    return Level(
+        rows=here.count,
+        edges=here.tokens.size,
+        slots=slots,
+        widest=widest,
+        widest_list=widest_list,
+        mask_rows=mask_rows,
+        tails=here.tokens.size - child_rows,
+        pool_tokens=here.pool.size,
+    )
 
 
 def _lay_out(
@@ -192,7 +231,7 @@ def _lay_out(
     is_edge = np.ones(sizes.sum(), bool)
     is_edge[starts[:, None] + np.arange(coding.header_slots)] = False
     # A header repeats its row's first edge, which keeps `first` ascending.
-    sources = np.cumsum(is_edge) - is_edge
+    sources = np.cumsum(is_edge) - np.where(is_edge, 1, 0)
     arrays = {name: array[sources] for name, array in edges.items()}
     arrays["links"][~is_edge] = _masks(tokens, widths, coding.header_slots, np.dtype(np.uint64)).ravel()
     return arrays

@@ -7,7 +7,7 @@ import collections
 
 import numpy as np
 
-from static_dist._catalog import Ids, id_columns, take_ids
+from static_dist._catalog import Ids, Ragged, id_columns, take_ids
 from static_dist._index import _format
 from static_dist._index._format import Coding
 
@@ -27,43 +27,60 @@ def find_edges(
     *,
     position: int,
     dtype: np.dtype,
-    before: np.ndarray | None = None,
-    after: np.ndarray | None = None,
+    before: list[int] | None = None,
+    after: list[int] | None = None,
 ) -> Piece:
     """The piece for `ids[order]`, whose first item is number `position` in ID order.
 
     `before` is the previous item's ID, and `after` the next ID that differs from the stretch's last.
     """
     size = max(1, _BLOCK_TOKENS // ids.shape[1])
-    blocks: dict[str, list[np.ndarray]] = collections.defaultdict(list)
-    edges: dict[int, int] = collections.defaultdict(int)
     # Going backwards, each block hands the one before it what its last ID shares with the next.
-    ahead = 0 if after is None else int(np.argmin(ids[order[-1]] == after))
+    shared_with_next = 0 if after is None else _common_prefix(id_at(ids, order[-1]), after)
     found = []
     for start in reversed(range(0, len(order), size)):
         block = take_ids(ids, order[start : start + size])
         length = block.shape[1]  # IDs of varying length are padded only to the block's longest
         columns = np.ascontiguousarray(id_columns(block, 0, length).T)
-        previous = id_columns(ids[order[start - 1 : start]], 0, length)[0] if start else before
-        shared = _shared_tokens(columns, previous)
+        shared = _shared_tokens(columns)
+        if previous := id_at(ids, order[start - 1]) if start else before:
+            first = id_at(block, 0)
+            shared[0] = length if first == previous else _common_prefix(first, previous)
         positions = np.arange(position + start, position + start + len(shared), dtype=dtype)
         if not (distinct := shared < length).all():
-            columns, shared, positions = columns.compress(distinct, 1), shared[distinct], positions[distinct]
+            columns = columns.compress(distinct, 1)
+            shared = shared[distinct]
+            positions = positions[distinct]
         if len(shared):
-            found.append(_block_edges(columns, shared, ahead, positions, coding))
-            ahead = int(shared[0])
+            found.append(_block_edges(columns, shared, shared_with_next, positions, coding))
+            shared_with_next = int(shared[0])
+    blocks: dict[str, list[np.ndarray]] = collections.defaultdict(list)
+    edges_so_far: dict[int, int] = collections.defaultdict(int)
     while found:
         for (field, level), array in found.pop().items():
             if field == "starts":
-                array += edges[level]
+                array += edges_so_far[level]
             elif field == "tokens":
-                edges[level] += len(array)
+                edges_so_far[level] += len(array)
             blocks[f"{field}.{level}"].append(array)
     return {name: np.concatenate(blocks.pop(name)) for name in list(blocks)}
 
 
-def _shared_tokens(columns: np.ndarray, before: np.ndarray | None) -> np.ndarray:
-    """How many leading tokens each ID shares with the previous one; -1 for the very first."""
+def id_at(ids: Ids, row: int) -> list[int]:
+    """One ID, with its end token if it has one. Such lists compare as the IDs are sorted."""
+    if isinstance(ids, Ragged):
+        start = ids.starts[row]
+        return [*ids.tokens[start : start + ids.sizes[row]].tolist(), ids.end_token]
+    return ids[row].tolist()
+
+
+def _common_prefix(one: list[int], other: list[int]) -> int:
+    """How many leading tokens two different IDs share."""
+    return next(level for level, token in enumerate(one) if token != other[level])
+
+
+def _shared_tokens(columns: np.ndarray) -> np.ndarray:
+    """How many leading tokens each ID shares with the previous one; -1 for the first."""
     shared = np.zeros(columns.shape[1], np.int16)
     same = np.ones(columns.shape[1] - 1, bool)
     for column in columns:
@@ -71,33 +88,34 @@ def _shared_tokens(columns: np.ndarray, before: np.ndarray | None) -> np.ndarray
         if not same.any():
             break
         shared[1:] += same
-    shared[0] = -1 if before is None else np.cumprod(columns[:, 0] == before).sum()
+    shared[0] = -1
     return shared
 
 
 def _block_edges(
-    columns: np.ndarray, shared: np.ndarray, ahead: int, positions: np.ndarray, coding: Coding
+    columns: np.ndarray, shared: np.ndarray, shared_with_next: int, positions: np.ndarray, coding: Coding
 ) -> dict[tuple[str, int], np.ndarray]:
     """An ID adds an edge at each level from where it leaves the previous ID down to where its tail hangs."""
     length = len(columns)
-    alone = np.maximum(shared, np.append(shared[1:], np.int16(ahead)))
-    hangs = [length - 1 - coding.kept_tail(length - 1 - level) for level in range(length)]
-    last = np.array(hangs, np.int16).take(alone)
+    unique_from = np.maximum(shared, np.append(shared[1:], np.int16(shared_with_next)))
+    tail_levels = [length - 1 - coding.kept_tail(length - 1 - level) for level in range(length)]
+    last_level = np.array(tail_levels, np.int16).take(unique_from)
     lengths = np.empty(0, int) if coding.end_token is None else (columns != coding.end_token).sum(0) + 1
     found = {}
-    for level in range(max(0, int(shared.min())), int(last.max()) + 1):
-        owners = np.flatnonzero((shared <= level) & (level <= last))
+    for level in range(max(0, int(shared.min())), int(last_level.max()) + 1):
+        owners = np.flatnonzero((shared <= level) & (level <= last_level))
         if len(owners) == 0:
             continue
-        links = (alone.take(owners) <= level).astype(np.uint64) << _format.ONE_ID_BIT
-        ends = np.flatnonzero(last.take(owners) == level)
+        links = np.where(unique_from.take(owners) <= level, np.uint64(1 << _format.ONE_ID_BIT), np.uint64(0))
+        ends = np.flatnonzero(last_level.take(owners) == level)
         tails = columns[level + 1 :].take(owners.take(ends), axis=1)
         if coding.end_token is not None:
             sizes = lengths.take(owners.take(ends)) - level - 1
-            pooled, spelled = sizes > coding.tail_capacity, tails[: coding.tail_capacity]
-            in_pool = links[ends] | _format.pack_links(_format.POOL, sizes, 0)
-            links[ends] = np.where(pooled, in_pool, _format.pack_tails(spelled, coding, sizes))
-            found["pool", level] = tails.T[np.arange(len(tails)) < (sizes * pooled)[:, None]]
+            pooled = sizes > coding.tail_capacity
+            pool_links = links[ends] | _format.pack_links(_format.POOL, sizes, 0)
+            tail_links = _format.pack_tails(tails[: coding.tail_capacity], coding, sizes)
+            links[ends] = np.where(pooled, pool_links, tail_links)
+            found["pool", level] = tails.T[np.arange(len(tails)) < np.where(pooled, sizes, 0)[:, None]]
         elif len(tails) <= coding.tail_capacity:
             links[ends] = _format.pack_tails(tails, coding)
         else:

@@ -4,9 +4,9 @@ import collections
 
 import numpy as np
 
-from static_dist._catalog import Chunk, Ids, Ragged, sets_dtype
-from static_dist._index import _item_table
-from static_dist._index._edge_arrays import position_dtype
+from static_dist._catalog import Chunk, Ids, Ragged
+from static_dist._index import _codes, _item_table
+from static_dist._index._edge_arrays import item_values, position_dtype
 from static_dist._index._format import Coding
 from static_dist._index._host_trie import Trie
 from static_dist._index.build._assemble import assemble
@@ -18,36 +18,33 @@ def build_trie(
     catalog: Chunk, coding: Coding, dense_levels: int | None, origin: int = 0, length: int = 0
 ) -> Trie:
     """The catalog's tokens have been checked. `length` leaves room for longer IDs, if their lengths vary."""
-    table: Ids = (
+    ids: Ids = (
         np.ascontiguousarray(catalog.ids, coding.dtype)
         if coding.end_token is None
         else Ragged.of(catalog.ids, coding.end_token).astype(coding.dtype)
     )
-    count, length = len(table), max(length, table.shape[1])
+    count = len(ids)
     dtype = position_dtype(origin + count)
-    order = sort_order(table, coding)
-    sets = None
+    order = sort_order(ids, coding)
+    arrays = {name: values[order] for name, values in item_values(catalog).items()}
     blocks = collections.defaultdict(list)
-    if catalog.subsets:
-        assert catalog.sets is not None
-        sets = catalog.sets.astype(sets_dtype(len(catalog.subsets)))[order]
-        blocks["item_sets"].append(sets.copy())
     outline = assemble(
-        [find_edges(table, order, coding, position=origin, dtype=dtype)],
+        [find_edges(ids, order, coding, position=origin, dtype=dtype)],
         lambda name, block: blocks[name].append(block),
         coding=coding,
-        length=length,
+        length=max(length, ids.shape[1]),
         num_items=count,
         dense_levels=dense_levels,
         origin=origin,
         subsets=catalog.subsets,
-        unclaimed=sets,
+        item_values={name: values.copy() for name, values in arrays.items()},
     )
-    if catalog.item_ids is not None:
-        hashes = _item_table.hashes(catalog.item_ids)
+    if encoded := _item_table.encode(catalog.item_ids):
+        hashes = _item_table.hashes(encoded)
         blocks["item_lookup"] += _item_table.lookup_blocks(lambda start, stop: hashes[start:stop], count)
-    arrays = {name: np.concatenate(blocks.pop(name)) for name in list(blocks)}
+    arrays |= {name: np.concatenate(blocks.pop(name)) for name in list(blocks)}
     arrays["positions"] = inverse(order, origin, dtype)
     arrays["rows"] = order.astype(dtype, copy=False)
     arrays["rows"] += origin
-    return Trie(outline, arrays | _item_table.encode(catalog.item_ids))
+    arrays[_codes.CODES_IN_USE] = _codes.find_codes(ids, coding)
+    return Trie(outline, arrays | encoded)

@@ -1,54 +1,44 @@
-"""Cuts sorted runs on disk into stretches of bounded size, and turns each into a piece of the index."""
+"""Splits the sorted runs into stretches of ID order that fit in memory, and turns each into a piece of the index."""
 
-import dataclasses
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from static_dist._index._edge_arrays import REDUCTIONS
 from static_dist._index._format import Coding
-from static_dist._index.build._edges import find_edges
-from static_dist._index.build._scratch import ArrayFile
+from static_dist._index.build._batches import join_ids
+from static_dist._index.build._budget import Budget
+from static_dist._index.build._edges import find_edges, id_at
+from static_dist._index.build._runs import Run
 from static_dist._index.build._sort import inverse, sort_order
 
 
-@dataclasses.dataclass(frozen=True)
-class Run:
-    """A batch of the input, sorted."""
+def choose_splitters(runs: Sequence[Run], coding: Coding, budget: Budget) -> dict[str, np.ndarray]:
+    """The items at which the stretches begin, each as its run and its place there.
 
-    ids: ArrayFile
-    rows: ArrayFile  # each ID's row within the batch
-    sets: ArrayFile | None
-    first_row: int
-
-
-def choose_splitters(runs: Sequence[Run], coding: Coding, size: int) -> dict[str, np.ndarray]:
-    """The items at which stretches of at most `size` begin, each as its ID, its run and its place there.
-
-    Samples at a fixed stride bound a stretch at any skew. Equal IDs are ordered by run and place, so even one
-    ID with more items than fit in memory is cut.
+    Samples at a fixed stride bound a stretch at any skew: it has at most a stride of each run more than its
+    samples say. Equal IDs are ordered by run and place, so even one ID with more items than fit in memory is split.
     """
-    stride = max(1, size // (4 * len(runs)))
-    samples = [run.ids[::stride] for run in runs]
-    ids = np.concatenate(samples)
-    numbers = np.repeat(np.arange(len(runs)), [len(sample) for sample in samples])
-    places = np.concatenate([stride * np.arange(len(sample)) for sample in samples])
-    chosen = sort_order(ids, coding)[:: max(1, 3 * size // (4 * stride))]
-    return {"ids": ids[chosen], "runs": numbers[chosen], "places": places[chosen]}
+    stride = max(1, budget.capacity // (4 * (len(runs) + 1)))
+    ids, places, costs = zip(*(run.sample(stride, budget) for run in runs), strict=True)
+    order = sort_order(join_ids(ids), coding)
+    stretches = np.cumsum(np.concatenate(costs)[order]) // (3 * budget.capacity // 4)
+    chosen = order[np.diff(stretches, prepend=-1) > 0]
+    numbers = np.repeat(np.arange(len(runs)), [len(each) for each in places])
+    return {"runs": numbers[chosen], "places": np.concatenate(places)[chosen]}
 
 
 def merge_stretch(
-    runs: Sequence[Run], splitters: dict[str, np.ndarray], number: int, coding: Coding, dtype: np.dtype
+    runs: Sequence[Run], splitters: Mapping[str, np.ndarray], number: int, coding: Coding, dtype: np.dtype
 ) -> dict[str, np.ndarray]:
-    """The piece for stretch `number`, with its items' `rows` and `item_sets`, and each run's share of `positions`."""
-    starts, stops = _cut(runs, splitters, number), _cut(runs, splitters, number + 1)
-    spans = list(zip(runs, starts, stops, strict=True))
-    ids = np.concatenate([run.ids[start:stop] for run, start, stop in spans])
+    """The piece for stretch `number`, with its items' `rows` and values, and each run's share of `positions`."""
+    starts = _places_of(runs, splitters, number)
+    stops = _places_of(runs, splitters, number + 1)
+    shares = list(zip(runs, starts, stops, strict=True))
+    ids = join_ids([run.read(start, stop) for run, start, stop in shares])
     order = sort_order(ids, coding)
-    last = ids[order[-1]]
-    before = [run.ids[start - 1 : start][0].tolist() for run, start, _ in spans if start]
-    beyond = [(run, _search(run, last, "right")) for run in runs]
-    after = [row for run, place in beyond for row in run.ids[place : place + 1].tolist()]
+    last = id_at(ids, order[-1])
+    beyond = [(run, run.search(last, "right")) for run in runs]
     position = runs[0].first_row + sum(starts)
     piece = find_edges(
         ids,
@@ -56,26 +46,31 @@ def merge_stretch(
         coding,
         position=position,
         dtype=dtype,
-        before=np.array(max(before)) if before else None,
-        after=np.array(min(after)) if after else None,
+        before=max((_id_in(run, start - 1) for run, start, _ in shares if start), default=None),
+        after=min((_id_in(run, place) for run, place in beyond if place < run.count), default=None),
     )
-    rows = np.concatenate([run.rows[start:stop].astype(dtype) + run.first_row for run, start, stop in spans])
-    if sets := [run.sets[start:stop] for run, start, stop in spans if run.sets is not None]:
-        piece["item_sets"] = np.concatenate(sets)[order]
-    shares = np.cumsum([0, *np.subtract(stops, starts)])
-    return piece | {"rows": rows[order], "positions": inverse(order, position, dtype), "shares": shares}
+    for reduction in REDUCTIONS.values():
+        if (name := reduction.item_array) in runs[0].arrays:
+            piece[name] = np.concatenate([run.arrays[name][start:stop] for run, start, stop in shares])[order]
+    rows = [run.arrays["rows"][start:stop].astype(dtype) + run.first_row for run, start, stop in shares]
+    return piece | {
+        "rows": np.concatenate(rows)[order],
+        "positions": inverse(order, position, dtype),
+        "shares": np.cumsum([0, *np.subtract(stops, starts)]),
+    }
 
 
-def _cut(runs: Sequence[Run], splitters: dict[str, np.ndarray], number: int) -> list[int]:
+def _places_of(runs: Sequence[Run], splitters: Mapping[str, np.ndarray], number: int) -> list[int]:
     """How many items of each run come before a splitter."""
-    if number == len(splitters["ids"]):
-        return [len(run.ids) for run in runs]
-    one_id, home = splitters["ids"][number], splitters["runs"][number]
-    cuts = [_search(run, one_id, "right" if other < home else "left") for other, run in enumerate(runs)]
-    cuts[home] = int(splitters["places"][number])
-    return cuts
+    if number == len(splitters["runs"]):
+        return [run.count for run in runs]
+    home = int(splitters["runs"][number])
+    place = int(splitters["places"][number])
+    one_id = _id_in(runs[home], place)
+    places = [run.search(one_id, "right" if other < home else "left") for other, run in enumerate(runs)]
+    places[home] = place
+    return places
 
 
-def _search(run: Run, one_id: np.ndarray, side: Literal["left", "right"]) -> int:
-    record = np.dtype([("", one_id.dtype)] * len(one_id))  # records compare field by field
-    return int(run.ids.mapped().view(record)[:, 0].searchsorted(one_id.view(record)[0], side))
+def _id_in(run: Run, place: int) -> list[int]:
+    return id_at(run.read(place, place + 1), 0)

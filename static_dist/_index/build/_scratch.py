@@ -7,9 +7,11 @@ import contextlib
 import dataclasses
 import fcntl
 import os
+import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -42,18 +44,26 @@ class Scratch:
     def __init__(self, folder: Path):
         self._folder = folder
 
-    def run(self, name: str, task: Callable[[], Arrays], *, wait: bool) -> bool:
-        """Stores `task`'s arrays as `name`, unless that is done. False if another process is at it."""
-        target, draft = self._folder / name, self._folder / f"{name}.draft"
+    def run(self, name: str, task: Callable[[], Arrays], *, wait: bool, needs: str | None = None) -> bool:
+        """Stores `task`'s arrays as `name`, unless that is done. False if another process is at it.
+
+        The task runs again if its array `needs` has been deleted since.
+        """
+        target = self._folder / name
+        draft = self._folder / f"{name}.draft"
         with (self._folder / f"{name}.claim").open("a") as claim:
             if not _lock(claim.fileno(), wait):
                 return False
-            if not target.exists():
+            if not (target / f"{needs}.npy" if needs else target).exists():
                 shutil.rmtree(draft, ignore_errors=True)
                 draft.mkdir()
                 for key, array in task().items():
                     _write_array(draft / f"{key}.npy", array)
-                draft.rename(target)
+                if target.exists():  # other processes may be reading the rest
+                    (draft / f"{needs}.npy").rename(target / f"{needs}.npy")
+                    shutil.rmtree(draft)
+                else:
+                    draft.rename(target)
         return True
 
     def arrays(self, name: str) -> dict[str, ArrayFile]:
@@ -61,15 +71,12 @@ class Scratch:
 
     def join(self, name: str, parts: Sequence[ArrayFile]) -> ArrayFile:
         """A copy of `parts`, end to end, for one process to work on."""
-        path, count = self._folder / f"{name}.npy", sum(map(len, parts))
+        path = self._folder / f"{name}.npy"
         with path.open("wb") as file:
             header = np.lib.format.header_data_from_array_1_0(parts[0][:0])
-            np.lib.format.write_array_header_1_0(file, header | {"shape": (count,)})
+            np.lib.format.write_array_header_1_0(file, header | {"shape": (sum(map(len, parts)),)})
             file.writelines(part.mapped().data for part in parts)
         return ArrayFile(path)
-
-    def discard(self, name: str) -> None:
-        shutil.rmtree(self._folder / name)
 
     def check_room(self, needed: int) -> None:
         """Refuses a build that needs more than the free disk and what it has already written."""
@@ -88,20 +95,35 @@ class Scratch:
 @contextlib.contextmanager
 def open_scratch(index_folder: Path, settings: str) -> Iterator[Scratch]:
     """Joins the build in `index_folder`. The last process to leave clears up, unless a rerun can resume."""
-    folder = index_folder / WORK_FOLDER
-    with (index_folder / f"{WORK_FOLDER}-lock").open("a") as members:
-
-        def clear_if_alone() -> None:
-            fcntl.flock(members, fcntl.LOCK_UN)
-            if _lock(members.fileno(), wait=False):
-                shutil.rmtree(folder, ignore_errors=True)
-
-        if not (folder / settings).exists():
-            clear_if_alone()
+    folder = index_folder / WORK_FOLDER / settings
+    with _open_members(index_folder) as members:
+        if not folder.exists():
+            _clear_if_alone(index_folder, members)
         fcntl.flock(members, fcntl.LOCK_SH)
-        (folder / settings).mkdir(parents=True, exist_ok=True)
-        yield Scratch(folder / settings)
-        clear_if_alone()
+        folder.mkdir(parents=True, exist_ok=True)
+        yield Scratch(folder)
+        _clear_if_alone(index_folder, members)
+
+
+def clear_scratch(index_folder: Path) -> None:
+    """Removes the work of interrupted builds, unless a build is running."""
+    if (index_folder / WORK_FOLDER).exists():
+        with _open_members(index_folder) as members:
+            _clear_if_alone(index_folder, members)
+
+
+def _open_members(index_folder: Path) -> IO[str]:
+    """The file that each process of a build holds a shared lock on. On NFS, that needs read access."""
+    return (index_folder / f"{WORK_FOLDER}-lock").open("a+")
+
+
+def _clear_if_alone(index_folder: Path, members: IO[str]) -> None:
+    fcntl.flock(members, fcntl.LOCK_UN)
+    if _lock(members.fileno(), wait=False):
+        # Renamed first, so that no rerun resumes from tasks that a kill has left half deleted.
+        for entry in list((index_folder / WORK_FOLDER).glob("*")):
+            entry.rename(entry.with_name(f"removed-{secrets.token_hex(8)}"))
+        shutil.rmtree(index_folder / WORK_FOLDER, ignore_errors=True)
 
 
 def _lock(descriptor: int, wait: bool) -> bool:

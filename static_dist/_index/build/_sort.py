@@ -18,13 +18,13 @@ def sort_order(ids: Ids, coding: Coding) -> np.ndarray:
     again, in batches, on their following tokens.
     """
     order, tied, groups, depth = _sort_round(ids, None, 0, coding)
-    pending = _batches(tied, groups, depth)
+    pending = _tied_groups(tied, groups, depth)
     while pending:
         places, groups, depth = pending.pop()
         rows = order[places]
         moves, tied, groups, depth = _sort_round(take_ids(ids, rows), groups, depth, coding)
         order[places] = rows[moves]
-        pending += _batches(places[tied], groups, depth)
+        pending += _tied_groups(places[tied], groups, depth)
     return order
 
 
@@ -56,13 +56,20 @@ def _sort_round(
     return order, tied, np.cumsum(~repeats[tied], dtype=order.dtype), end
 
 
-def _batches(places: np.ndarray, groups: np.ndarray, depth: int) -> list[tuple[np.ndarray, np.ndarray, int]]:
-    """Cuts ties into one large group or a block of small ones, so that a key always has room for a token."""
+def _tied_groups(
+    places: np.ndarray, groups: np.ndarray, depth: int
+) -> list[tuple[np.ndarray, np.ndarray, int]]:
+    """Splits ties into one large group or a block of small ones, so that a key always has room for a token."""
     if len(places) == 0:
         return []
     marks = groups[::_BLOCK]
-    cuts = np.unique([*groups.searchsorted(marks, "left"), *groups.searchsorted(marks, "right"), len(groups)])
-    return [(places[a:b], groups[a:b] - groups[a], depth) for a, b in itertools.pairwise(cuts)]
+    bounds = np.unique(
+        [*groups.searchsorted(marks, "left"), *groups.searchsorted(marks, "right"), len(groups)]
+    )
+    return [
+        (places[start:stop], groups[start:stop] - groups[start], depth)
+        for start, stop in itertools.pairwise(bounds)
+    ]
 
 
 def inverse(order: np.ndarray, start: int, dtype: np.dtype) -> np.ndarray:

@@ -2,17 +2,28 @@
 
 import dataclasses
 import hashlib
+import mmap
 import os
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 
-from static_dist._base import DamagedIndexError, write_synced
+from static_dist._base import DamagedIndexError, spans, write_synced
 
 BLOCK_BYTES = 2**16
-_DTYPES = ("|u1", "<u2", "<u4", "<u8", "<i8")
+_WINDOW_BYTES = 2**24  # of a file, resident at once where memory is limited
+_DTYPES = ("|u1", "<u2", "<u4", "<u8", "<i8", "<f4")
+
+
+class Sliceable(Protocol):
+    """An array, in memory or on disk."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> np.ndarray: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +50,8 @@ class ArrayWriter:
         self._file.write(data)
         while len(data):
             used = self._size % BLOCK_BYTES
-            part, data = data[: BLOCK_BYTES - used], data[BLOCK_BYTES - used :]
+            part = data[: BLOCK_BYTES - used]
+            data = data[len(part) :]
             self._checksums.append(zlib.crc32(part, self._checksums.pop() if used else 0))
             self._size += len(part)
 
@@ -57,15 +69,22 @@ class ArrayWriter:
 
 
 class StoredArray:
-    """A memory-mapped array that offers slices and `take`."""
+    """A memory-mapped array that offers slices and `take`.
 
-    def __init__(self, folder: Path, name: str, entry: Entry):
-        self.folder, self.entry, self._path = folder, entry, folder / f"{name}.bin"
+    Pages that have been read count as the process's memory. With `keep_pages=False`, scattered reads go through
+    the file one window at a time, and hand each window's pages back to the system.
+    """
+
+    def __init__(self, folder: Path, name: str, entry: Entry, *, keep_pages: bool = True):
+        self.folder = folder
+        self.entry = entry
+        self._path = folder / f"{name}.bin"
+        self._keep_pages = keep_pages
         if entry.dtype not in _DTYPES:
             raise DamagedIndexError(self._path, f"is said to hold the unknown type {entry.dtype!r}")
         self.dtype = np.dtype(entry.dtype)
-        size, expected = self._path.stat().st_size, entry.count * self.dtype.itemsize
-        if size != expected:
+        size = self._path.stat().st_size
+        if size != (expected := entry.count * self.dtype.itemsize):
             raise DamagedIndexError(self._path, f"has {size:,} bytes, not {expected:,}")
         checksums = (folder / f"{name}.crc").read_bytes()
         if hashlib.sha256(checksums).hexdigest() != entry.checksums:
@@ -73,7 +92,13 @@ class StoredArray:
         self._checksums = np.frombuffer(checksums, "<u4")
         self._verified = np.zeros(len(self._checksums), bool)
         self._per_block = BLOCK_BYTES // self.dtype.itemsize
-        self._data = np.asarray(np.memmap(self._path, self.dtype, "r")) if size else np.empty(0, self.dtype)
+        with self._path.open("rb") as file:  # an empty file cannot be mapped
+            self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else None
+        self._data = np.frombuffer(self._mapping or b"", self.dtype)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A pickled or copied array holds its entries in memory."""
+        return vars(self) | {"_mapping": None}
 
     def __len__(self) -> int:
         return len(self._data)
@@ -81,12 +106,41 @@ class StoredArray:
     def __getitem__(self, span: slice) -> np.ndarray:
         start, stop, _ = span.indices(len(self))
         if start < stop:
-            self._verify(np.arange(start // self._per_block, (stop - 1) // self._per_block + 1))
+            blocks = np.arange(start // self._per_block, (stop - 1) // self._per_block + 1)
+            for window in self._windows(blocks * self._per_block):
+                self._verify(blocks[window])
         return self._data[span]
 
     def take(self, places: np.ndarray) -> np.ndarray:
-        self._verify(places.ravel() // self._per_block)
-        return self._data[places]
+        flat = places.ravel()
+        entries = np.empty(len(flat), self.dtype)
+        for window in self._windows(flat):
+            self._verify(flat[window] // self._per_block)
+            entries[window] = self._data[flat[window]]
+        return entries.reshape(places.shape)
+
+    def take_texts(self, begins: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        texts = np.empty(len(begins), object)
+        for window in self._windows(begins):
+            self._verify(spans(begins[window] // self._per_block, -(-ends[window] // self._per_block)))
+            texts[window] = take_texts(self._data, begins[window], ends[window])
+        return texts
+
+    def release_pages(self) -> None:
+        """Frees resident memory. Slices stay valid, since pages are read again on demand."""
+        if self._mapping:
+            self._mapping.madvise(mmap.MADV_DONTNEED)
+
+    def _windows(self, places: np.ndarray) -> Iterator[slice | np.ndarray]:
+        """Selections of `places` to read in turn."""
+        if self._keep_pages:
+            yield slice(None)
+            return
+        windows = places // (_WINDOW_BYTES // self.dtype.itemsize)
+        order = np.argsort(windows.astype(np.min_scalar_type(windows.max(initial=0))), kind="stable")
+        for selection in np.split(order, np.flatnonzero(np.diff(windows[order])) + 1):
+            yield selection
+            self.release_pages()
 
     def _verify(self, blocks: np.ndarray) -> None:
         for block in np.unique(blocks[~self._verified[blocks]]).tolist():
@@ -97,6 +151,15 @@ class StoredArray:
 
 
 Array = np.ndarray | StoredArray
+
+
+def take_texts(array: Array, begins: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """The strings in these ranges of an array of UTF-8 bytes."""
+    if isinstance(array, StoredArray):
+        return array.take_texts(begins, ends)
+    data = array.data
+    bounds = zip(begins.tolist(), ends.tolist(), strict=True)
+    return np.fromiter((str(data[begin:end], "utf-8") for begin, end in bounds), object, len(begins))
 
 
 def search(

@@ -18,17 +18,29 @@ import numpy as np
 
 from static_dist._base import DamagedIndexError, write_synced
 from static_dist._index._format import Level, Outline
-from static_dist._index.build._assemble import Sliceable
-from static_dist._index.store._arrays import ArrayWriter, Entry, StoredArray
+from static_dist._index._provenance import VERSION, Provenance
+from static_dist._index.store._arrays import ArrayWriter, Entry, Sliceable, StoredArray
 
 FORMAT = "static_dist index"
-VERSION = 1
 MANIFEST = "manifest.json"
 WORK_FOLDER = ".build"
 _LOCK = ".write-lock"
 _DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
 _COPY_ENTRIES = 2**21
+_VERSION_1_NEXT_ROW = "change_next_row"  # an array, since that version's manifest has no provenance
 _held = threading.local()
+
+Manifest = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """An index as it lies in its folder."""
+
+    outline: Outline
+    arrays: dict[str, StoredArray]
+    provenance: Provenance
+    digest: str  # equal for equal arrays, whichever files they were read from
 
 
 def prepare_folder(path: str | os.PathLike[str]) -> Path:
@@ -47,7 +59,8 @@ def prepare_folder(path: str | os.PathLike[str]) -> Path:
 @contextlib.contextmanager
 def locked(path: str | os.PathLike[str]) -> Iterator[None]:
     """Keeps other writers out of an index's folder. A thread that has the lock may take it again."""
-    held, folder = vars(_held).setdefault("folders", []), Path(path).resolve()
+    held = vars(_held).setdefault("folders", [])
+    folder = Path(path).resolve()
     with (folder / _LOCK).open("a") as lock:
         if folder not in held:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -70,8 +83,8 @@ class Writer(contextlib.ExitStack):
 
     def __enter__(self) -> Self:
         self.enter_context(locked(self._folder))
-        self._remove_unused()
-        self.callback(self._remove_unused)
+        remove_unused(self._folder)
+        self.callback(remove_unused, self._folder)
         self._data.mkdir()
         return self
 
@@ -87,46 +100,66 @@ class Writer(contextlib.ExitStack):
 
     def keep_or_copy(self, name: str, array: Sliceable) -> None:
         """An array that is already stored in this index's folder is only named in the manifest."""
-        here = isinstance(array, StoredArray) and array.folder.parent == self._folder.resolve()
-        if isinstance(array, StoredArray) and here and array.folder.exists():
+        if (
+            isinstance(array, StoredArray)
+            and array.folder.parent == self._folder.resolve()
+            and array.folder.exists()
+        ):
             self._kept[name] = array
         else:
             self.copy(name, array)
 
-    def commit(self, outline: Outline) -> None:
+    def commit(self, outline: Outline, provenance: Provenance) -> None:
+        """Writes the version that `provenance` names, so an index of version 1 stays readable by older releases."""
+        if provenance.version == 1 and provenance.next_row is not None:
+            self.append(_VERSION_1_NEXT_ROW, np.array([provenance.next_row], np.int64))
         arrays = {name: dataclasses.asdict(array.finish()) for name, array in self._arrays.items()}
         folders = dict.fromkeys(arrays, self._data.name)
         for name, array in self._kept.items():
-            arrays[name], folders[name] = dataclasses.asdict(array.entry), array.folder.name
-        content = {"outline": dataclasses.asdict(outline), "arrays": arrays}
-        header = {"format": FORMAT, "version": VERSION, "digest": _digest(content), "folders": folders}
-        write_synced(self._data / MANIFEST, json.dumps(header | content, indent=1).encode())
+            arrays[name] = dataclasses.asdict(array.entry)
+            folders[name] = array.folder.name
+        manifest: Manifest = {
+            "format": FORMAT,
+            "version": provenance.version,
+            "outline": dataclasses.asdict(outline),
+            "arrays": arrays,
+            "folders": folders,
+        }
+        manifest["digest"] = _digest(manifest)
+        if provenance.version > 1:
+            manifest |= {"provenance": provenance.to_json(), "fields": {}}
+            manifest["checksum"] = _checksum(manifest)
+        write_synced(self._data / MANIFEST, json.dumps(manifest, indent=1).encode())
         _sync_folder(self._data)
         (self._data / MANIFEST).replace(self._folder / MANIFEST)
         _sync_folder(self._folder)
 
-    def _remove_unused(self) -> None:
-        """Removes the arrays of replaced indexes and of writes that failed."""
+
+def remove_unused(folder: Path) -> None:
+    """Removes the arrays of replaced indexes and of writes that failed."""
+    with locked(folder):
         current = []
-        if (self._folder / MANIFEST).exists():
+        if (folder / MANIFEST).exists():
             try:
-                current = list(_read_manifest(self._folder)["folders"].values())
+                current = list(_read_manifest(folder)["folders"].values())
             except ValueError:  # which arrays a damaged or newer index uses is unknown: leave them all
                 return
-        for entry in self._folder.iterdir():
+        for entry in folder.iterdir():
             if _DATA_FOLDER.fullmatch(entry.name) and entry.name not in current:
                 shutil.rmtree(entry, ignore_errors=True)  # NFS keeps files that a reader has open
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Outline, dict[str, StoredArray], str]:
-    """The outline, the arrays, and a digest that is equal for equal indexes."""
+def read(path: str | os.PathLike[str], *, keep_pages: bool = True) -> Stored:
+    """Opens the index in a folder. `keep_pages` is as in `StoredArray`."""
     folder = Path(path)
     while True:
         manifest = _read_manifest(folder)
-        entries, homes = manifest["arrays"].items(), manifest["folders"]
         try:
             arrays = {
-                name: StoredArray(folder.resolve() / homes[name], name, Entry(**e)) for name, e in entries
+                name: StoredArray(
+                    folder.resolve() / manifest["folders"][name], name, Entry(**entry), keep_pages=keep_pages
+                )
+                for name, entry in manifest["arrays"].items()
             }
         except FileNotFoundError as error:
             if _read_manifest(folder) == manifest:
@@ -134,22 +167,29 @@ def read(path: str | os.PathLike[str]) -> tuple[Outline, dict[str, StoredArray],
             continue  # a writer replaced the index meanwhile
         levels = tuple(Level(**level) for level in manifest["outline"]["levels"])
         subsets = tuple(map(tuple, manifest["outline"]["subsets"]))
-        return (
-            Outline(**manifest["outline"] | {"levels": levels, "subsets": subsets}),
-            arrays,
-            manifest["digest"],
-        )
+        outline = Outline(**manifest["outline"] | {"levels": levels, "subsets": subsets})
+        if manifest["version"] == 1:
+            provenance = Provenance(version=1, next_row=_pop_version_1_next_row(outline, arrays))
+        else:
+            provenance = Provenance.from_json(manifest["provenance"])
+        return Stored(outline, arrays, provenance, manifest["digest"])
 
 
-def stored_digest(folder: Path) -> str:
-    """Empty if there is no readable index."""
+def _pop_version_1_next_row(outline: Outline, arrays: dict[str, StoredArray]) -> int | None:
+    if _VERSION_1_NEXT_ROW in arrays:
+        return int(arrays.pop(_VERSION_1_NEXT_ROW)[:][0])
+    return None if "item_lookup" in arrays else outline.origin + outline.num_items
+
+
+def stored_checksum(folder: Path) -> str:
+    """Identifies the index in a folder, with its provenance. Empty if there is no readable one."""
     try:
-        return _read_manifest(folder)["digest"]
+        return _checksum(_read_manifest(folder))
     except ValueError:
         return ""
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
+def _read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
         raise ValueError(f"there is no index at {folder}: {MANIFEST} is not there")
@@ -165,15 +205,37 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
             f"the index at {folder} has format version {version}, newer than this release's {VERSION}; "
             "upgrade static-dist"
         )
-    content = {key: manifest.get(key) for key in ("outline", "arrays")}
-    homes = manifest["folders"] if isinstance(manifest.get("folders"), dict) else {}
-    intact = version == VERSION and manifest.get("digest") == _digest(content)
-    if not intact or not all(_DATA_FOLDER.fullmatch(str(homes.get(name))) for name in manifest["arrays"]):
+    if not _is_intact(manifest):
         raise DamagedIndexError(path, "fails its checksum")
+    if manifest.get("fields"):  # an update or a compaction here would lose them
+        raise ValueError(
+            f"the index at {folder} has per-item fields, which this release cannot keep; upgrade static-dist"
+        )
     return manifest
 
 
-def _digest(content: dict[str, Any]) -> str:
+def _is_intact(manifest: Manifest) -> bool:
+    folders = manifest.get("folders")
+    version = manifest.get("version")
+    return (
+        version in (1, VERSION)
+        and manifest.get("digest") == _digest(manifest)
+        and manifest.get("checksum") == (None if version == 1 else _checksum(manifest))
+        and isinstance(folders, dict)
+        and all(_DATA_FOLDER.fullmatch(str(folders.get(name))) for name in manifest["arrays"])
+    )
+
+
+def _digest(manifest: Manifest) -> str:
+    return _sha256(manifest, ("outline", "arrays"))
+
+
+def _checksum(manifest: Manifest) -> str:
+    return _sha256(manifest, ("version", "digest", "provenance", "fields"))
+
+
+def _sha256(manifest: Manifest, keys: tuple[str, ...]) -> str:
+    content = {key: manifest.get(key) for key in keys}
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 

@@ -1,0 +1,65 @@
+"""How an index was made. Updates follow this record, so that they give what a rebuild would."""
+
+import dataclasses
+from typing import Any
+
+from static_dist._catalog import ChunkSource, Reading
+
+VERSION = 2  # of the stored format
+LAST_ROW = 2**63 - 1  # row numbers stay below it, so that the next one is an int64 too
+
+IdRange = tuple[int, int]  # the lowest and the highest integer item id
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Provenance:
+    """An index of format version 1 has only `next_row`, and lacks even that if its build left out rows."""
+
+    version: int = VERSION
+    reading: Reading | None = None  # None if the index was built from arrays
+    next_row: int | None = None  # the next added item's number, if items are numbered by row
+    id_range: IdRange | None = None  # of the built items, if their ids are integers
+
+    @classmethod
+    def of_catalog(cls, catalog: object) -> "Provenance":
+        """What is known before the build, from the argument that a caller gave as the catalog."""
+        if not isinstance(catalog, ChunkSource):
+            return cls()
+        return cls(reading=catalog.reading, next_row=catalog.num_rows if catalog.numbered_by_row else None)
+
+    def after_build(self, id_range: IdRange | None, has_item_ids: bool) -> "Provenance":
+        """The record for a trie that has just been built, or rebuilt."""
+        next_row = self.next_row
+        if not has_item_ids:
+            assert id_range is not None
+            next_row = id_range[1] + 1
+        return Provenance(reading=self.reading, next_row=next_row, id_range=id_range)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "numbered_by_row": self.next_row is not None,
+            "next_row": self.next_row,
+            "item_id_type": "string" if self.id_range is None else "integer",
+            "item_id_range": self.id_range,
+            "reading": None if self.reading is None else self.reading.to_json(),
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Provenance":
+        id_range = stored["item_id_range"]
+        return cls(
+            reading=None if stored["reading"] is None else Reading.from_json(stored["reading"]),
+            next_row=stored["next_row"],
+            id_range=None if id_range is None else (id_range[0], id_range[1]),
+        )
+
+
+def joined_range(*ranges: IdRange | None) -> IdRange | None:
+    ends = [end for id_range in ranges if id_range for end in id_range]
+    return (min(ends), max(ends)) if ends else None
+
+
+def fits_64_bits(id_range: IdRange) -> bool:
+    """Whether one type, int64 or uint64, holds the whole range."""
+    lowest, highest = id_range
+    return lowest >= 0 or highest < 2**63

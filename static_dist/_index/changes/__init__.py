@@ -1,0 +1,1 @@
+"""Changes to a built index: removals and moves between subsets, additions, and compaction."""

@@ -1,0 +1,62 @@
+"""The items that have been added since the trie was built."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from static_dist._catalog import Chunk
+from static_dist._index import _item_table
+from static_dist._index._format import Outline
+from static_dist._index._provenance import IdRange
+from static_dist._index.store._arrays import Array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Additions:
+    """At least one item, kept as it is stored, so that a compaction need not hold them all in memory.
+
+    The arrays are `ids` (flat, each padded to the full length), `sets`, and the item ids as in `_item_table`.
+    """
+
+    outline: Outline  # of the built trie
+    arrays: Mapping[str, Array]
+
+    @classmethod
+    def of(cls, outline: Outline, chunk: Chunk) -> "Additions":
+        assert chunk.sets is not None
+        return cls(
+            outline, {"ids": chunk.ids.ravel(), "sets": chunk.sets, **_item_table.encode(chunk.item_ids)}
+        )
+
+    def __len__(self) -> int:
+        return len(self.arrays["sets"])
+
+    @functools.cached_property
+    def id_range(self) -> IdRange | None:
+        return _item_table.id_range(self.arrays["item_ids"]) if "item_ids" in self.arrays else None
+
+    @property
+    def ids(self) -> np.ndarray:
+        """[items, length]"""
+        return self.arrays["ids"][:].reshape(-1, self.outline.length)
+
+    @functools.cached_property
+    def whole(self) -> Chunk:
+        return self._chunk(np.arange(len(self)))
+
+    def chunks(self, most_rows: int) -> Iterator[Chunk]:
+        for start in range(0, len(self), most_rows):
+            rows = np.arange(start, min(len(self), start + most_rows))
+            for group in _item_table.bounded_groups(self.arrays, rows):
+                yield self._chunk(rows[group])
+
+    def _chunk(self, rows: np.ndarray) -> Chunk:
+        consecutive = slice(rows[0] * self.outline.length, (rows[-1] + 1) * self.outline.length)
+        return Chunk(
+            self.arrays["ids"][consecutive].reshape(len(rows), -1),
+            _item_table.decode(self.arrays, rows),
+            subsets=self.outline.subsets,
+            sets=self.arrays["sets"].take(rows),
+        )
