@@ -55,18 +55,20 @@ class TextEncoder:
                 f"{name(row)}: expected text of 1 to {_MAX_CHARACTERS:,} characters, got {entry!r:.60}"
                 + ("; if these are tokens already, leave out tokenizer" if has_tokens else "")
             )
-        if len(tags := _id_text.numbered_tags(entry)) > 1 and any(map(self._is_tag_like_ours, tags)):
+        if len(tags := _id_text.numbered_tags(entry)) > 1 and any(map(self._has_similar_token, tags)):
             if entry.startswith("["):  # a list, saved in a CSV file
                 return self._looked_up(_TAG.findall(entry), row, name)
             # The tokenizer would spell out a special token, and one that it lacks, letter by letter.
-            return self._looked_up(list(filter(None, _TAG.split(entry))), row, name, text_between=True)
+            if not all(map(self.has_token, tags)) or any(map(self._is_special, _TAG.findall(entry))):
+                return self._looked_up(list(filter(None, _TAG.split(entry))), row, name, text_between=True)
         return entry
 
     def _looked_up(
         self, pieces: Sequence[str], row: int, name: RowName, text_between: bool = False
     ) -> str | list[int]:
+        """The numbers of these tokens. With `text_between`, pieces that spell no code may be any text."""
         vocabulary = self.tokenizer.vocabulary
-        if not any(map(self._is_tag_like_ours, pieces)) and _id_text.numbered_tags("".join(pieces)):
+        if not any(map(self._has_similar_token, pieces)) and _id_text.numbered_tags("".join(pieces)):
             return "".join(pieces)  # this tokenizer has no tokens for codes, so its model reads them as text
         tokens = list(self._prefix_tokens)
         for piece in pieces:
@@ -122,7 +124,11 @@ class TextEncoder:
         without, *each = self.tokenizer.encode(["a", *("a" + letter for letter in letters)])
         return {letter for letter, tokens in zip(letters, each, strict=True) if tokens == without}
 
-    def _is_tag_like_ours(self, piece: str) -> bool:
+    def _is_special(self, piece: str) -> bool:
+        return self.tokenizer.vocabulary.get(piece) in self.tokenizer.special_tokens
+
+    def _has_similar_token(self, piece: str) -> bool:
+        """Whether the tokenizer has this token, or one that differs from it only in its number."""
         return piece in self.tokenizer.vocabulary or _without_number(piece) in self._tag_stems
 
     @functools.cached_property

@@ -44,6 +44,7 @@ def save(tmp_path):
         ("a.txt", "7 <CI1><CI2>\n", {}, {7: "<CI1><CI2>"}),
         ("a.txt", "x\tOslo, NO\ny\tLima\n", {"id_columns": "column1"}, {"x": "Oslo, NO", "y": "Lima"}),
         ("a.txt", "sku\tname\nx\tOslo\n", {"id_columns": "name"}, {"x": "Oslo"}),
+        ("a.csv", "geonameid,name\n11,Oslo\n15,Lima\n", {}, {"Oslo": "Oslo", "Lima": "Lima"}),
         ("a.csv", "pid,name\n11,Oslo\n15,Lima\n", {}, {11: "Oslo", 15: "Lima"}),
         ("a.json", '{"x": {"title": "Oslo", "size": 1}}', {}, {"x": "Oslo"}),
         ("a.json", '{"Oslo": ["x", "y"]}', {"item_first": False}, {"x": "Oslo", "y": "Oslo"}),
@@ -137,6 +138,7 @@ def test_items_are_removed_by_their_first_word_or_their_text(write, tokenizer_fi
     like = index_of(write("b.txt", "B1 comb\n"), tokenizer=tokenizer_file, item_first=True)
     assert read_item_ids(lines, True, like=like) == ["B1", "B2"]
     assert read_item_ids(lines, True) == ["B1 wide comb", "B2"]
+    assert read_item_ids(write("c.txt", "Store 7-11\n"), True) == ["Store 7-11"]
     table = write("a.csv", "name,size\nOslo,1\n")
     assert read_item_ids(table, True, like=index_of(table, tokenizer=tokenizer_file)) == ["Oslo"]
 

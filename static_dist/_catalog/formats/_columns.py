@@ -59,6 +59,8 @@ def choose(table: Table, options: Options) -> Choice:
     numbers_rows = item == ""
     if item is None:
         item = item_column(table, ids, options, take_only_other=not is_text)
+    if item is None and not (is_text and _is_plain_text(table, ids[0])):  # a text is its own item id
+        _refuse_possible_keys(table, ids, options)
     if item:
         _check_item_text(table, item)
     return Choice(ids=ids, item=item or None, is_text=is_text, numbers_rows=numbers_rows)
@@ -115,14 +117,9 @@ def id_columns(table: Table, item: str | None) -> tuple[str, ...]:
 
 def item_column(table: Table, ids: tuple[str, ...], options: Options, take_only_other: bool) -> str | None:
     """None if there is no likely one. With `take_only_other`, being the only column beside the ID is enough."""
-    stored = options.stored
-    passed_over = (
-        stored.columns if stored.item_column is None and _names_mean_the_same(table, options) else ()
-    )
-    beside = [name for name in table.types if name not in ids]
-    others = [name for name in beside if not ids or name not in passed_over]
+    others = _open_columns(table, ids, options)
     keys = [name for name in others if _is_key(table.sample[name])]
-    only_other = take_only_other and len(beside) == 1
+    only_other = take_only_other and len(table.types) == len(set(ids)) + 1
     for choices in (
         *([name for name in others if pattern.fullmatch(name)] for pattern in _ITEM_NAMES),
         [name for name in keys if _KEY_NAME.fullmatch(name) or not table.named],
@@ -133,10 +130,26 @@ def item_column(table: Table, ids: tuple[str, ...], options: Options, take_only_
             return choices[0]
         if choices:
             raise _ask_for_item(table, "several columns could be the item id", choices)
-    in_conditions = _conditions.columns_used(table, options.conditions)
-    if doubtful := [name for name in others if _may_be_key(table, name, len(beside), name in in_conditions)]:
-        raise _ask_for_item(table, f"{' or '.join(doubtful)} may hold the item ids", doubtful)
     return None
+
+
+def _open_columns(table: Table, ids: tuple[str, ...], options: Options) -> list[str]:
+    """The columns beside the ID, without those that an index's own catalog had and did not take item ids from."""
+    stored = options.stored
+    was_passed_over = ids and stored.item_column is None and _names_mean_the_same(table, options)
+    return [
+        name for name in table.types if name not in ids and not (was_passed_over and name in stored.columns)
+    ]
+
+
+def _refuse_possible_keys(table: Table, ids: tuple[str, ...], options: Options) -> None:
+    in_conditions = _conditions.columns_used(table, options.conditions)
+    others = _open_columns(table, ids, options)
+    is_only_other = len(table.types) == len(set(ids)) + 1
+    if doubtful := [
+        name for name in others if _may_be_key(table, name, is_only_other, name in in_conditions)
+    ]:
+        raise _ask_for_item(table, f"{' or '.join(doubtful)} may hold the item ids", doubtful)
 
 
 def _ask_for_item(table: Table, cause: str, choices: list[str]) -> ValueError:
@@ -145,7 +158,7 @@ def _ask_for_item(table: Table, cause: str, choices: list[str]) -> ValueError:
     )
 
 
-def _may_be_key(table: Table, column: str, columns_beside_id: int, in_conditions: bool) -> bool:
+def _may_be_key(table: Table, column: str, is_only_other: bool, in_conditions: bool) -> bool:
     """Whether to number the items would be a guess, although the column's name is none that we know."""
     values = [value.strip() for value in table.sample[column]]
     if _ATTRIBUTE_NAME.search(column) or not re.fullmatch(
@@ -156,7 +169,7 @@ def _may_be_key(table: Table, column: str, columns_beside_id: int, in_conditions
         return False
     if _POSSIBLE_KEY_NAME.fullmatch(column):
         return 2 * len(set(values)) > len(values)  # an item may stand on several rows
-    stands_out = column == next(iter(table.types)) or columns_beside_id == 1 or len(values) >= _TELLING_ROWS
+    stands_out = column == next(iter(table.types)) or is_only_other or len(values) >= _TELLING_ROWS
     return stands_out and not in_conditions and len(set(values)) == len(values) > 1
 
 
@@ -221,6 +234,12 @@ def _text_column(table: Table, given: tuple[str, ...], item: str | None, options
             f"{table.path}: {choices[0]!r:.60} may be a header or an entry; say which with header"
         )
     return choices[0]
+
+
+def _is_plain_text(table: Table, column: str) -> bool:
+    return table.types[column] != "VARCHAR[]" and not any(
+        map(_id_text.numbered_tags, table.sample[column][:1])
+    )
 
 
 def _spells_known_tokens(values: list[str], options: Options) -> bool:

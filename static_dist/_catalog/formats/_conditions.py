@@ -36,6 +36,7 @@ _OTHER_DATE = (
     rf"([a-z]+,? )?(\d\d?[a-z]*[ ./-]+{_MONTH}|{_MONTH}\.? \d\d?[a-z]*)[ ,./-]+\d\d+)([ T,].*)?"
 )
 _MISSING = r"#?n[/.]?a\.?|null|none|nil|unknown|tbd|\\n|[-?.\x{2013}\x{2014}]+"
+_THOUSANDS = re.compile(r"-?(\d{1,3}|[1-9]\d{0,2}\.\d{3})")
 _FORMATTED_NUMBER = r"[-(\x{2212}]?(\p{Sc}|usd|eur)? ?-?\d[\d.,' \x{a0}\x{202f}]*(\p{Sc}|%|usd|eur)?\)?"
 
 # What a value, `v`, can be.
@@ -104,6 +105,7 @@ def typed_columns(table: Table, conditions: Sequence[str]) -> dict[str, str]:
     retyped = {}
     for condition in conditions:
         for name, use in _uses(table, condition).items():
+            _check_numbers(table, name, use, condition)
             guessed_date = re.fullmatch("DATE|TIMESTAMP.*", table.types[name])
             if not is_text[name] or not (
                 guessed_date or (types[name] in ("VARCHAR", "JSON") and use != _Use())
@@ -121,6 +123,30 @@ def typed_columns(table: Table, conditions: Sequence[str]) -> dict[str, str]:
         without_nan = f"CASE WHEN NOT system.main.isnan({cast}) THEN {cast} END"
         columns[name] = without_nan if kind in ("FLOAT", "DOUBLE") else cast
     return columns
+
+
+def _check_numbers(table: Table, column: str, use: _Use, condition: str) -> None:
+    """Refuses a column that DuckDB takes for plain numbers, if they may be dates or have points between thousands."""
+    values = [value.strip() for value in table.sample[column]]
+    if not values or not re.fullmatch(r"DOUBLE|\w*INT(EGER)?", table.types[column]):
+        return
+    if any(re.fullmatch(_YEAR_FIRST, text) for text in use.strings):
+        raise ValueError(
+            f"{table.path}: the rule {condition!r} compares the column {column} with a date, but it holds numbers, "
+            f"such as {values[0]}; write them as dates, such as 2026-04-01"
+        )
+    if table.dialect is None or not (use.ordered or use.with_number or use.in_arithmetic):
+        return
+    pointed = [value for value in values if "." in value]
+    if not 0 < len(pointed) < len(values) or not all(map(_THOUSANDS.fullmatch, values)):
+        return
+    # A program that writes 3 for 3.0 does not write 1.500 for 1.5. Semicolons go with decimal commas.
+    if table.dialect.delimiter == ";" or any(value.endswith("0") for value in pointed):
+        cause = (
+            "may have a point between thousands. Remove such points, or if they are decimal points, "
+            f"write CAST({quoted(column)} AS DOUBLE) in the rule {condition!r}"
+        )
+        _refuse_first(table, column, "contains(v, '.')", cause)
 
 
 def _type_meant(table: Table, column: str, counts: _Counts, use: _Use, condition: str) -> str | None:

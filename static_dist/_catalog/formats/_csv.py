@@ -133,8 +133,8 @@ def _check_skipped(file: OpenFile, found: Dialect) -> None:
         if any(map(_HOLDS_AN_ID.search, itertools.islice(lines, found.skip))):
             raise ValueError(
                 f"{file.path}, line {found.skip + 1}: has other columns than the lines above it, which may be rows; "
-                f"mend them, or pass skip_lines={found.skip} if they are a title. IDs that vary in length "
-                "go in one column, and need end_token (--end_token)"
+                f"mend them, or pass skip_lines={found.skip} if they are a title. If IDs vary in length, "
+                "put them in one column, and set end_token (--end_token)"
             )
 
 

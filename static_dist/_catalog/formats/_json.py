@@ -69,9 +69,11 @@ class Records:
 
 def table_format(file: OpenFile) -> Literal["json", "jsonl"] | None:
     """An array of records, and a value a line, are tables, which DuckDB streams. Anything else is loaded whole."""
-    if re.match(rb"\[\s*\{", file.head):
-        return "json"
     with file.plain.open("rb") as stream:
+        if re.match(rb"\[\s*\{", file.head):
+            # DuckDB takes an array that is cut off after a record. `load` refuses it.
+            stream.seek(max(0, file.plain.stat().st_size - 4096))
+            return "json" if re.search(rb"\}\s*\]\s*\Z", stream.read()) else None
         lines = filter(bytes.strip, iter(lambda: stream.readline(_LONGEST_LINE), b""))
         first_two = list(itertools.islice(lines, 2))
     if len(first_two) == 2:

@@ -47,9 +47,12 @@ def read_lines(file: OpenFile, options: Options) -> Iterator[Rows]:
         yield dataclasses.replace(rows, layout=layout, untyped=item_first)
 
 
-def item_ids(file: OpenFile, options: Options) -> list[int | str]:
+def item_ids(file: OpenFile, options: Options, as_text: bool) -> list[int | str]:
+    """With `as_text`, a whole line may be an item id."""
     declared = options.stored.item_first if options.item_first is None else options.item_first
-    item_first = holds_items_and_ids(file, options) if declared is None else declared
+    item_first = not as_text or (
+        _tokens_follow_words(_sample(file, options)) if declared is None else declared
+    )
     lines = _lines(file, options, has_header=_header(file, options) is not None)
     return [_split(text)[0] if item_first else text for _, text in lines]
 
@@ -65,16 +68,18 @@ def holds_items_and_ids(file: OpenFile, options: Options) -> bool:
         return False
     texts = _sample(file, options)
     pairs = [_split(text) for text in texts]
+    if not pairs or not _NO_CSV_CELL.fullmatch(pairs[0][0]):
+        return False
     if options.item_first:
-        return _most(_NO_CSV_CELL.fullmatch(word) and rest for word, rest in pairs)
-    if has_columns(file, options):
+        return _most(rest for _, rest in pairs)
+    if has_columns(file, options) or not _id_text.parse(pairs[0][1]):
         return False
     if options.stored.item_first:
-        return _most(_NO_CSV_CELL.fullmatch(word) and _id_text.parse(rest) for word, rest in pairs)
-    if not _most(_PLAIN_WORD.fullmatch(word) and _id_text.looks_like_id(rest) for word, rest in pairs):
+        return True
+    fits = [_PLAIN_WORD.fullmatch(word) and _id_text.looks_like_id(rest) for word, rest in pairs]
+    if not _most(fits):
         return False
-    needs_item = [not _id_text.parse(text) for text in texts]
-    if _most(needs_item):
+    if _most(fit and not _id_text.parse(text) for fit, text in zip(fits, texts, strict=True)):
         return True
     # Most lines are IDs as they stand. But in "7 1-2-3" the first number is set apart from the others.
     set_apart = all(word.isdecimal() and re.fullmatch(r"\d+([-,_]\d+)+", rest) for word, rest in pairs)
@@ -97,11 +102,9 @@ def _texts_start_with_items(file: OpenFile, options: Options) -> bool:
             "the column of text, and item_column; without a header they are named column0, column1 and so on. "
             "To tokenize whole lines, set item_first to false (--noitem_first)"
         )
-    pairs = [_split(text) for text in texts]
-    if _most(
-        "<" not in word and (_id_text.numbered_tags(rest) or rest.startswith(_PIECES)) for word, rest in pairs
-    ):
+    if _tokens_follow_words(texts):
         return True
+    pairs = [_split(text) for text in texts]
     words = [word for word, _ in pairs]
     rests = [rest for _, rest in pairs]
     counts_up = len(words) > 1 and any(
@@ -111,6 +114,14 @@ def _texts_start_with_items(file: OpenFile, options: Options) -> bool:
     if are_keys and all(rests) and 2 * len(set(rests)) > len(rests):
         raise ValueError(f"{file.path}: in {texts[0]!r:.60}, the first word may be an item id. {_SAY_WHICH}")
     return False
+
+
+def _tokens_follow_words(texts: list[str]) -> bool:
+    """Whether each line is a word of its own and then token strings."""
+    pairs = [_split(text) for text in texts]
+    words = {word for word, _ in pairs if "<" not in word}
+    spelled = (_id_text.numbered_tags(rest) or rest.startswith(_PIECES) for _, rest in pairs)
+    return 2 * len(words) > len(pairs) and _most(spelled)
 
 
 def _header(file: OpenFile, options: Options) -> str | None:

@@ -44,7 +44,7 @@ def item_ids_in(original: CatalogFile, options: Options, as_text: bool) -> list[
         if kind == "npy":
             return _flat_list(_map_npy(file).tolist(), file)
         if kind == "lines":
-            return _lines.item_ids(file, options)
+            return _lines.item_ids(file, options, as_text)
         if kind != "json value":
             return _table_rows.item_ids_in_file(file, kind, options, as_text)
         if isinstance(found := _json.load(file, options), _json.Entries):
@@ -57,6 +57,13 @@ def _kind(file: OpenFile, options: Options, as_text: bool) -> _Kind:
     """With `as_text`, a file that is not named as a table holds one text a line, unless the options say otherwise."""
     if file.format == "json" or (file.format == "text" and not as_text and file.head.startswith(b"{")):
         return _json.table_format(file) or "json value"
+    if (
+        file.format == "text"
+        and not as_text
+        and file.head.startswith(b"[")
+        and (kind := _json.table_format(file))
+    ):
+        return kind
     if file.format not in ("csv", "text"):
         return file.format
     if options.id_columns or options.item_column:

@@ -21,19 +21,21 @@ if TYPE_CHECKING:
 TableFormat = Literal["parquet", "csv", "json", "jsonl"]
 Sample = dict[str, list[str]]  # the first values of each column, as text, without the missing ones
 
+_MEMORY_BYTES = 400 * 10**6  # DuckDB needs this much only to sort rows, or for very large pages of Parquet
 _SETTINGS = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
     "enable_external_file_cache": False,
-    "memory_limit": "400MB",
+    "memory_limit": f"{_MEMORY_BYTES}B",
     "threads": 2,
 }
 _SAMPLE_ROWS = 2000
 _SAMPLE_CHARACTERS = 2**15
 _GUESSED_FROM_TEXT = re.compile("DATE|TIME.*|UUID|JSON")
 _HINTS = {
+    "Out of Memory": "If this is Parquet, save it with smaller row groups.",
     "parsing dialect": "Is a quote left open?",
-    "Expected Number of Columns": "IDs that vary in length go in one column, and need end_token (--end_token).",
+    "Expected Number of Columns": "If IDs vary in length, put them in one column, and set end_token (--end_token).",
 }
 
 
@@ -58,9 +60,16 @@ class Table:
 
     @functools.cached_property
     def sample(self) -> Sample:
-        values = f"left(CAST(COLUMNS(*) AS VARCHAR), {_SAMPLE_CHARACTERS})"
-        rows = self.connection.sql(f"SELECT {values} FROM source LIMIT {_SAMPLE_ROWS}").fetchall()
-        return {name: [row[n] for row in rows if row[n] is not None] for n, name in enumerate(self.types)}
+        # A page of Parquet may take 100 MB, so its columns are read one at a time.
+        groups = [[name] for name in self.types] if self.file.format == "parquet" else [list(self.types)]
+        sample: Sample = {}
+        for names in groups:
+            values = ", ".join(
+                f"left(CAST({quoted(name)} AS VARCHAR), {_SAMPLE_CHARACTERS})" for name in names
+            )
+            rows = self.connection.sql(f"SELECT {values} FROM source LIMIT {_SAMPLE_ROWS}").fetchall()
+            sample |= {name: [row[n] for row in rows if row[n] is not None] for n, name in enumerate(names)}
+        return sample
 
 
 @contextlib.contextmanager
@@ -69,11 +78,13 @@ def open_table(file: OpenFile, kind: TableFormat, options: Options) -> Iterator[
         name: RowName = functools.partial(_row_number, file.path)
         dialect = None
         if kind == "parquet":
+            connection.execute("SET threads = 1")  # each thread, and each read ahead, holds pages of its own
+            connection.execute("SET disable_parquet_prefetching = true")
             relation = connection.read_parquet(str(file.plain), hive_partitioning=False)
             types = _types(relation)
         elif kind == "csv":
             question = ("dialect", options.header, options.skip_lines, options.id_columns, options.stored)
-            dialect = file.original.remember(question, lambda: _csv.find_dialect(connection, file, options))
+            dialect = file.original.remember(question, lambda: _find_dialect(connection, file, options))
             relation = _read_csv(connection, file, dialect)
             types = dialect.types
         else:
@@ -127,6 +138,16 @@ def _connect(file: OpenFile) -> Iterator["duckdb.DuckDBPyConnection"]:
             cause = cause.replace(str(file.plain), str(file.path)).replace(str(file.copy), str(file.path))
             hints = [hint for sign, hint in _HINTS.items() if sign in cause]
             raise ValueError(" ".join([f"{file.path}: {' '.join(cause.split()):.400}", *hints])) from None
+
+
+def _find_dialect(connection: "duckdb.DuckDBPyConnection", file: OpenFile, options: Options) -> _csv.Dialect:
+    """While it guesses, DuckDB keeps as much of the file as it may. What it needs grows only with the columns."""
+    with file.plain.open("rb") as lines:
+        widest = max(len(re.findall(rb"[,;|\t]", lines.readline(2**20))) for _ in range(20))
+    connection.execute(f"SET memory_limit = '{min(_MEMORY_BYTES, 2**26 + widest * 2**18)}B'")
+    dialect = _csv.find_dialect(connection, file, options)
+    connection.execute(f"SET memory_limit = '{_MEMORY_BYTES}B'")
+    return dialect
 
 
 def _read_csv(

@@ -32,9 +32,8 @@ def read_rows(table: Table, options: Options) -> Iterator[Rows]:
     else:
         varying = options.end_token is not None
         selected = _cells.select_tokens(table, choice.ids, varying=varying, with_tags=options.collect_tags)
-    is_own_text = choice.is_text and item in choice.ids
     if item:
-        selected["item"] = selected["entries"] if is_own_text else _cells.select_item(table, item)
+        selected["item"] = _cells.select_item(table, item)
     layout = FileLayout(
         columns=tuple(table.types),
         id_columns=choice.ids,
