@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
-from static_dist._base import check_integer, per_level
+from static_dist._base import TokenLayout, check_integer
 from static_dist._constraint import Constraint
 from static_dist._index import Index
 from static_dist._search import Model, Normalize
@@ -21,11 +21,13 @@ from static_dist.models import _llama
 from static_dist.models._config import read_config
 from static_dist.models._files import local_folder
 from static_dist.models._layers import Params
-from static_dist.models._passes import Codes, Family, Passes
+from static_dist.models._passes import Family, Passes
 from static_dist.models._t5 import T5
 from static_dist.models._weights import WeightFiles, load_weight
 
 _FAMILIES: dict[str, type[Family]] = {**dict.fromkeys(_llama.MODEL_TYPES, _llama.Llama), "t5": T5}
+# A search compiles again for functions that it has not seen, so equal models share theirs.
+_passes = functools.lru_cache(64)(Passes)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,7 +42,6 @@ class Checkpoint:
     params: Params = dataclasses.field(repr=False)
     folder: Path
     _family: Family = dataclasses.field(repr=False)
-    _mesh: Mesh | None = dataclasses.field(repr=False)
 
     @property
     def vocab_size(self) -> int:
@@ -62,7 +63,7 @@ class Checkpoint:
 
         Args:
           constraint: a constraint or an index. Only its `length` and `vocab_size` are used.
-          token_map: int [length, vocab_size], each code's token in the model, or -1 if it has none.
+          token_map: int [length, vocab_size], each code's token in the model, as from `make_token_map`.
           offsets: in place of `token_map`, the token of code 0: one offset, or one for each level.
           normalize: the search's `normalize`. Under "level" and "allowed", the model computes only the logits
             of each level's codes.
@@ -71,27 +72,26 @@ class Checkpoint:
             raise ValueError(f"normalize must be one of {', '.join(get_args(Normalize))}, not {normalize!r}")
         if not isinstance(constraint, Constraint | Index):
             raise ValueError(f"constraint must be a constraint or an index, not {type(constraint).__name__}")
-        starts = per_level("offsets", offsets, constraint.length, 0)
-        count = constraint.vocab_size
-        table = None
-        if token_map is not None:
-            if any(starts):
-                raise ValueError("give token_map or offsets, not both")
-            table = self._check_token_map(token_map, (constraint.length, count))
-
+        layout = TokenLayout.of(offsets, token_map, constraint.length, constraint.vocab_size)
+        if layout.table_width > self.vocab_size:
+            raise ValueError(
+                f"token_map has the token {layout.table_width - 1}, but the model in {self.folder} has only "
+                f"{self.vocab_size} tokens; after adding tokens, call resize_token_embeddings and save it again"
+            )
         # Picking out rows pays only if they are a small part of the output layer, as a grammar's are not.
-        few_codes = 2 * count <= self.vocab_size and max(starts) + count <= self.vocab_size
-        codes = Codes(count, starts, table) if normalize != "vocab" and few_codes else None
-        passes = Passes(self._family, self._mesh, length=constraint.length, codes=codes)
+        count = constraint.vocab_size
+        few_codes = 2 * count <= self.vocab_size and max(layout.offsets) + count <= self.vocab_size
+        codes_only = normalize != "vocab" and few_codes
+        passes = _passes(self._family, constraint.length, count if codes_only else None)
         return Model(
             params=self.params,
-            prefill=passes.prefill,
+            prefill=functools.partial(passes.prefill, code_tokens=layout if codes_only else None),
             step=passes.step,
             step_many=passes.step_many,
             reorder=passes.reorder,
             vocab_size=self.vocab_size,
-            offsets=0 if codes else offsets,
-            token_map=None if codes else table,
+            offsets=0 if codes_only else offsets,
+            token_map=None if codes_only else layout.table,
         )
 
     def logits(self, params: Params, prompts: ArrayLike, lengths: ArrayLike, outputs: ArrayLike) -> jax.Array:
@@ -108,27 +108,8 @@ class Checkpoint:
         Returns:
           float32 [batch, length, vocab_size].
         """
-        outputs = jnp.asarray(outputs)
-        if outputs.ndim != 2 or not outputs.size or outputs.shape[:1] != np.shape(prompts)[:1]:
-            raise ValueError(
-                f"outputs must have the shape [batch, length], with a row for each prompt, not {list(outputs.shape)}"
-            )
-        passes = Passes(self._family, self._mesh, length=outputs.shape[1])
-        return passes.teacher_forced(params, jnp.asarray(prompts), jnp.asarray(lengths), outputs)
-
-    def _check_token_map(self, token_map: ArrayLike, shape: tuple[int, int]) -> np.ndarray:
-        table = np.asarray(token_map)
-        if table.shape != shape or table.dtype.kind not in "iu":
-            raise ValueError(
-                f"token_map must be integers of the shape [length={shape[0]}, vocab_size={shape[1]}], "
-                f"not {table.dtype} {list(table.shape)}"
-            )
-        for level, code in np.argwhere((table < -1) | (table >= self.vocab_size))[:1]:
-            raise ValueError(
-                f"token_map gives code {code} of level {level} the token {table[level, code]}, but the model has "
-                f"{self.vocab_size} tokens; after adding tokens, call resize_token_embeddings and save it again"
-            )
-        return table.astype(np.int32)
+        length = np.shape(outputs)[-1] if np.ndim(outputs) else 0
+        return Passes(self._family, length).teacher_forced(params, prompts, lengths, outputs)
 
 
 def load_checkpoint(
@@ -168,4 +149,4 @@ def load_checkpoint(
     weights = family.weights(files)
     files.check(jax.tree.leaves(weights), ignored=family.ignored_weights)
     params = jax.tree.map(functools.partial(load_weight, files, mesh=mesh, dtype=jnp.dtype(dtype)), weights)
-    return Checkpoint(params, files.folder, family, mesh)
+    return Checkpoint(params, files.folder, family)

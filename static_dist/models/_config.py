@@ -10,6 +10,7 @@ from typing import Any
 from static_dist._base import check_integer
 
 USE_PYTORCH = "run it with PyTorch: --backend=torch, or static_dist.hf from Python"
+MAX_LAYERS = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +24,8 @@ class Config:
         value = self.values.get(key)
         return default if value is None else value
 
-    def integer(self, key: str, default: int | None = None, *, least: int = 1) -> int:
-        return check_integer(f"{key} in {self.path}", self.get(key, default), least, 2**31 - 1)
+    def integer(self, key: str, default: int | None = None, *, least: int = 1, most: int = 2**31 - 1) -> int:
+        return check_integer(f"{key} in {self.path}", self.get(key, default), least, most)
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)

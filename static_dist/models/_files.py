@@ -4,6 +4,9 @@ import hashlib
 import os
 import zlib
 from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
 
 from static_dist._base import optional
 
@@ -34,8 +37,16 @@ def local_folder(name: str | os.PathLike[str], *, weights: bool = False) -> Path
         raise ValueError(f"there is no checkpoint folder at {name}")
     hub = optional("huggingface_hub", "models")
     wanted = [*_SMALL_FILES, *_WEIGHT_FILES] if weights else list(_SMALL_FILES)
+
+    class Bar(tqdm):
+        """The hub draws its bars even for files that it has. Only weights get one, and only on a terminal."""
+
+        def __init__(self, *arguments: Any, **options: Any):
+            options.pop("name", None)  # some versions of the hub pass this, for their own bars
+            super().__init__(*arguments, **options | {"disable": None if weights else True, "leave": False})
+
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=wanted))
+        return Path(hub.snapshot_download(name, allow_patterns=wanted, tqdm_class=Bar))
     except Exception as error:  # the hub's errors have no common base
         cause = str(error).partition("\n")[0]
         raise ValueError(

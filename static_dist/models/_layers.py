@@ -19,6 +19,9 @@ from static_dist._constraint import Position
 
 Params = dict[str, Any]  # nested, with arrays or tuples of arrays at the leaves
 
+# On the CPU, a product with up to this many rows of activations is faster with the weights as its first operand.
+_FEW_ROWS = 64
+
 _tanh_gelu = functools.partial(jax.nn.gelu, approximate=True)
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -31,17 +34,41 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 def product(formula: str, x: jax.Array, stored: jax.Array) -> jax.Array:
-    """An einsum in the type of `stored`, summed in float32. Accelerators would round float32 operands by default."""
-    precision = lax.Precision.HIGHEST if stored.dtype == jnp.float32 else None
-    return jnp.einsum(
-        formula, x.astype(stored.dtype), stored, precision=precision, preferred_element_type=jnp.float32
-    )
+    """An einsum in the type of `stored`, summed in float32."""
+    return _einsum(formula, x.astype(stored.dtype), stored)
+
+
+def _einsum(formula: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    # By default, accelerators round float32 operands to fewer bits.
+    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
+    return jnp.einsum(formula, left, right, precision=precision, preferred_element_type=jnp.float32)
 
 
 @jax.jit  # so that it is traced once for all layers
-def project(x: jax.Array, matrix: jax.Array) -> jax.Array:
-    """`x` [..., inputs] times `matrix` [outputs, inputs], which is how checkpoints store it."""
-    return product("...i,oi->...o", x, matrix)
+def _times_matrix(rows: jax.Array, matrix: jax.Array) -> jax.Array:
+    """`rows` [rows, inputs] times `matrix` [outputs, inputs], which is how checkpoints store it."""
+
+    def rows_first() -> jax.Array:
+        return _einsum("ri,oi->ro", rows, matrix)
+
+    def matrix_first() -> jax.Array:
+        # The barrier keeps XLA from folding the transpose into the product, which would swap the operands back.
+        return lax.optimization_barrier(_einsum("oi,ri->or", matrix, rows)).T
+
+    rows = rows.astype(matrix.dtype)
+    if len(rows) > _FEW_ROWS:
+        return rows_first()
+    return lax.platform_dependent(cpu=matrix_first, default=rows_first)
+
+
+def _by_rows(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """Applies `function` to `x` with all axes but the last flattened."""
+    return function(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
+
+
+def linear(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """`x` [..., inputs] times `matrix` [outputs, inputs]."""
+    return _by_rows(functools.partial(_times_matrix, matrix=matrix), x)
 
 
 def embed(table: jax.Array, tokens: jax.Array) -> jax.Array:
@@ -72,9 +99,10 @@ class Layer:
     def linear(self, name: str, x: jax.Array) -> jax.Array:
         matrices = self.weights[name]
         if isinstance(matrices, tuple):  # a branch reads its matrix where it lies
-            y = lax.switch(self.number, [functools.partial(project, matrix=m) for m in matrices], x)
+            branches = [functools.partial(_times_matrix, matrix=matrix) for matrix in matrices]
+            y = _by_rows(functools.partial(lax.switch, self.number, branches), x)
         else:
-            y = project(x, self.pick(matrices))
+            y = linear(x, self.pick(matrices))
         bias = self.weights.get(f"{name}_bias")
         return y if bias is None else y + _like(y, self.pick(bias))
 

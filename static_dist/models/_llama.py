@@ -17,7 +17,7 @@ from static_dist.models._attention import (
     attend_with_cache,
     bias_for,
 )
-from static_dist.models._config import Config
+from static_dist.models._config import MAX_LAYERS, Config
 from static_dist.models._layers import ACTIVATIONS, Layer, Params, embed, over_layers, rms_norm
 from static_dist.models._rope import Rope, read_rope, rotate
 from static_dist.models._weights import Weight, WeightFiles
@@ -210,7 +210,7 @@ class Llama:
 
 def _read_windows(config: Config) -> tuple[int, ...]:
     kind = config.get("model_type")
-    count = config.integer("num_hidden_layers")
+    count = config.integer("num_hidden_layers", most=MAX_LAYERS)
     may_slide = kind == "mistral" or (kind != "llama" and config.get("use_sliding_window"))
     window = config.integer("sliding_window", _NO_WINDOW) if may_slide else _NO_WINDOW
     by_type = {"full_attention": _NO_WINDOW, "sliding_attention": window}

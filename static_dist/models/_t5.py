@@ -19,7 +19,7 @@ from static_dist.models._attention import (
     attend_with_cache,
     bias_for,
 )
-from static_dist.models._config import Config, read_json
+from static_dist.models._config import MAX_LAYERS, Config, read_json
 from static_dist.models._layers import ACTIVATIONS, Layer, Params, embed, over_layers, rms_norm
 from static_dist.models._weights import Weight, WeightFiles
 
@@ -58,7 +58,7 @@ class T5:
         feed_forward = config.choice("feed_forward_proj", _FEED_FORWARDS, "relu")
         activation = "gelu_new" if feed_forward == "gated-gelu" else feed_forward.removeprefix("gated-")
         width = config.integer("d_model", 512)
-        encoder_layers = config.integer("num_layers", 6)
+        encoder_layers = config.integer("num_layers", 6, most=MAX_LAYERS)
         buckets = config.integer("relative_attention_num_buckets", 32, least=4)
         tied = bool(config.get("tie_word_embeddings", True))
         # transformers 4 scales the output if it is tied. 5 calls every T5 tied, and has a key for the scaling.
@@ -70,7 +70,7 @@ class T5:
             heads=config.integer("num_heads", 8),
             head_size=config.integer("d_kv", 64),
             encoder_layers=encoder_layers,
-            decoder_layers=config.integer("num_decoder_layers", encoder_layers),
+            decoder_layers=config.integer("num_decoder_layers", encoder_layers, most=MAX_LAYERS),
             buckets=buckets,
             max_distance=config.integer("relative_attention_max_distance", 128, least=buckets // 2 + 1),
             epsilon=config.number("layer_norm_epsilon", 1e-6),
