@@ -1,6 +1,6 @@
 """Tiny random checkpoints with code tokens, and plain Python searches over transformers' logits.
 
-Only `write_with_numpy`, `write_tokenizer`, `catalog`, `spell`, `token_map` and `padded` work without PyTorch.
+`write` and `load_torch` need PyTorch. Without it, `write_with_numpy` and `NumpyLlama` take their places.
 """
 
 import json
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import tokenizers
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 LENGTH = 4
 CODES = 12  # enough that "<a_10>" sorts before "<a_2>"
@@ -227,12 +227,55 @@ def load_torch(name):
     return _auto_class(config).from_pretrained(name, dtype=torch.float32).eval()
 
 
+class NumpyLlama:
+    """The model that `write_with_numpy` wrote, one head at a time in float64, with no cache."""
+
+    def __init__(self, folder):
+        stored = load_file(Path(folder, "model.safetensors"))
+        self.weights = {name[len("model.") : -len(".weight")]: w.astype(float) for name, w in stored.items()}
+
+    def logits(self, tokens):
+        x = self.weights["embed_tokens"][tokens]
+        for number in range(_DECODER["num_hidden_layers"]):
+            layer = {
+                name.split(".")[-1]: w for name, w in self.weights.items() if f"layers.{number}." in name
+            }
+            x = x + self._attend(layer, self._norm(x) * layer["input_layernorm"]) @ layer["o_proj"].T
+            normed = self._norm(x) * layer["post_attention_layernorm"]
+            gate = normed @ layer["gate_proj"].T
+            x = x + (gate / (1 + np.exp(-gate)) * (normed @ layer["up_proj"].T)) @ layer["down_proj"].T
+        return (self._norm(x) * self.weights["norm"]) @ self.weights["embed_tokens"].T
+
+    @staticmethod
+    def _norm(x):
+        return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-6)
+
+    @staticmethod
+    def _attend(layer, x):
+        queries = np.split(x @ layer["q_proj"].T, _DECODER["num_attention_heads"], 1)
+        keys, values = (
+            np.split(x @ layer[f"{part}_proj"].T, _DECODER["num_key_value_heads"], 1) for part in "kv"
+        )
+        half = keys[0].shape[1] // 2
+        turn = np.exp(1j * np.outer(np.arange(len(x)), 10_000.0 ** -(np.arange(half) / half)))
+        heads = []
+        for head, query in enumerate(queries):
+            group = head * len(keys) // len(queries)
+            query, key = ((v[:, :half] + 1j * v[:, half:]) * turn for v in (query, keys[group]))
+            weights = np.tril(np.exp((query @ key.conj().T).real / np.sqrt(2 * half)))
+            heads.append(weights / weights.sum(1, keepdims=True) @ values[group])
+        return np.concatenate(heads, 1)
+
+
 def logits_after(model, prompt, outputs):
     """float64 [n, T + 1, M]: the logits after the prompt and after each token of `outputs` [n, T], with no cache."""
-    import torch
-
     outputs = [[int(token) for token in output] for output in outputs]
     prompt = [int(token) for token in prompt]
+    if isinstance(model, NumpyLlama):
+        return np.array([model.logits(prompt + output)[len(prompt) - 1 :] for output in outputs])
+
+    import torch
+
     with torch.no_grad():
         if model.config.is_encoder_decoder:
             decoder = torch.tensor([[model.config.decoder_start_token_id, *output] for output in outputs])
