@@ -1,1 +1,1 @@
-"""A pretrained language model in plain JAX, held to a list of names or to a JSON Schema."""
+"""A pretrained language model from `static_dist.models`, held to a list of names or to a JSON Schema."""

@@ -1,5 +1,6 @@
 """Text in and text out, around the model and a search."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,42 +9,47 @@ import numpy as np
 from tokenizers import Tokenizer
 
 import static_dist as sd
-from examples.language import smollm
-from static_dist import sharding
+from static_dist import models, sharding
 
 
 class Chat:
     def __init__(self, name: str):
-        self.name, self.tokenizer = name, Tokenizer.from_file(smollm.model_file(name, "tokenizer.json"))
+        self.checkpoint = models.load_checkpoint(name)
+        self.tokenizer = Tokenizer.from_file(str(self.checkpoint.folder / "tokenizer.json"))
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False).ids
 
-    def prompt(self, *turns: str, opening: str = "") -> list[int]:
-        """The user's and the assistant's turns by turns, in SmolLM2's format; then how the answer opens."""
-        roles = ["user", "assistant"] * len(turns)
-        text = "".join(
-            f"<|im_start|>{role}\n{turn}<|im_end|>\n" for role, turn in zip(roles, turns, strict=False)
-        )
-        return self.encode(f"{text}<|im_start|>assistant\n{opening}")
+    def prompt(self, *turns: str) -> list[int]:
+        """A conversation in SmolLM2's format. The user speaks first, and the assistant is to speak next."""
+        spoken = zip(itertools.cycle(["user", "assistant"]), turns)
+        text = "".join(f"<|im_start|>{role}\n{turn}<|im_end|>\n" for role, turn in spoken)
+        return self.encode(f"{text}<|im_start|>assistant\n")
 
     def search(
-        self, method: Callable[..., Any], allowed: Any, prompts: Sequence[list[int]], **options: Any
+        self,
+        method: Callable[..., sd.SearchResult],
+        allowed: sd.Index | sd.Constraint,
+        prompts: Sequence[list[int]],
+        **options: Any,
     ) -> sd.SearchResult:
-        """`method` is `sd.beam_search` or `sd.sample`, and `allowed` an index or a constraint."""
+        """`method` is `sd.beam_search` or `sd.sample`, and `options` are its keywords."""
         constraint = sharding.place(allowed) if isinstance(allowed, sd.Index) else allowed
-        model, lengths = (
-            smollm.load(self.name, constraint.length),
-            np.array([len(p) for p in prompts], np.int32),
-        )
+        model = self.checkpoint.model(constraint)
+        lengths = np.array([len(prompt) for prompt in prompts], np.int32)
         padded = np.array([prompt + [0] * (lengths.max() - len(prompt)) for prompt in prompts], np.int32)
-
-        @jax.jit
-        def run(params: Any, constraint: sd.Constraint, padded: jax.Array, lengths: jax.Array) -> Any:
-            logits, shared, cache = model.prefill(params, padded, lengths)
-            return method(model.step, shared, cache, constraint, logits, reorder=model.reorder, **options)
-
-        return jax.device_get(run(model.params, constraint, padded, lengths))
+        logits, shared, cache = model.prefill(model.params, padded, lengths)
+        result = method(
+            model.step,
+            shared,
+            cache,
+            constraint,
+            logits,
+            reorder=model.reorder,
+            step_many=model.step_many,
+            **options,
+        )
+        return jax.device_get(result)
 
     def texts(self, result: sd.SearchResult) -> list[list[str]]:
         """For each request, its valid results."""

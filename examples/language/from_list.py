@@ -21,7 +21,8 @@ _BEAMS = flags.DEFINE_integer("beam_size", 5, "How many answers.")
 
 def main(_: Sequence[str]) -> None:
     logging.set_verbosity(logging.WARNING)  # or the hub's client reports each request
-    chat, index = Chat(_MODEL.value), sd.build_index(sd.read_catalog(_NAMES.value, tokenizer=_MODEL.value))
+    chat = Chat(_MODEL.value)
+    index = sd.build_index(sd.read_catalog(_NAMES.value, tokenizer=_MODEL.value))
     example = "Answer with a name and nothing else. What is the capital of Peru?", "Lima"
     result = chat.search(
         sd.beam_search, index, [chat.prompt(*example, _QUESTION.value)], beam_size=_BEAMS.value

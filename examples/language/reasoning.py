@@ -22,14 +22,17 @@ _BUDGET = flags.DEFINE_integer("budget", 48, "Tokens for reasoning.")
 
 _SCHEMA = {"type": "object", "properties": {"answer": {"type": "integer"}}, "required": ["answer"]}
 _ASK = 'Give the answer as JSON, with the one key "answer".'
-_DELIMITER, _ANSWER_TOKENS = "\nJSON:\n", 16
+_DELIMITER = "\nJSON:\n"
+_ANSWER_TOKENS = 16
 
 
 def problem(rng: np.random.Generator) -> tuple[str, str, int]:
     """A question of two steps, its working, and its answer."""
     start, more = rng.integers(2, 10, 2).tolist()
-    fewer, things = int(rng.integers(1, start + more)), rng.choice(["apples", "pens", "coins", "books"])
-    total, left = start + more, start + more - fewer
+    fewer = int(rng.integers(1, start + more))
+    things = rng.choice(["apples", "pens", "coins", "books"])
+    total = start + more
+    left = total - fewer
     question = (
         f"A box holds {start} {things}. We put in {more} more, then take out {fewer}. How many are left?"
     )
@@ -47,13 +50,15 @@ def judged(text: str, answer: int) -> tuple[bool, bool]:
 
 def main(_: Sequence[str]) -> None:
     logging.set_verbosity(logging.WARNING)  # or the hub's client reports each request
-    rng, chat = np.random.default_rng(0), Chat(_MODEL.value)
+    rng = np.random.default_rng(0)
+    chat = Chat(_MODEL.value)
     (shown, working, known), *problems = (problem(rng) for _ in range(_COUNT.value + 1))
     reply = json.dumps({"answer": known})
     schema = grammar.from_json_schema(_SCHEMA, _MODEL.value, max_length=_ANSWER_TOKENS)
     any_text = grammar.from_regex("(?s).+", _MODEL.value, max_length=_BUDGET.value + _ANSWER_TOKENS)
     reasoned = sd.reason_first(schema, delimiter=chat.encode(_DELIMITER), budget=_BUDGET.value)
-    direct, worked = (shown, reply), (shown, working + _DELIMITER + reply)
+    direct = (shown, reply)
+    worked = (shown, working + _DELIMITER + reply)
     ways = [
         ("none", (), "unconstrained", any_text),
         ("none", (), "constrained", schema),

@@ -34,10 +34,8 @@ _LENGTH = flags.DEFINE_integer("max_length", 64, "The most tokens in an answer."
 def main(_: Sequence[str]) -> None:
     logging.set_verbosity(logging.WARNING)  # or the hub's client reports each request
     schema = Path(_SCHEMA.value).read_text(encoding="utf-8-sig") if _SCHEMA.value else json.dumps(_CITY)
-    chat, allowed = (
-        Chat(_MODEL.value),
-        grammar.from_json_schema(schema, _MODEL.value, max_length=_LENGTH.value),
-    )
+    allowed = grammar.from_json_schema(schema, _MODEL.value, max_length=_LENGTH.value)
+    chat = Chat(_MODEL.value)
     print("Masks are made on the", "device." if allowed.on_device else f"host: {allowed.host_reason}.")
     prompts = [chat.prompt(_QUESTION.value)]
     result = chat.search(sd.sample, allowed, prompts, key=0, num_samples=_SAMPLES.value, temperature=0.7)
