@@ -5,6 +5,7 @@ from static_dist._catalog import Catalog, read_catalog
 from static_dist._constraint import Constraint, ReasoningConstraint, intersect, reason_first
 from static_dist._index import (
     Index,
+    IndexSummary,
     build_index,
     build_index_on_disk,
     compact_index,
@@ -33,6 +34,7 @@ __all__ = [
     "DamagedIndexError",
     "Index",
     "IndexConstraint",
+    "IndexSummary",
     "ReasoningConstraint",
     "SampleResult",
     "SearchResult",

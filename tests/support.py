@@ -20,6 +20,11 @@ ROOT = Path(__file__).parents[1]
 STATES = 509
 
 
+def slow(*cases):
+    """These cases of a `parametrize`, left out of `make test`."""
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
 def lacking(what, expected):
     """Skips the test, or fails it where `.ci/run` has said that the data or the hub is there."""
     (pytest.fail if os.environ.get(expected) else pytest.skip)(f"needs {what}")

@@ -19,6 +19,7 @@ def spans(tokens, delimiter, budget):
 
 
 @pytest.mark.parametrize("shape", [None, (2, 4)])
+@pytest.mark.slow
 def test_a_catalog_of_varying_length(shape):
     ids, model = [[1], [1, 2, 3], [3, 2]], support.PathModel(5, 2)
     answer = support.place(sd.build_index(ids, 5, end_token=0), shape)
@@ -32,6 +33,7 @@ def test_a_catalog_of_varying_length(shape):
     assert all(items for request in answer.items(constraint.answers(result.tokens)) for items in request)
 
 
+@pytest.mark.slow
 def test_a_restricted_catalog_with_offsets():
     ids, offsets = np.array([[0, 1], [1, 0], [1, 1]]), [31, 34]
     answer = support.place(sd.build_index(ids), (1, 2)).restrict(exclude=[[0], [2]])
@@ -51,6 +53,7 @@ def test_a_restricted_catalog_with_offsets():
 
 
 @pytest.mark.parametrize("path", ["device", "host"])
+@pytest.mark.slow
 def test_a_grammar_after_a_delimiter_that_overlaps_itself(path, tokenizer_file):
     answer = grammar.from_regex("yes|12", tokenizer_file, max_length=4, path=path)
     constraint, model = (

@@ -62,7 +62,10 @@ def test_the_format_keeps_its_bytes(tmp_path):
     full = sd.build_index(ids, 41, end_token=40, **named)
     full.update(add=[[9, 9]], item_ids=["new"], remove=["i3"]).save(tmp_path / "full")
     manifests = [json.loads((tmp_path / name / "manifest.json").read_text()) for name in ("plain", "full")]
-    assert [(m["version"], m["digest"][:16]) for m in manifests] == [(2, "c9b9bda86df8aec5"), (2, "4713ea9c756fbf4f")]
+    assert [(m["version"], m["digest"][:16]) for m in manifests] == [
+        (2, "c9b9bda86df8aec5"),
+        (2, "4713ea9c756fbf4f"),
+    ]
     for manifest in manifests:  # the other arrays are those of version 1
         del manifest["arrays"]["codes_in_use"]
     assert [_store._digest(m)[:16] for m in manifests] == ["567c3f0fd19f19fb", "3520280165010802"]

@@ -29,6 +29,7 @@ def test_a_shared_id_is_no_free_hit():
     )
 
 
+@pytest.mark.slow
 def test_a_tiny_run_and_its_model_through_decode(tmp_path, monkeypatch):
     support.hub_model("Xenova/all-MiniLM-L6-v2")
     rng, kinds = np.random.default_rng(0), ["lipstick", "football", "teddy bear", "tent", "piano"]

@@ -10,7 +10,9 @@ import static_dist as sd
 from tests import support
 
 
-@pytest.fixture(params=[None, (1, 4)], ids=["one device", "four shards"])
+@pytest.fixture(
+    params=[None, pytest.param((1, 4), marks=pytest.mark.slow)], ids=["one device", "four shards"]
+)
 def shape(request):
     return request.param
 
@@ -92,7 +94,8 @@ def test_beam_wider_than_the_vocabulary(shape):
     assert names(search("00 01 12 23 30 33", shape, 6, vocab_size=4)) == "00 01 12 23 30 33"
 
 
-@pytest.mark.parametrize("shards", [1, 2, 4, 8])
+@pytest.mark.parametrize("shards", [4, *support.slow(1, 2, 8)])
+@pytest.mark.exact
 def test_ties(shards):
     ids = " ".join(map("".join, itertools.product("10", repeat=4)))
     assert names(search(ids, (1, shards), 4, vocab_size=2, batch=8)) == "0000 0001 0010 0011"

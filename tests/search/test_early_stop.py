@@ -29,6 +29,7 @@ def until_forced(ids, logits_after, width):
         ("uniform", 1, 40, None, None),
     ],
 )
+@pytest.mark.slow
 def test_the_same_set_scored_up_to_each_requests_own_step(kind, length, vocab_size, dense_levels, shape):
     ids, model = catalog(kind, length, vocab_size, 200), PathModel(vocab_size, batch=8)
     constraint = place(sd.build_index(ids, vocab_size, dense_levels=dense_levels), shape)
@@ -66,6 +67,7 @@ def test_steps_and_reorders_that_really_run(stop_early, steps):
     assert sorted(result.tokens[0].tolist()) == ids[:2]
 
 
+@pytest.mark.slow
 def test_a_forced_request_ignores_nan_from_steps_run_for_its_batch_mate():
     def step(table, cache, tokens, position):
         return table[tokens], cache

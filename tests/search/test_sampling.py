@@ -26,7 +26,8 @@ def distance(tokens, expected):
     return sum(abs(counts[one] / counts.total() - chance) for one, chance in expected.items()) / 2
 
 
-@pytest.mark.parametrize("options", [{}, {"temperature": 2.0, "top_k": 3, "top_p": 0.8}])
+@pytest.mark.parametrize("options", [*support.slow({}), {"temperature": 2.0, "top_k": 3, "top_p": 0.8}])
+@pytest.mark.exact
 def test_draws_and_their_reports_match_enumeration(options):
     model = copies(4)
     odds = reference.sampling_odds(IDS, model.logits_after(0), **options)
@@ -41,6 +42,7 @@ def test_draws_and_their_reports_match_enumeration(options):
     )
 
 
+@pytest.mark.slow
 def test_resampling_corrects_the_bias_of_masking():
     model, ids = copies(400), [[0, 0], [0, 1], [1, 0], [1, 1], [1, 2], [1, 3]]
     model.table[:] = np.log([0.04, 0.04, 0.46, 0.44, 0.01, 0.01])
@@ -55,6 +57,7 @@ def test_resampling_corrects_the_bias_of_masking():
     assert distance(corrected.tokens, true) < 0.05
 
 
+@pytest.mark.slow
 def test_distinct_samples_are_drawn_without_replacement():
     model = copies(8000, seed=3)
     model.table /= 2
@@ -69,6 +72,7 @@ def test_distinct_samples_are_drawn_without_replacement():
 
 
 @pytest.mark.parametrize("shape", [None, (1, 8)])
+@pytest.mark.slow
 def test_one_likely_id_does_not_repeat(shape):
     model = copies(64, 8)
     model.table[:] = [6, 0, 0, 0, 0, 0, 0, 0]
@@ -81,6 +85,7 @@ def test_one_likely_id_does_not_repeat(shape):
 @pytest.mark.parametrize(
     "options", [{"top_p": 0.9, "temperature": 0.7}, {"distinct": True}, {"resample": True}]
 )
+@pytest.mark.slow
 def test_every_mesh_gives_the_same_draws(options):
     ids = [row[: 1 + n % 4] for n, row in enumerate(support.catalog("skewed").tolist())]
     index, model = sd.build_index(ids, 41, end_token=40), support.PathModel(41, 2)
@@ -96,6 +101,7 @@ def test_every_mesh_gives_the_same_draws(options):
     assert (other.tokens != one.tokens).any()
 
 
+@pytest.mark.slow
 def test_greedy_is_a_beam_of_one_and_nan_is_reported():
     ids, model = support.catalog("skewed"), support.PathModel(40, 3)
     constraint = support.place(sd.build_index(ids, 40), None)
@@ -124,6 +130,7 @@ def test_bad_options(options):
         copies(1).sample(support.place(sd.build_index(IDS), None), **{"key": 0} | options)
 
 
+@pytest.mark.slow
 def test_decode_draws_do_not_depend_on_the_batch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sd.build_index(IDS).save("index")

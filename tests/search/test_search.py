@@ -9,9 +9,7 @@ import pytest
 
 import static_dist as sd
 from static_dist import sharding
-from tests.support import PathModel, catalog, collectives, make_mesh, path_step, place
-
-KINDS = ["uniform", "skewed", "one prefix", "few"]
+from tests.support import PathModel, catalog, collectives, make_mesh, path_step, place, slow
 
 
 @functools.cache
@@ -23,8 +21,10 @@ def on_one_device(kind):
     return index, model, result
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (8, 1), (2, 4), (1, 8), (1, 3)])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "shape", [pytest.param((2, 4), marks=pytest.mark.exact), *slow((1, 1), (8, 1), (1, 8), (1, 3))]
+)
+@pytest.mark.parametrize("kind", ["skewed", *slow("uniform", "one prefix", "few")])
 def test_every_mesh_gives_the_reference_to_the_bit(kind, shape):
     index, model, expected = on_one_device(kind)
     csr = index._outline.levels[1:]
@@ -38,13 +38,15 @@ def test_every_mesh_gives_the_reference_to_the_bit(kind, shape):
     assert exchanged == {1: set(), 3: {"all-reduce"}, 4: both, 8: both}[shape[1]]
 
 
+@pytest.mark.exact
+@pytest.mark.slow
 def test_scores_do_not_depend_on_how_many_logits_a_device_holds():
     index, model = sd.build_index(catalog("uniform", 2, 300), 300), PathModel(300, batch=8)
     alone, split = (model.search(place(index, shape), beam_size=5) for shape in (None, (8, 1)))
     np.testing.assert_array_equal(alone.scores, split.scores)
 
 
-@pytest.mark.parametrize("normalize", ["vocab", "level", "allowed"])
+@pytest.mark.parametrize("normalize", ["allowed", *slow("vocab", "level")])
 def test_offsets_widths_and_normalization(normalize):
     ids, model = catalog("skewed"), PathModel(170, batch=4)
     offsets, widths = [3, 43, 83, 130], [3, 9, 12, 5]
@@ -64,6 +66,7 @@ def test_offsets_widths_and_normalization(normalize):
         (40, 5, None, (1, 4)),  # the rolled loop
     ],
 )
+@pytest.mark.slow
 def test_lengths_and_vocabularies(length, vocab_size, dense_levels, shape):
     ids, model = catalog("skewed", length, vocab_size, 200), PathModel(vocab_size + 2, batch=2)
     offsets = [level % 3 for level in range(length)]
@@ -71,12 +74,14 @@ def test_lengths_and_vocabularies(length, vocab_size, dense_levels, shape):
     model.check(model.search(constraint, beam_size=5, offsets=offsets), ids, 5, offsets=offsets)
 
 
+@pytest.mark.slow
 def test_a_rolled_loop_follows_widths_that_settle_late():
     ids, model, widths = catalog("skewed", 14, 3, 300), PathModel(3, batch=1), [2, 3, 4, 5, 6] + [7] * 9
     model.check(model.search(place(sd.build_index(ids, 3), None), beam_size=widths), ids, widths)
 
 
 @pytest.mark.parametrize("batch", [1, 6])
+@pytest.mark.slow
 def test_a_batch_that_does_not_divide_is_not_padded(batch):
     ids, model = catalog("skewed", length=3), PathModel(40, batch)
 
@@ -97,6 +102,7 @@ def test_a_batch_that_does_not_divide_is_not_padded(batch):
         ((2, 4), ("data", "index"), {"beam_axes": "index"}, [8, 6, 16]),
     ],
 )
+@pytest.mark.slow
 def test_split_beams_merge_exactly(shape, names, options, widths):
     ids, model = catalog("uniform", 3, count=6000), PathModel(40, batch=shape[0])
     constraint = sharding.place(

@@ -105,7 +105,7 @@ def test_the_map_comes_from_the_catalogs_spelling_or_a_format(checkpoint):
         assert entries(sd.make_token_map(bare, folder, token_format)) == expected
     with pytest.raises(ValueError, match="set token_format"):
         sd.make_token_map(bare, folder)
-    with pytest.raises(ValueError, match="must hold {code}"):
+    with pytest.raises(ValueError, match=r"must hold \{code\}"):
         sd.make_token_map(bare, folder, "<{name}>")
 
 
