@@ -43,7 +43,8 @@ def local_folder(name: str | os.PathLike[str], *, weights: bool = False) -> Path
 
         def __init__(self, *arguments: Any, **options: Any):
             options.pop("name", None)  # some versions of the hub pass this, for their own bars
-            super().__init__(*arguments, **options | {"disable": None if weights else True, "leave": False})
+            options.update(disable=None if weights else True, leave=False)
+            super().__init__(*arguments, **options)
 
     try:
         return Path(hub.snapshot_download(name, allow_patterns=wanted, tqdm_class=Bar))
