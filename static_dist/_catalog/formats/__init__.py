@@ -1,8 +1,8 @@
 """One catalog file to rows. The layer above enters through this file, and is never imported from here.
 
 `_readers` picks the reader. `.npy`, JSON maps (`_json`) and lines of text (`_lines`) are read by NumPy and
-Python. Tables go through DuckDB: `_table` and `_csv` open one, `_columns` chooses its columns, `_cells` converts
-their values, `_conditions` types the columns that conditions use, and `_table_rows` streams the result.
+Python. Tables go through DuckDB: `_table` and `_csv` open one, `_columns` and `_item_column` choose its columns,
+`_cells` converts their values, `_conditions` types those that conditions use, and `_table_rows` streams the result.
 """
 
 from static_dist._catalog.formats._conditions import compares_rows

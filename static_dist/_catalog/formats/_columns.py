@@ -1,38 +1,20 @@
-"""Chooses the columns that hold the ID and the item id, or says what the choices are."""
+"""Chooses a table's columns, above all those that hold the ID, or says what the choices are."""
 
 import collections
 import dataclasses
 import re
 import string
-from collections.abc import Iterable
 
-from static_dist._catalog.formats import _conditions, _csv
+from static_dist._catalog.formats import _csv, _item_column
 from static_dist._catalog.formats._options import Options
 from static_dist._catalog.formats._table import Sample, Table
 from static_dist._catalog.rows import _id_text
 
 _ID_NAME = re.compile(r"sem.*id|(^|_)sids?($|_)|code|token", re.IGNORECASE)
-_ITEM_NAMES = [re.compile(pattern, re.IGNORECASE) for pattern in (r"item([ _-]?id)?", r"id")]
 _TEXT_NAME = re.compile(r"text|name|title", re.IGNORECASE)
-_KEY_NAME = re.compile(r"(?i:(.*[ _-])?(id|asin|sku|key))|.*[a-z]I[dD]")
-_SHORT_KEY_NAME = re.compile(r"[pi]id", re.IGNORECASE)
-_POSSIBLE_KEY_NAME = re.compile(
-    r".*(id|asin|sku|key)|(.*[ _-])?(no|nr|number|ean|upc|isbn|gtin|ref|idx|index)|(product|article|item).*",
-    re.IGNORECASE,
-)
-# Columns that say something about an item. Their values may all differ, above all in a short file.
-_ATTRIBUTE_NAME = re.compile(
-    r"price|cost|stock|count|qty|quantity|amount|total|score|rating|rank|weight|size|length|width|height|"
-    r"population|popular|review|view|click|sales|sold|year|month|day|date|time|created|updated|added|"
-    r"title|name|text|label|desc|brand|categor|genre|cluster|group|type|tag|colou?r|country|region|shop|seller|"
-    r"url|link|image|embed|paid|valid|(^|[ _-])(age|bid|n|num|is|has|ts)($|[ _-])",
-    re.IGNORECASE,
-)
 _LEVEL_NAME = re.compile(r"(.*?)(\d+)|(.*[ _]|)([a-z])")
 _WHOLE_NUMBER = re.compile(r"\s*-?\d+(\.0*(e\+\d+)?|\.\d+e\+\d+)?\s*")
-_FLOAT = re.compile(r"-?\d+\.0+|-?\d(\.\d+)?[eE]\+\d+")
 _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?/\d\d?/\d{4}")
-_TELLING_ROWS = 20  # from here on, values do not all differ by chance
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,8 +27,8 @@ class Choice:
 
 def choose(table: Table, options: Options) -> Choice:
     """The caller's columns; else the index's, if the table has them; else the only likely ones."""
-    ids = tuple(named(table, name) for name in options.id_columns) or _stored_ids(table, options)
-    item = given_item(table, options)
+    ids = tuple(table.column(name) for name in options.id_columns) or _stored_ids(table, options)
+    item = _item_column.given(table, options)
     is_text = options.encoder is not None and not (
         options.takes_numbers and _holds_numbers(table, ids, options)
     )
@@ -58,36 +40,16 @@ def choose(table: Table, options: Options) -> Choice:
             _check_header(table, ids)
     numbers_rows = item == ""
     if item is None:
-        item = item_column(table, ids, options, take_only_other=not is_text)
+        item = _item_column.detect(table, ids, options, take_only_other=not is_text)
     if item is None and not (is_text and _is_plain_text(table, ids[0])):  # a text is its own item id
-        _refuse_possible_keys(table, ids, options)
+        _item_column.refuse_possible_keys(table, ids, options)
     if item:
-        _check_item_text(table, item)
+        _item_column.refuse_floats(table, item)
     return Choice(ids=ids, item=item or None, is_text=is_text, numbers_rows=numbers_rows)
-
-
-def named(table: Table, name: str) -> str:
-    if (column := _find(table, name)) is None:
-        raise ValueError(f"{table.path} has no column {name!r}; its columns are {_listed(table.types)}")
-    return column
-
-
-def names_items(column: str) -> bool:
-    return any(pattern.fullmatch(column) for pattern in (*_ITEM_NAMES, _KEY_NAME, _SHORT_KEY_NAME))
 
 
 def names_id(column: str) -> bool:
     return _ID_NAME.search(column) is not None
-
-
-def given_item(table: Table, options: Options) -> str | None:
-    """The item column that the caller or the index names: "" for row numbers, and None if that is open."""
-    if options.item_column is not None:
-        return options.item_column and named(table, options.item_column)
-    stored = options.stored.item_column
-    if stored and not _names_mean_the_same(table, options):
-        return None
-    return stored and _find(table, stored)
 
 
 def id_columns(table: Table, item: str | None) -> tuple[str, ...]:
@@ -101,7 +63,7 @@ def id_columns(table: Table, item: str | None) -> tuple[str, ...]:
     choices = [*even, *groups] or [(name,) for name, counts in lengths.items() if counts]
     if len(likely := [choice for choice in choices if names_id(choice[0])]) == 1:
         return likely[0]
-    if not choices and (numbers := _number_columns(sample)) and (not table.named or len(sample) == 1):
+    if not choices and (numbers := _number_columns(sample)) and (not table.has_header or len(sample) == 1):
         choices = _unnamed_levels(sample, numbers, item)
     if len(choices) == 1:
         return choices[0]
@@ -109,83 +71,16 @@ def id_columns(table: Table, item: str | None) -> tuple[str, ...]:
         listed = " or ".join(",".join(choice) for choice in choices)
         raise ValueError(f"{table.path}: several columns could be the ID; set id_columns to {listed}")
     raise ValueError(
-        f"{table.path}: no column looks like an ID; set id_columns to some of {_listed(table.types)}"
+        f"{table.path}: no column looks like an ID; set id_columns to some of {table.listed_columns}"
         + (", or skip_lines if a title stands above the header" if table.dialect else "")
         + ". To make IDs from text, set tokenizer"
     )
 
 
-def item_column(table: Table, ids: tuple[str, ...], options: Options, take_only_other: bool) -> str | None:
-    """None if there is no likely one. With `take_only_other`, being the only column beside the ID is enough."""
-    others = _open_columns(table, ids, options)
-    keys = [name for name in others if _is_key(table.sample[name])]
-    only_other = take_only_other and len(table.types) == len(set(ids)) + 1
-    for choices in (
-        *([name for name in others if pattern.fullmatch(name)] for pattern in _ITEM_NAMES),
-        [name for name in keys if _KEY_NAME.fullmatch(name) or not table.named],
-        [name for name in others if only_other and (table.types[name] == "VARCHAR" or not ids)],
-        [name for name in keys if _SHORT_KEY_NAME.fullmatch(name)],
-    ):
-        if len(choices) == 1:
-            return choices[0]
-        if choices:
-            raise _ask_for_item(table, "several columns could be the item id", choices)
-    return None
-
-
-def _open_columns(table: Table, ids: tuple[str, ...], options: Options) -> list[str]:
-    """The columns beside the ID, without those that an index's own catalog had and did not take item ids from."""
-    stored = options.stored
-    was_passed_over = ids and stored.item_column is None and _names_mean_the_same(table, options)
-    return [
-        name for name in table.types if name not in ids and not (was_passed_over and name in stored.columns)
-    ]
-
-
-def _refuse_possible_keys(table: Table, ids: tuple[str, ...], options: Options) -> None:
-    in_conditions = _conditions.columns_used(table, options.conditions)
-    others = _open_columns(table, ids, options)
-    is_only_other = len(table.types) == len(set(ids)) + 1
-    if doubtful := [
-        name for name in others if _may_be_key(table, name, is_only_other, name in in_conditions)
-    ]:
-        raise _ask_for_item(table, f"{' or '.join(doubtful)} may hold the item ids", doubtful)
-
-
-def _ask_for_item(table: Table, cause: str, choices: list[str]) -> ValueError:
-    return ValueError(
-        f"{table.path}: {cause}; set item_column to {' or '.join(choices)}, or to '' for row numbers"
-    )
-
-
-def _may_be_key(table: Table, column: str, is_only_other: bool, in_conditions: bool) -> bool:
-    """Whether to number the items would be a guess, although the column's name is none that we know."""
-    values = [value.strip() for value in table.sample[column]]
-    if _ATTRIBUTE_NAME.search(column) or not re.fullmatch(
-        r"VARCHAR|BLOB|UUID|\w*INT(EGER)?|DECIMAL.*,0\)", table.types[column]
-    ):
-        return False
-    if not _is_key(list(set(values))) or values == [str(row) for row in range(len(values))]:
-        return False
-    if _POSSIBLE_KEY_NAME.fullmatch(column):
-        return 2 * len(set(values)) > len(values)  # an item may stand on several rows
-    stands_out = column == next(iter(table.types)) or is_only_other or len(values) >= _TELLING_ROWS
-    return stands_out and not in_conditions and len(set(values)) == len(values) > 1
-
-
-def _find(table: Table, name: str) -> str | None:
-    return next((column for column in table.types if column.casefold() == name.strip().casefold()), None)
-
-
-def _names_mean_the_same(table: Table, options: Options) -> bool:
-    """Without a header, a name such as column1 is only a position."""
-    return table.named or options.stored.columns == tuple(table.types)
-
-
 def _stored_ids(table: Table, options: Options) -> tuple[str, ...]:
     stored = options.stored
-    found = tuple(filter(None, (_find(table, name) for name in stored.id_columns)))
-    if len(found) < len(stored.id_columns) or not _names_mean_the_same(table, options):
+    found = tuple(filter(None, (table.find(name) for name in stored.id_columns)))
+    if len(found) < len(stored.id_columns) or not table.shares_names(options.stored):
         return ()
     # A table with one more level must not be cut to the index's length.
     extended = (set(group) for group in _level_groups(table.sample) if set(group) > set(found))
@@ -214,7 +109,7 @@ def _text_column(table: Table, given: tuple[str, ...], item: str | None, options
     if given:
         choices = list(given)
     else:
-        others = [name for name in table.types if name != item and not names_items(name)]
+        others = [name for name in table.types if name != item and not _item_column.names_items(name)]
         texts = [name for name in others if table.types[name] == "VARCHAR"]
         spelled = [name for name in others if _spells_known_tokens(table.sample[name], options)]
         likely = [name for name in texts if _TEXT_NAME.fullmatch(name)]
@@ -223,12 +118,16 @@ def _text_column(table: Table, given: tuple[str, ...], item: str | None, options
         if len(spelled) == 1 and not likely:
             return spelled[0]
         lists = [name for name in others if table.types[name] == "VARCHAR[]"]
-        choices = [*likely, *spelled] or [name for name in texts if not _is_product_key(table, name)] or lists
+        choices = (
+            [*likely, *spelled]
+            or [name for name in texts if not _item_column.is_product_key(table, name)]
+            or lists
+        )
     if len(choices) != 1:
         raise ValueError(
-            f"{table.path}: set id_columns to the one column of text, among {_listed(table.types)}"
+            f"{table.path}: set id_columns to the one column of text, among {table.listed_columns}"
         )
-    unsure_of_header = table.dialect and table.named and set(table.types.values()) == {"VARCHAR"}
+    unsure_of_header = table.dialect and table.has_header and set(table.types.values()) == {"VARCHAR"}
     if unsure_of_header and options.header is None and not given:
         raise ValueError(
             f"{table.path}: {choices[0]!r:.60} may be a header or an entry; say which with header"
@@ -247,12 +146,6 @@ def _spells_known_tokens(values: list[str], options: Options) -> bool:
     return bool(tags) and options.encoder is not None and all(map(options.encoder.has_token, tags))
 
 
-def _is_product_key(table: Table, column: str) -> bool:
-    values = table.sample[column]
-    is_named_so = _POSSIBLE_KEY_NAME.fullmatch(column) and len(table.types) > 1
-    return bool(is_named_so) and _is_key(values) and all(re.search(r"\d", value) for value in values)
-
-
 def _check_header(table: Table, ids: tuple[str, ...]) -> None:
     """Column numbers, as pandas writes them, cannot be told from a row; and a title can hide a header."""
     first = [value.strip() for name in ids for value in table.sample[name][:1]]
@@ -262,18 +155,9 @@ def _check_header(table: Table, ids: tuple[str, ...]) -> None:
             f"{table.path}: {first[0]!r:.60} is no token; if it is in a header below a title, set skip_lines"
         )
     counts_up = any(first == [str(n + start) for n in range(len(ids))] for start in (0, 1))
-    if counts_up and not table.named and len(ids) > 1:
+    if counts_up and not table.has_header and len(ids) > 1:
         raise ValueError(
-            f"{table.name(0)}: {','.join(first)} may be a header or an ID; say which with header"
-        )
-
-
-def _check_item_text(table: Table, item: str) -> None:
-    values = table.sample[item]
-    if table.dialect and values and all(_FLOAT.fullmatch(value.strip()) for value in values):
-        raise ValueError(
-            f"{table.path}: the item ids in {item}, such as {values[0]}, were saved as floating-point numbers, "
-            "which may have lost digits; save them as integers or text"
+            f"{table.row_name(0)}: {','.join(first)} may be a header or an ID; say which with header"
         )
 
 
@@ -315,16 +199,6 @@ def _unnamed_levels(sample: Sample, numbers: list[str], item: str | None) -> lis
     """Every column of numbers, unless one at an end could be the item id."""
     choices = [tuple(numbers)]
     if item is None and len(numbers) == len(sample) > 1:
-        ends = [end for end in (numbers[0], numbers[-1]) if _is_key(sample[end])]
+        ends = [end for end in (numbers[0], numbers[-1]) if _item_column.is_key(sample[end])]
         choices += [tuple(name for name in numbers if name != end) for end in ends]
     return choices
-
-
-def _is_key(values: list[str]) -> bool:
-    """Whether the values all differ, and none is a phrase or a fraction."""
-    distinct = 0 < len(values) == len(set(values))
-    return distinct and not any(re.search(r"\s|^-?\d*\.\d+$", value.strip()) for value in values)
-
-
-def _listed(names: Iterable[str]) -> str:
-    return f"{', '.join(names):.400}"

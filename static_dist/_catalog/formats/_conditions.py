@@ -87,9 +87,7 @@ def parse(table: Table, condition: str) -> "duckdb.Expression":
 
 def failure(table: Table, condition: str, error: Exception) -> ValueError:
     cause = str(error).splitlines()[0]
-    return ValueError(
-        f"the rule {condition!r} fails: {cause} (the columns are {', '.join(table.types):.400})"
-    )
+    return ValueError(f"the rule {condition!r} fails: {cause} (the columns are {table.listed_columns})")
 
 
 def columns_used(table: Table, conditions: Sequence[str]) -> set[str]:
@@ -215,7 +213,7 @@ def _refuse_first(table: Table, column: str, test: str, cause: str) -> None:
     numbered = f"SELECT {_value(column)} AS v, row_number() OVER () - 1 AS n FROM source"
     query = f"SELECT n, v FROM ({numbered}) WHERE v IS NOT NULL AND {test} ORDER BY n LIMIT 1"
     for row, value in table.connection.sql(query).fetchall():
-        raise ValueError(f"{table.name(row)}: {value!r:.60} in the column {column} {cause}")
+        raise ValueError(f"{table.row_name(row)}: {value!r:.60} in the column {column} {cause}")
 
 
 def _uses(table: Table, condition: str) -> dict[str, _Use]:

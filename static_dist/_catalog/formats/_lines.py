@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from static_dist._catalog.formats import _columns
+from static_dist._catalog.formats import _columns, _item_column
 from static_dist._catalog.formats._files import OpenFile
 from static_dist._catalog.formats._options import BATCH_BYTES, BATCH_ROWS, Options, Rows, rows_of_entries
 from static_dist._catalog.rows import _id_text
@@ -134,7 +134,7 @@ def _header(file: OpenFile, options: Options) -> str | None:
     if options.stored.header and options.stored.columns == (first,):
         return first
     word, rest = _split(first)
-    names_columns = _columns.names_items(word) and _columns.names_id(rest) and not _id_text.parse(rest)
+    names_columns = _item_column.names_items(word) and _columns.names_id(rest) and not _id_text.parse(rest)
     return first if names_columns and options.encoder is None else None
 
 

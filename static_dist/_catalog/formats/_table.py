@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal
 from static_dist._base import RowName, optional
 from static_dist._catalog.formats import _csv
 from static_dist._catalog.formats._files import OpenFile
-from static_dist._catalog.formats._options import Options
+from static_dist._catalog.formats._options import FileLayout, Options
 
 if TYPE_CHECKING:
     import duckdb
@@ -45,7 +45,7 @@ class Table:
 
     connection: "duckdb.DuckDBPyConnection"
     file: OpenFile
-    name: RowName
+    row_name: RowName
     types: dict[str, str]  # as the file declares them, or as DuckDB guesses them from text
     dialect: _csv.Dialect | None = None
 
@@ -54,9 +54,27 @@ class Table:
         return self.file.path
 
     @property
-    def named(self) -> bool:
+    def has_header(self) -> bool:
         """Whether the file itself names its columns."""
         return self.dialect is None or self.dialect.header
+
+    @property
+    def listed_columns(self) -> str:
+        return f"{', '.join(self.types):.400}"
+
+    def find(self, name: str) -> str | None:
+        """The column of this name, in any case of letters."""
+        return next((column for column in self.types if column.casefold() == name.strip().casefold()), None)
+
+    def column(self, name: str) -> str:
+        """As `find`, for a name that the caller gave."""
+        if (column := self.find(name)) is None:
+            raise ValueError(f"{self.path} has no column {name!r}; its columns are {self.listed_columns}")
+        return column
+
+    def shares_names(self, other: FileLayout) -> bool:
+        """Whether a name means here what it meant in another file. Without a header, it is only a position."""
+        return self.has_header or other.columns == tuple(self.types)
 
     @functools.cached_property
     def sample(self) -> Sample:
@@ -92,7 +110,7 @@ def open_table(file: OpenFile, kind: TableFormat, options: Options) -> Iterator[
         if kind in ("csv", "jsonl"):
             name = functools.partial(_csv.line_of_row, file.original, dialect)
         relation.create_view("source")
-        yield Table(connection=connection, file=file, name=name, types=types, dialect=dialect)
+        yield Table(connection=connection, file=file, row_name=name, types=types, dialect=dialect)
 
 
 @contextlib.contextmanager
@@ -101,7 +119,7 @@ def open_records(file: OpenFile, name: RowName) -> Iterator[Table]:
     with _connect(file) as connection:
         relation, types = _read_json(connection, file, file.copy, by_line=True)
         relation.create_view("source")
-        yield Table(connection=connection, file=file, name=name, types=types)
+        yield Table(connection=connection, file=file, row_name=name, types=types)
 
 
 @contextlib.contextmanager
@@ -110,7 +128,7 @@ def open_arrow(file: OpenFile, columns: "pyarrow.Table", name: RowName) -> Itera
     with _connect(file) as connection:
         relation = connection.from_arrow(columns)
         relation.create_view("source")
-        yield Table(connection=connection, file=file, name=name, types=_types(relation))
+        yield Table(connection=connection, file=file, row_name=name, types=_types(relation))
 
 
 def quoted(column: str) -> str:

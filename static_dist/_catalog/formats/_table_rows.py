@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from static_dist._base import optional
-from static_dist._catalog.formats import _cells, _columns, _conditions, _table
+from static_dist._catalog.formats import _cells, _columns, _conditions, _item_column, _table
 from static_dist._catalog.formats._files import OpenFile
 from static_dist._catalog.formats._options import BATCH_BYTES, BATCH_ROWS, FileLayout, Options, Rows
 from static_dist._catalog.formats._table import Table, quoted
@@ -49,7 +49,7 @@ def read_rows(table: Table, options: Options) -> Iterator[Rows]:
     for batch in _batches(table, selected, options):
         filled = ~_cells.flags(batch["blank"])
         kept = filled & _meets_where(batch, options)
-        name = name_among(table.name, start + np.flatnonzero(kept))
+        name = name_among(table.row_name, start + np.flatnonzero(kept))
         start += len(kept)
         batch = batch if kept.all() else batch.filter(kept)
         item_ids = _cells.item_array(batch["item"], name) if item else None
@@ -92,8 +92,15 @@ def item_ids_in_file(
     """As `item_ids`. A CSV file of one column has no header, unless its first line names the item ids."""
     with _table.open_table(file, kind, options) as table:
         first, *others = table.types
-        names_items = _columns.names_items(first) or first in options.stored.columns
-        if kind != "csv" or not table.named or others or options.header or options.item_column or names_items:
+        names_items = _item_column.names_items(first) or first in options.stored.columns
+        if (
+            kind != "csv"
+            or not table.has_header
+            or others
+            or options.header
+            or options.item_column
+            or names_items
+        ):
             return item_ids(table, options, as_text)
     with _table.open_table(file, kind, dataclasses.replace(options, header=False)) as table:
         return item_ids(table, options, as_text)
@@ -101,21 +108,21 @@ def item_ids_in_file(
 
 def item_ids(table: Table, options: Options, as_text: bool) -> list[int | str]:
     """With `as_text`, the texts that an index was built from may be its item ids."""
-    item = _columns.given_item(table, options)
+    item = _item_column.given(table, options)
     if not item:
-        ids = _columns.id_columns(table, None) if len(table.types) > 1 and not table.named else ()
-        item = _columns.item_column(table, ids, options, take_only_other=True)
+        ids = _columns.id_columns(table, None) if len(table.types) > 1 and not table.has_header else ()
+        item = _item_column.detect(table, ids, options, take_only_other=True)
     if item is None and as_text and options.stored.item_column is None:
         item = next((name for name in options.stored.id_columns if name in table.types), None)
     if item is None:
         raise ValueError(
-            f"{table.path}: no column looks like an item id; set item_column to one of {', '.join(table.types)}"
+            f"{table.path}: no column looks like an item id; set item_column to one of {table.listed_columns}"
         )
     found = []
     start = 0
     for batch in _batches(table, {"item": _cells.select_item(table, item)}, Options()):
         filled = ~_cells.flags(batch["blank"])
-        name = name_among(table.name, start + np.flatnonzero(filled))
+        name = name_among(table.row_name, start + np.flatnonzero(filled))
         found += _cells.item_array(batch["item"].filter(filled), name).tolist()
         start += len(filled)
     return found
