@@ -242,7 +242,7 @@ def test_a_bad_or_ambiguous_file_is_refused(write, name, text, options, message)
         ("a.csv", "c0,c1,c2\n1,2,3\n1,2,\n", {"end_token": 0}, [(None, [1, 2, 3]), (None, [1, 2])]),
         ("a.txt", "[1, 2]\n[3, 4]\n", {}, [(None, [1, 2]), (None, [3, 4])]),
         ("a.csv", "sid,stock\n1 1,1\n", {}, [(None, [1, 1])]),
-        ("a.csv", "7,1,2\n7,3,2\n", {"item_first": True}, [(7, [1, 2]), (7, [3, 2])]),
+        ("a.csv", "7,5,2\n7,3,2\n", {"item_first": True}, [(7, [5, 2]), (7, [3, 2])]),
         ("a.txt", "7 1 2\n8 3 4\n", {}, [(None, [7, 1, 2]), (None, [8, 3, 4])]),
         ("a.txt", "7 1 2\n8 3 4\n", {"item_first": True}, [(7, [1, 2]), (8, [3, 4])]),
         ("a.txt", "7 <CI1>\n8 <CI1><CI4>\n", {"end_token": 0}, [(7, [1]), (8, [1, 4])]),
