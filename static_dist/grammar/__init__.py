@@ -1,4 +1,8 @@
-"""Constraints from a regular expression, a JSON Schema or a Lark grammar. They need the `grammar` extra."""
+"""Constraints from a regular expression, a JSON Schema or a Lark grammar. They need the `grammar` extra.
+
+A source that is a regular language, and small enough, is compiled to a table on the device. Any other gets its
+masks from llguidance on the host, and its finished outputs are checked there.
+"""
 
 from static_dist.grammar._compile import (
     DEFAULT_LENGTH as _DEFAULT_LENGTH,
@@ -7,7 +11,6 @@ from static_dist.grammar._compile import (
     from_lark,
     from_regex,
 )
-from static_dist.grammar._engine import engine_tokenizer as _engine_tokenizer
 from static_dist.grammar._grammar import Grammar
 
 __all__ = ["Grammar", "from_json_schema", "from_lark", "from_regex"]

@@ -54,10 +54,6 @@ def engine_vocabulary(tokenizer: Tokenizer) -> tuple[Vocabulary, "LLTokenizer"]:
     return vocabulary, engine.LLTokenizer(engine.TokenizerWrapper(vocabulary))
 
 
-def engine_tokenizer(tokenizer: Tokenizer) -> "LLTokenizer":
-    return engine_vocabulary(tokenizer)[1]
-
-
 @functools.cache
 def byte_tokenizer() -> "LLTokenizer":
     """A vocabulary in which each byte is its own token."""
@@ -101,6 +97,7 @@ class Recognizer:
 
     def __init__(self, lark: str, tokenizer: "LLTokenizer"):
         self._make_start = functools.partial(start_matcher, lark, tokenizer)
+        self._end_token = tokenizer.eos_token
         self._start: LLMatcher | None = None
         self._tokens_read = 0
 
@@ -112,4 +109,7 @@ class Recognizer:
             self._tokens_read = 0
         self._tokens_read += len(tokens)
         matcher = self._start.deep_copy()
-        return matcher.consume_tokens(list(tokens)) and matcher.is_accepting()
+        if not matcher.consume_tokens(list(tokens)):
+            return False
+        # A Lark grammar may spell out the end token as its last part.
+        return matcher.is_accepting() or (matcher.consume_token(self._end_token) and matcher.is_accepting())

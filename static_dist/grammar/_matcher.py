@@ -23,7 +23,7 @@ Prefix = tuple[int, ...]
 class Matcher:
     """Keeps the matchers of recent prefixes, so calls may come in any order, or twice, and from any thread.
 
-    `what` names the source in errors. If set, `final_check` judges a finished text, since its masks allow too much.
+    `what` names the source in errors. A source whose masks allow too much sets `final_check`, which judges a text.
     """
 
     def __init__(self, lark: str, tokenizer: Tokenizer, what: str):
@@ -42,7 +42,7 @@ class Matcher:
 
     def accepts(self, tokens: list[int]) -> bool:
         """Whether these tokens, without the end token, are a whole output."""
-        if not all(0 <= token < self._tokenizer.vocab_size for token in tokens):
+        if not all(0 <= t < self._tokenizer.vocab_size and self._vocabulary.tokens[t] for t in tokens):
             return False
         if not self._recognizer.accepts(self._for_engine(tokens)):
             return False

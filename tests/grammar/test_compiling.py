@@ -71,6 +71,7 @@ def test_the_host_takes_the_rest_and_says_why(make, source, reason, text, tokeni
         (grammar.from_json_schema, {"type": "string", "pattern": "a{2,1}"}, "invalid repetition count range"),
         (grammar.from_json_schema, {"propertyNames": {"pattern": "^.$"}}, "'propertyNames'"),
         (grammar.from_lark, "start: /(?!a)b/", "look-ahead"),
+        (grammar.from_json_schema, {"type": "string", "pattern": "[" * 200_000}, "the schema is refused"),
         (grammar.from_lark, "start: missing", "missing"),
         (grammar.from_json_schema, CHAIN, "too deep"),
     ],

@@ -8,12 +8,14 @@ import re
 
 import hypothesis
 import jsonschema
+import numpy as np
 import pytest
 from hypothesis import strategies as st
 
 from benchmarks import schemas
 from static_dist import grammar
 from static_dist._catalog import load_tokenizer
+from static_dist.grammar._schema import _ecma
 from static_dist.grammar._schema._scalars import BOUNDS
 from tests import support
 from tests.grammar.walking import walk_texts
@@ -135,6 +137,10 @@ ECMA_CASES = [
     ("^[^a&&b]$", ["c"], ["a", "&", "b"]),
     ("^[^+--]$", ["a"], ["+", ",", "-"]),
     (r"^[\w-.]$", ["a", "-", "."], [","]),
+    ('^[^"]+$', ["a\\", "\n"], ['"']),
+    (r"^[^\\/]+$", ['a"'], ["\\", "/"]),
+    (r"^[\x00-\x1f]$", ["\0", "\n"], ['"', "\\"]),
+    ("(^a|b)(c|d$)", ["acx", "xbd"], ["xac", "adx"]),
     ("^[^]]$", ["a"], ["]", "a]"]),
     ("^[^]a[b]$", ["\nab"], ["c"]),
     (r"^\p{Lu}(?<name>.)$", ["Éa"], ["éa", "É\r"]),
@@ -151,11 +157,14 @@ def test_a_pattern_is_read_as_ecma_262_reads_it(pattern, valid, invalid, path, t
 
 
 def test_the_masks_of_the_host_read_a_pattern_so_too(tokenizer_file):
-    constraint = grammar.from_json_schema(string(pattern=r"^(.\S\s|(?s:.))$"), tokenizer_file, path="host")
-    strings = ["aa\ufeff", "\r", "\ra ", "a\ufeff ", "aa\x85"]
+    constraint = grammar.from_json_schema(
+        string(pattern=r'^(.\S\s|(?s:.)|[^"]{2})$'), tokenizer_file, path="host"
+    )
+    strings = ["aa\ufeff", "\r", 'a"', "\ra ", "a\ufeff ", "aa\x85"]
     assert walk_texts(constraint, tokenizer_file, list(map(as_json, strings))) == [
         True,
         True,
+        False,
         False,
         False,
         False,
@@ -240,6 +249,24 @@ def test_only_valid_instances_are_accepted(schema, valid, invalid, path, tokeniz
     assert verdicts(constraint, tokenizer_file, valid + invalid) == [True] * len(valid) + [False] * len(
         invalid
     )
+
+
+@pytest.mark.filterwarnings("ignore:Possible:FutureWarning")
+def test_the_final_check_searches_as_re_does_in_ascii():
+    rng = np.random.default_rng(0)
+    pieces = [*'ab-&~^."/|*\n[[[]]]', "[^", r"\d", r"\W", r"\S", r"\]", r"\-", r"\\"]
+    texts = [a + b for a in ["", *'ab-&~[]^."/1 \\\n'] for b in ["", "a", "]"]]
+    compared = 0
+    for _ in range(300):
+        pattern = "^" + "".join(rng.choice(pieces, rng.integers(2, 7)))
+        try:
+            expected = [bool(re.search(pattern, text, re.ASCII)) for text in texts]
+        except re.error:
+            continue
+        if not _ecma.has_empty_set(pattern):
+            assert [_ecma.search(pattern, text) for text in texts] == expected, pattern
+            compared += 1
+    assert compared > 100
 
 
 def test_the_host_keeps_leap_seconds_and_small_letters(tokenizer_file):

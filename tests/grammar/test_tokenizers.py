@@ -176,3 +176,9 @@ def test_wordpiece_is_decoded_but_refused_in_a_grammar(tmp_path):
     assert load_tokenizer(path, None).decode([1, 2, 1]) == "ab a"
     with pytest.raises(ValueError, match=r"spell out bytes.*WordPiece"):
         grammar.from_regex("a", path)
+
+
+def test_a_lark_grammar_can_name_the_end_token(tokenizer_file):
+    constraint = grammar.from_lark('start: "ab" <|endoftext|>', tokenizer_file)
+    rows = load_tokenizer(tokenizer_file, None).encode(["ab", "a"])
+    assert list(map(constraint.accepts, rows)) == [True, False]

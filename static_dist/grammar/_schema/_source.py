@@ -65,7 +65,7 @@ class SchemaSource:
 def _respell_strings(schema: Keywords) -> None:
     """Makes the masks follow the standard. The keys of `patternProperties` stay, since a `$ref` may name them."""
     if isinstance(schema.get("pattern"), str):
-        schema["pattern"] = _ecma.for_engine(schema["pattern"])
+        schema["pattern"] = _ecma.for_masks(schema["pattern"])
     elif "pattern" not in schema and str(schema.get("format")) in CALENDAR_PATTERNS:
         schema["pattern"] = CALENDAR_PATTERNS[schema.pop("format")]
 

@@ -75,25 +75,15 @@ def _is_integer(_types: object, value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool)
 
 
-@functools.lru_cache(1024)
-def _string_recognizer(keyword: str, value: str) -> Recognizer:
-    return Recognizer(f"start: %json {json.dumps({'type': 'string', keyword: value})}", byte_tokenizer())
-
-
-def _satisfies(text: str, keyword: str, value: str) -> bool:
-    """Asks llguidance, which does not backtrack; a pattern can keep Python's `re` busy for ever."""
-    quoted = json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
-    return _string_recognizer(keyword, value).accepts(quoted.encode())
-
-
-def _holds_pattern(text: str, pattern: str) -> bool:
-    return _satisfies(text, "pattern", _ecma.for_engine(pattern))
+@functools.cache
+def _format_recognizer(name: str) -> Recognizer:
+    return Recognizer(f"start: %json {json.dumps({'type': 'string', 'format': name})}", byte_tokenizer())
 
 
 def _has_format(text: str, name: str) -> bool:
     if name in CALENDAR_PATTERNS:
-        return _satisfies(text, "pattern", CALENDAR_PATTERNS[name])
-    if name in _ENGINE_FORMATS and not _satisfies(text, "format", name):
+        return _ecma.search(CALENDAR_PATTERNS[name], text)
+    if name in _ENGINE_FORMATS and not _format_recognizer(name).accepts(json.dumps(text).encode()):
         return False
     if name == "email":
         mailbox, _, host = text.rpartition("@")
@@ -109,7 +99,7 @@ def _unless(valid: bool) -> Errors:
 
 
 def _pattern(_: Checker, pattern: str, instance: object, _schema: Keywords) -> Errors:
-    return _unless(not isinstance(instance, str) or _holds_pattern(instance, pattern))
+    return _unless(not isinstance(instance, str) or _ecma.search(pattern, instance))
 
 
 def _format(_: Checker, name: str, instance: object, _schema: Keywords) -> Errors:
@@ -123,16 +113,14 @@ def _multiple_of(checker: Checker, divisor: int | Decimal, instance: Any, _schem
 def _pattern_properties(checker: Checker, patterns: Keywords, instance: object, _schema: Keywords) -> Errors:
     for key, value in instance.items() if isinstance(instance, dict) else ():
         for pattern, subschema in patterns.items():
-            if _holds_pattern(key, pattern):
+            if _ecma.search(pattern, key):
                 yield from checker.descend(value, subschema)
 
 
 def _additional_properties(checker: Checker, subschema: Schema, instance: object, schema: Keywords) -> Errors:
     for key, value in instance.items() if isinstance(instance, dict) else ():
         declared = key in schema.get("properties", ())
-        if not declared and not any(
-            _holds_pattern(key, each) for each in schema.get("patternProperties", ())
-        ):
+        if not declared and not any(_ecma.search(each, key) for each in schema.get("patternProperties", ())):
             yield from checker.descend(value, subschema)
 
 
