@@ -2,6 +2,7 @@
 
 import functools
 import re
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -13,12 +14,17 @@ from static_dist._catalog import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-MAX_COMPILE_SECONDS = 5
+MAX_COMPILE_SECONDS = 5  # of processor time, so that a busy machine refuses no more than an idle one
 _TOKENS_BEFORE_RENEWAL = 2**16
 
 # By default llguidance allows only one tokenization of fixed text; the device path allows every one.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
-_TRIAL = "import sys, llguidance; llguidance.LLMatcher.validate_grammar(sys.stdin.buffer.read().decode())"
+_TRIAL = """
+import signal, sys, llguidance
+signal.signal(signal.SIGPROF, signal.SIG_DFL)
+signal.setitimer(signal.ITIMER_PROF, float(sys.argv[1]))
+llguidance.LLMatcher.validate_grammar(sys.stdin.buffer.read().decode())
+"""
 _SPECIAL_MARK = b"\xff"  # which no UTF-8 text holds: llguidance's special tokens begin with it
 _QUOTED_SOURCE = re.compile(r"\n +\d+ \| .*", re.DOTALL)  # with which its messages end
 _PATTERN_AND_ARROWS = re.compile(r"\n.*\nerror:", re.DOTALL)
@@ -83,11 +89,10 @@ def compile_lark(lark: str, tokenizer: "LLTokenizer", what: str) -> "LLMatcher":
 
 def _try_in_child_process(lark: str, what: str) -> None:
     """The engine cannot be interrupted, and a long chain of rules overflows its stack."""
-    command = [sys.executable, "-P", "-c", _TRIAL]
-    try:
-        trial = subprocess.run(command, input=lark.encode(), capture_output=True, timeout=MAX_COMPILE_SECONDS)
-    except subprocess.TimeoutExpired:
-        raise ValueError(f"{what} takes over {MAX_COMPILE_SECONDS} seconds to compile") from None
+    command = [sys.executable, "-P", "-c", _TRIAL, str(MAX_COMPILE_SECONDS)]
+    trial = subprocess.run(command, input=lark.encode(), capture_output=True)
+    if trial.returncode == -signal.SIGPROF:
+        raise ValueError(f"{what} takes over {MAX_COMPILE_SECONDS} seconds to compile")
     if trial.returncode < 0:
         raise ValueError(f"{what} is too deep to compile: its rules or references form too long a chain")
 
@@ -97,7 +102,6 @@ class Recognizer:
 
     def __init__(self, lark: str, tokenizer: "LLTokenizer"):
         self._make_start = functools.partial(start_matcher, lark, tokenizer)
-        self._end_token = tokenizer.eos_token
         self._start: LLMatcher | None = None
         self._tokens_read = 0
 
@@ -109,7 +113,4 @@ class Recognizer:
             self._tokens_read = 0
         self._tokens_read += len(tokens)
         matcher = self._start.deep_copy()
-        if not matcher.consume_tokens(list(tokens)):
-            return False
-        # A Lark grammar may spell out the end token as its last part.
-        return matcher.is_accepting() or (matcher.consume_token(self._end_token) and matcher.is_accepting())
+        return matcher.consume_tokens(list(tokens)) and matcher.is_accepting()

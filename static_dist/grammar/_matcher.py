@@ -44,7 +44,9 @@ class Matcher:
         """Whether these tokens, without the end token, are a whole output."""
         if not all(0 <= t < self._tokenizer.vocab_size and self._vocabulary.tokens[t] for t in tokens):
             return False
-        if not self._recognizer.accepts(self._for_engine(tokens)):
+        text = self._for_engine(tokens)
+        with_end = [*text, self._tokenizer.end_token]  # which a Lark grammar may spell out as its last part
+        if not (self._recognizer.accepts(text) or self._recognizer.accepts(with_end)):
             return False
         return self.final_check is None or self.final_check(self._tokenizer.decode(tokens))
 

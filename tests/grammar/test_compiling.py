@@ -86,3 +86,10 @@ def test_grammars_of_like_size_share_a_program(tokenizer_file):
     one, other = (sharding.place(grammar.from_regex(pattern, tokenizer_file)) for pattern in ("xyz", "qrs"))
     assert jax.tree.structure(one) == jax.tree.structure(other)
     assert jax.tree.map(np.shape, one) == jax.tree.map(np.shape, other)
+
+
+def test_a_slow_compilation_is_stopped(tokenizer_file, monkeypatch):
+    monkeypatch.setattr("static_dist.grammar._engine.MAX_COMPILE_SECONDS", 0.001)
+    rules = "".join(f'\nrule{number}: "word{number}"' for number in range(20_000))
+    with pytest.raises(ValueError, match="seconds to compile"):
+        grammar.from_lark("start: rule0" + rules, tokenizer_file)

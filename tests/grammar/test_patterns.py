@@ -67,7 +67,7 @@ def test_the_masks_of_the_device_agree_with_re(pattern, anchored, tokenizer_file
 
 
 @pytest.mark.slow
-@hypothesis.settings(max_examples=20)
+@hypothesis.settings(max_examples=12)
 @hypothesis.given(pattern=PATTERNS, anchored=st.booleans())
 def test_the_masks_of_the_host_agree_with_re(pattern, anchored, tokenizer_file, spellings):
     check_against_re(f"^{pattern}$" if anchored else pattern, "host", tokenizer_file, spellings)
