@@ -13,7 +13,8 @@ _BITS_A_PREFIX = 8  # at least; 2**30 bits at 20M items, as in the paper
 
 def prepare(ids: np.ndarray, vocab_size: int) -> tuple[Search, Any]:
     size = 1 << min(30, (_BITS_A_PREFIX * ids.size).bit_length())
-    bits, hashes = np.zeros(size, bool), np.ones(len(ids), np.uint32)
+    bits = np.zeros(size, bool)
+    hashes = np.ones(len(ids), np.uint32)
     for column in ids.T:
         hashes = _mix(hashes, column)
         bits[hashes & (size - 1)] = True

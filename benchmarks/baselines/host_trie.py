@@ -26,7 +26,8 @@ class _Node:
 
 
 def prepare(ids: np.ndarray, vocab_size: int) -> tuple[Search, Any]:
-    root, nowhere = _Node(ids), _Node(ids[:0])
+    root = _Node(ids)
+    nowhere = _Node(ids[:0])
 
     def masks(prefixes: np.ndarray) -> np.ndarray:
         found = np.zeros((len(prefixes), vocab_size), bool)

@@ -17,7 +17,9 @@ Search = Callable[[Any, jax.Array, jax.Array, int], tuple[jax.Array, jax.Array]]
 def masked_search(allowed: Allowed) -> Search:
     def search(data: Any, table: jax.Array, first: jax.Array, beam_size: int) -> tuple[jax.Array, jax.Array]:
         batch, vocab_size = first.shape
-        logits, scores, history = first[:, None], jnp.zeros((batch, 1)), jnp.zeros((batch, 1, 0), jnp.int32)
+        logits = first[:, None]
+        scores = jnp.zeros((batch, 1))
+        history = jnp.zeros((batch, 1, 0), jnp.int32)
         for depth in range(LENGTH):
             mask = allowed(data, history.reshape(scores.size, depth), logits.reshape(-1, vocab_size))
             grown = jnp.where(

@@ -17,25 +17,30 @@ def prepare(ids: np.ndarray, vocab_size: int) -> tuple[Search, Any]:
     opens[1:] = (ids[1:, :2] != ids[:-1, :2]).any(1)
     dense = np.zeros((vocab_size, vocab_size), np.int32)
     dense[ids[opens, 0], ids[opens, 1]] = 1 + np.arange(opens.sum())
-    nodes, counts, entries = 1 + int(opens.sum()), [np.zeros(2, np.int32)], []
+    nodes = 1 + int(opens.sum())
+    counts = [np.zeros(2, np.int32)]
+    entries = []
     for column in ids.T[2:]:
         edges = opens | np.append(True, column[1:] != column[:-1])
         counts.append(np.add.reduceat(edges, np.flatnonzero(opens), dtype=np.int32))
         entries.append(np.stack([column[edges], np.arange(nodes, nodes + edges.sum(), dtype=np.int32)], 1))
-        opens, nodes = edges, nodes + int(edges.sum())
+        opens = edges
+        nodes = nodes + int(edges.sum())
     widest = [int(count.max()) for count in counts[1:]]
 
     def search(data: Any, table: jax.Array, first: jax.Array, beam_size: int) -> tuple[jax.Array, jax.Array]:
         top, mask, dense, pointers, entries = data
         scores, tokens = lax.top_k(jnp.where(top[None], jax.nn.log_softmax(first), -jnp.inf), beam_size)
-        history, state = tokens[..., None], tokens
+        history = tokens[..., None]
+        state = tokens
         for depth in range(1, LENGTH):
             grown = scores[..., None] + jax.nn.log_softmax(lookup_step(table, (), tokens, depth)[0])
             if depth == 1:
                 live = mask[state]
             else:
                 places = pointers[state][..., None] + jnp.arange(widest[depth - 2])[None, None]
-                live, row = places < pointers[state + 1][..., None], entries.at[places].get(mode="clip")
+                live = places < pointers[state + 1][..., None]
+                row = entries.at[places].get(mode="clip")
                 grown = jnp.take_along_axis(grown, row[..., 0], axis=2)
             scores, best = lax.top_k(jnp.where(live, grown, -jnp.inf).reshape(len(first), -1), beam_size)
             parents, tokens = jnp.divmod(best, live.shape[2])

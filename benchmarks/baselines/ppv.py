@@ -28,7 +28,8 @@ def _present(ids: jax.Array, prefixes: jax.Array, tokens: jax.Array) -> jax.Arra
 
     def compare(places: jax.Array) -> jax.Array:
         """Negative, zero or positive, as the IDs at `places` start below, with or above the candidates."""
-        rows, order = ids.at[places].get(mode="clip").astype(jnp.int32), jnp.zeros_like(tokens)
+        rows = ids.at[places].get(mode="clip").astype(jnp.int32)
+        order = jnp.zeros_like(tokens)
         for level, token in enumerate(wanted):
             order = jnp.where(order == 0, rows[..., level] - token, order)
         return order

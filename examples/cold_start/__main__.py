@@ -46,11 +46,13 @@ def _stage(function: Callable[..., dict[str, np.ndarray]], *inputs: Any) -> dict
 
 
 def _run() -> None:
-    mesh, table = sharding.load_mesh(_CONFIG.value), data.read(_INTERACTIONS.value, _ITEMS.value, _TEXT.value)
+    mesh = sharding.load_mesh(_CONFIG.value)
+    table = data.read(_INTERACTIONS.value, _ITEMS.value, _TEXT.value)
     split = data.split(table, _COLD.value, _VALIDATION.value)
     vectors = _stage(embed, table.texts, _ENCODER.value)["vectors"]
     quantized = _stage(rqvae.semantic_ids, vectors, split.warm, _RQVAE_STEPS.value)
-    codes, windows = quantized["codes"], data.windows(split.train)
+    codes = quantized["codes"]
+    windows = data.windows(split.train)
     params, masked = (
         _stage(recommender.train, windows, codes, quantized["books"], _STEPS.value, allowed)
         for allowed in (None, split.warm)
@@ -88,7 +90,8 @@ def _report(split: data.Split, distinct: int, recalls: dict[str, dict[str, list[
 
 def _save_for_decode(table: data.Data, split: data.Split, codes: np.ndarray, params: Any) -> None:
     """The weights, the cold index and the test users' requests, for `static-dist decode`."""
-    folder, ids = Path(_OUTPUT.value), table.item_ids
+    folder = Path(_OUTPUT.value)
+    ids = table.item_ids
     np.savez(folder / "weights.npz", **params)
     sd.build_index(codes[split.cold], rqvae.CODES, item_ids=[ids[n] for n in split.cold]).save(
         folder / "index"

@@ -62,10 +62,12 @@ def split(data: Data, share: float, validation: bool) -> Split:
 
     For `validation` those items and their users are set aside unseen, and the newest warm items play their part.
     """
-    newest, count = np.argsort(data.first_seen, kind="stable")[::-1], max(1, round(share * len(data.texts)))
+    newest = np.argsort(data.first_seen, kind="stable")[::-1]
+    count = max(1, round(share * len(data.texts)))
     sequences = data.sequences
     if validation:
-        sequences, newest = _without(sequences, newest[:count]), newest[count:]
+        sequences = _without(sequences, newest[:count])
+        newest = newest[count:]
     cold = set(newest[:count].tolist())
     tests = [sequence for sequence in sequences if len(sequence) > 1 and sequence[-1] in cold]
     if not tests:

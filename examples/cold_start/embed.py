@@ -8,7 +8,8 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 from tqdm import trange
 
-_BATCH, _MAX_TOKENS = 64, 64
+_BATCH = 64
+_MAX_TOKENS = 64
 
 
 def embed(texts: Sequence[str], encoder: str) -> dict[str, np.ndarray]:
@@ -19,7 +20,8 @@ def embed(texts: Sequence[str], encoder: str) -> dict[str, np.ndarray]:
     order, vectors = np.argsort([len(text) for text in texts]), []  # similar lengths pad least
     for start in trange(0, len(texts), _BATCH, desc="embedding"):
         batch = tokenizer.encode_batch([texts[row] for row in order[start : start + _BATCH]])
-        ids, real = np.array([text.ids for text in batch]), np.array([text.attention_mask for text in batch])
+        ids = np.array([text.ids for text in batch])
+        real = np.array([text.attention_mask for text in batch])
         states = session.run(None, {"input_ids": ids, "attention_mask": real, "token_type_ids": 0 * ids})[0]
         vectors.append(states.sum(1, where=real[..., None] == 1))
     pooled = np.concatenate(vectors)[np.argsort(order)]

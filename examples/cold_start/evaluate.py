@@ -15,8 +15,11 @@ from examples.cold_start import recommender
 from examples.cold_start.data import HISTORY, Split, padded
 from examples.cold_start.rqvae import CODES, LEVELS
 
-BEAMS, RANKS = 20, (1, 10)
-_BATCH, _NEIGHBOURS_OF, _Z = 256, 5, 1.96
+BEAMS = 20
+RANKS = (1, 10)
+_BATCH = 256
+_NEIGHBOURS_OF = 5
+_Z = 1.96
 
 Ranking = list[list[int]]  # for each result, best first, the items that share it
 
@@ -38,7 +41,8 @@ def hits(rankings: Sequence[Ranking], targets: np.ndarray) -> np.ndarray:
 
 def recall(found: np.ndarray) -> dict[str, list[float]]:
     """For each rank, in percent: the mean, and the ends of its 95% Wilson interval."""
-    mean, spread = found.mean(0), _Z**2 / len(found)
+    mean = found.mean(0)
+    spread = _Z**2 / len(found)
     reach = np.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
     ends = [(mean + spread / 2 + sign * reach) / (1 + spread) for sign in (-1, 1)]
     return {
@@ -99,7 +103,8 @@ def filtered(rankings: Sequence[Ranking], cold: np.ndarray) -> list[Ranking]:
 def _in_batches(
     rank: Callable[[list[np.ndarray]], list[Ranking]], histories: list[np.ndarray]
 ) -> list[Ranking]:
-    full, rankings = histories + histories[:1] * (-len(histories) % _BATCH), []
+    full = histories + histories[:1] * (-len(histories) % _BATCH)
+    rankings = []
     for start in trange(0, len(full), _BATCH, desc="decoding", leave=False):
         rankings += rank(full[start : start + _BATCH])
     return rankings[: len(histories)]
@@ -121,8 +126,10 @@ def _search(params: Any, constraint: Any, prompts: Any, lengths: Any, normalize:
 @jax.jit
 def _free_search(params: Any, prompts: jax.Array, lengths: jax.Array) -> jax.Array:
     logits, shared, cache = recommender.prefill(params, prompts, lengths)
-    logits, users = logits[:, None], jnp.arange(len(prompts))[:, None]
-    scores, ids = jnp.zeros((len(prompts), 1)), jnp.zeros((len(prompts), 1, 0), int)
+    logits = logits[:, None]
+    users = jnp.arange(len(prompts))[:, None]
+    scores = jnp.zeros((len(prompts), 1))
+    ids = jnp.zeros((len(prompts), 1, 0), int)
     for position in range(1, LEVELS + 1):
         totals = scores[..., None] + jax.nn.log_softmax(logits)
         scores, places = jax.lax.top_k(totals.reshape(len(prompts), -1), BEAMS)

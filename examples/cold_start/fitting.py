@@ -29,7 +29,8 @@ def fit(
         changes, state = optimizer.update(gradients, state, params)
         return optax.apply_updates(params, changes), state, value
 
-    rng, state = np.random.default_rng(0), optimizer.init(params)
+    rng = np.random.default_rng(0)
+    state = optimizer.init(params)
     for _ in (bar := trange(steps, desc=name)):
         params, state, value = update(params, state, batch_of(rng))
         bar.set_postfix(loss=f"{value:.3f}", refresh=False)

@@ -21,8 +21,12 @@ from examples.cold_start.fitting import fit, weights
 from examples.cold_start.rqvae import CODES, LATENT, LEVELS
 from static_dist import sharding
 
-_WIDTH, _HEADS, _LAYERS, _BATCH = 96, 4, 2, 128
-_RATE, _DECAY = 4e-3, 0.1
+_WIDTH = 96
+_HEADS = 4
+_LAYERS = 2
+_BATCH = 128
+_RATE = 4e-3
+_DECAY = 0.1
 
 
 def train(
@@ -37,7 +41,8 @@ def train(
 
     def loss(params: Any, batch: Any) -> jax.Array:
         ids, real, allowed = batch
-        params, targets = params | {"books": jnp.asarray(books)}, ids[:, 1:]
+        params = params | {"books": jnp.asarray(books)}
+        targets = ids[:, 1:]
         states = _encode(params, ids[:, :-1])
         logits = jnp.stack([_logits(params, states, n) for n in range(LEVELS)], 2) + popularity[None, None]
         if allowed is not None:

@@ -9,19 +9,26 @@ from jax import lax
 
 from examples.cold_start.fitting import fit, weights
 
-LEVELS, CODES, LATENT = 4, 256, 64
-_HIDDEN, _BATCH, _COMMITMENT, _KMEANS_ROUNDS = 256, 512, 0.25, 20
+LEVELS = 4
+CODES = 256
+LATENT = 64
+_HIDDEN = 256
+_BATCH = 512
+_COMMITMENT = 0.25
+_KMEANS_ROUNDS = 20
 
 
 def semantic_ids(vectors: np.ndarray, warm: np.ndarray, steps: int) -> dict[str, np.ndarray]:
     """Trains on the warm items. Gives all items' `codes` [items, LEVELS], and `books` [LEVELS, CODES, LATENT]."""
     vectors = vectors - vectors[warm].mean(0)
     vectors = vectors / np.linalg.norm(vectors, axis=1).mean()
-    rng, known = np.random.default_rng(0), vectors[warm]
+    rng = np.random.default_rng(0)
+    known = vectors[warm]
     # Encoder and decoder start as a principal component analysis, and the books as k-means of what is left.
     axes = np.linalg.eigh(known.T @ known)[1][:, -LATENT:]
     params: dict[str, Any] = {"encoder": _network(rng, axes), "decoder": _network(rng, axes.T)}
-    remainders, books = known @ axes, []
+    remainders = known @ axes
+    books = []
     for _ in range(LEVELS):
         books.append(_kmeans(remainders, remainders[rng.choice(len(known), CODES, len(known) < CODES)]))
         remainders = remainders - books[-1][_nearest(remainders, books[-1])]
@@ -62,7 +69,8 @@ def _kmeans(points: jax.Array, book: jax.Array) -> jax.Array:
 
 def _quantize(latents: jax.Array, books: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The codes [N, LEVELS] and their vectors [N, LEVELS, LATENT]."""
-    codes, chosen = [], []
+    codes = []
+    chosen = []
     for book in books:
         codes.append(_nearest(latents, book))
         chosen.append(book[codes[-1]])

@@ -56,13 +56,16 @@ def deposit_bits(bits: jax.Array, masks: jax.Array) -> jax.Array:
     bits = shifted_bits(low, high, starts & (WORD_BITS - 1))
     # Packing a mask moves each set bit down by the zeros below it: one move for each binary digit of that
     # distance. The same moves, backwards, spread `bits` out.
-    moves, packed, gaps = [], masks, ~masks << 1
+    moves = []
+    packed = masks
+    gaps = ~masks << 1
     for distance in _DISTANCES:
         odd = gaps
         for span in _DISTANCES:
             odd ^= odd << span
         moves.append(odd & packed)
-        packed, gaps = packed ^ moves[-1] | moves[-1] >> distance, gaps & ~odd
+        packed = packed ^ moves[-1] | moves[-1] >> distance
+        gaps = gaps & ~odd
     for distance, moving in reversed(list(zip(_DISTANCES, moves, strict=True))):
         bits = bits & ~moving | bits << distance & moving
     return bits & masks

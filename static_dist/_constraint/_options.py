@@ -23,7 +23,8 @@ class Candidates:
         new = one.live & ~(self.live & (self.tokens == one.tokens)).any(-1, keepdims=True)
 
         def inserted(old: jax.Array, entry: jax.Array) -> jax.Array:
-            before, after = jnp.concatenate([old, entry], -1), jnp.concatenate([entry, old], -1)
+            before = jnp.concatenate([old, entry], -1)
+            after = jnp.concatenate([entry, old], -1)
             return jnp.where(columns < place, before, jnp.where(columns == place, entry, after))
 
         return Candidates(inserted(self.tokens, one.tokens), inserted(self.live, new))

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from examples.cold_start import data, evaluate
 from static_dist.launch import _cli
