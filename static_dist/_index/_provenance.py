@@ -30,8 +30,7 @@ class Provenance:
     def after_build(self, id_range: IdRange | None, has_item_ids: bool) -> "Provenance":
         """The record for a trie that has just been built, or rebuilt."""
         next_row = self.next_row
-        if not has_item_ids:
-            assert id_range is not None
+        if id_range and not has_item_ids:
             next_row = id_range[1] + 1
         return Provenance(reading=self.reading, next_row=next_row, id_range=id_range)
 

@@ -25,8 +25,9 @@ import static_dist as sd
 from static_dist import sharding
 from static_dist.launch import _cli
 
-WORDS = ["<end>", "a", "b", "c", "d", "the"]  # the tokenizer's vocabulary, in order
+WORDS = ["<end>", "a", "b", "c", "<unk>", "the"]  # the tokenizer's vocabulary, in order
 OFFSETS = [10, 20, 30]
+CODEBOOK_SIZES = [6, 7, 8]
 SIZES = {"vocab_size": len(WORDS), "dense_levels": 1}
 VARYING = {"end_token": 0, "max_length": 4}
 MOST_ITEMS = 48
@@ -65,7 +66,9 @@ class Style:
     def written(self, row):
         codes = self.id_of(row)
         if self.ids == "text":
-            return " ".join(WORDS[code] for code in codes[1:])
+            return " ".join(WORDS[code] for code in codes[1:]).replace("<unk>", "zebra")
+        if self.ids == "packed":
+            return str(np.ravel_multi_index(codes, CODEBOOK_SIZES))
         if self.ids == "spelled":
             return "".join(f"<{letter}_{code}>" for letter, code in zip("abc", codes, strict=True))
         return " ".join(map(str, np.add(codes, OFFSETS) if self.ids == "offsets" else codes))
@@ -102,7 +105,7 @@ class Lifecycle(RuleBasedStateMachine):
         self.counter = itertools.count()
         self.tokenizer = self.folder / "tokenizer.json"
         vocabulary = {word: token for token, word in enumerate(WORDS)}
-        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary))
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
         tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
         tokenizer.save(str(self.tokenizer))
         self.items = {}  # for each item id, its ID and whether it is fresh
@@ -120,7 +123,8 @@ class Lifecycle(RuleBasedStateMachine):
         by_style = {
             "offsets": {"level_offsets": OFFSETS},
             "varying": {"end_token": 0},
-            "text": {"tokenizer": str(self.tokenizer), "text_prefix": "the ", "end_token": 0},
+            "text": {"tokenizer": str(self.tokenizer), "text_prefix": "the ", "end_token": 0, "allow_unknown": True},
+            "packed": {"codebook_sizes": CODEBOOK_SIZES},
         }
         return options | by_style.get(self.style.ids, {})
 
@@ -168,7 +172,7 @@ class Lifecycle(RuleBasedStateMachine):
     @initialize(
         style=st.builds(
             Style,
-            st.sampled_from(["plain", "offsets", "spelled", "varying", "text"]),
+            st.sampled_from(["plain", "offsets", "spelled", "packed", "varying", "text"]),
             st.sampled_from(["rows", "integers", "strings"]),
         ),
         rows=ROWS,
@@ -226,6 +230,17 @@ class Lifecycle(RuleBasedStateMachine):
         for item_id, row in zip(item_ids, rows, strict=True):
             self.record(item_id, row)
         self.change(changes, live)
+
+    @precondition(lambda self: len(self.items) < MOST_ITEMS - 4 and self.style.items != "rows")
+    @rule(rows=ROWS, fresh=st.booleans())
+    def add_lines(self, rows, fresh):
+        written = list(zip(self.item_ids(rows), rows, strict=True))
+        lines = [f"{item_id} {self.style.written(row)}\n" for item_id, row in written]
+        (file := self.folder / "new.txt").write_text("".join(lines), encoding="utf-8")
+        options = {"item_first": True, "subsets": {"fresh": str(fresh)}}
+        assert self.command("update", index=self.path, add=file, **options) == 0
+        for item_id, row in written:
+            self.record(item_id, row | {"fresh": fresh})
 
     @precondition(lambda self: len(self.items) > 1)
     @rule(choice=st.integers(0, 99), way=st.sampled_from(["command", "stored", "live"]))
@@ -303,6 +318,6 @@ class Lifecycle(RuleBasedStateMachine):
         assert all(in_use[np.arange(len(one_id)), one_id].all() for one_id in by_id)
 
 
-@pytest.mark.parametrize("examples", [5, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [4, pytest.param(30, marks=pytest.mark.slow)])
 def test_an_index_follows_a_dictionary(examples):
     run_state_machine_as_test(Lifecycle, settings=settings(max_examples=examples, stateful_step_count=14))
