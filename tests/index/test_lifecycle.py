@@ -123,7 +123,12 @@ class Lifecycle(RuleBasedStateMachine):
         by_style = {
             "offsets": {"level_offsets": OFFSETS},
             "varying": {"end_token": 0},
-            "text": {"tokenizer": str(self.tokenizer), "text_prefix": "the ", "end_token": 0, "allow_unknown": True},
+            "text": {
+                "tokenizer": str(self.tokenizer),
+                "text_prefix": "the ",
+                "end_token": 0,
+                "allow_unknown": True,
+            },
             "packed": {"codebook_sizes": CODEBOOK_SIZES},
         }
         return options | by_style.get(self.style.ids, {})

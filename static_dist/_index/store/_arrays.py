@@ -5,7 +5,7 @@ import hashlib
 import mmap
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -72,7 +72,7 @@ class StoredArray:
     """A memory-mapped array that offers slices and `take`.
 
     Pages that have been read count as the process's memory. With `keep_pages=False`, scattered reads go through
-    the file one window at a time, and hand each window's pages back to the system.
+    the file one window at a time, and hand each window's pages back to the system on leaving it.
     """
 
     def __init__(self, folder: Path, name: str, entry: Entry, *, keep_pages: bool = True):
@@ -80,6 +80,7 @@ class StoredArray:
         self.entry = entry
         self._path = folder / f"{name}.bin"
         self._keep_pages = keep_pages
+        self._resident_window = 0
         if entry.dtype not in _DTYPES:
             raise DamagedIndexError(self._path, f"is said to hold the unknown type {entry.dtype!r}")
         self.dtype = np.dtype(entry.dtype)
@@ -133,14 +134,19 @@ class StoredArray:
 
     def _windows(self, places: np.ndarray) -> Iterator[slice | np.ndarray]:
         """Selections of `places` to read in turn."""
-        if self._keep_pages:
+        if self._keep_pages or len(places) == 0:
             yield slice(None)
             return
         windows = places // (_WINDOW_BYTES // self.dtype.itemsize)
-        order = np.argsort(windows.astype(np.min_scalar_type(windows.max(initial=0))), kind="stable")
-        for selection in np.split(order, np.flatnonzero(np.diff(windows[order])) + 1):
+        selections: Sequence[slice | np.ndarray] = [slice(None)]
+        if windows.min() < (last := windows.max()):
+            order = np.argsort(windows.astype(np.min_scalar_type(last)), kind="stable")
+            selections = np.split(order, np.flatnonzero(np.diff(windows[order])) + 1)
+        for selection in selections:
+            if (window := int(windows[selection][0])) != self._resident_window:
+                self.release_pages()
+                self._resident_window = window
             yield selection
-            self.release_pages()
 
     def _verify(self, blocks: np.ndarray) -> None:
         for block in np.unique(blocks[~self._verified[blocks]]).tolist():
