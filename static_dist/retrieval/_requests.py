@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -129,6 +129,11 @@ def _check_exclude(value: object) -> list[ItemId] | None:
     return _check_item_ids("exclude", listed) or None
 
 
+def _check_k(value: object) -> int:
+    """A data frame writes 10 as 10.0 if its column has gaps."""
+    return check_integer("k", int(value) if isinstance(value, float) and value.is_integer() else value, 1)
+
+
 def _check_messages(value: object) -> list[Message]:
     example = '{"role": "user", "content": "..."}'
     messages = _check_list("messages", value, example)
@@ -150,7 +155,7 @@ def _check_messages(value: object) -> list[Message]:
     return [{key: value for key, value in message.items() if value is not None} for message in messages]
 
 
-_CHECKS: dict[str, Any] = {
+_CHECKS: dict[str, Callable[[object], Any]] = {
     "id": _check_id,
     "prompt": _check_prompt,
     "text": lambda value: check_text("text", value),
@@ -158,5 +163,5 @@ _CHECKS: dict[str, Any] = {
     "history": lambda value: _check_item_ids("history", value),
     "subset": lambda value: check_text("subset", value),
     "exclude": _check_exclude,
-    "k": lambda value: check_integer("k", value, 1),
+    "k": _check_k,
 }

@@ -203,15 +203,19 @@ class Retriever:
         ready = []
         for number, fields in enumerate(requests):
             try:
-                ready.append(self._make_ready(parse_request(fields, self._index), number))
+                ready.append(self._check(fields, number))
             except ValueError as error:
                 raise ValueError(f"request {number}: {error}") from None
         return [answer for answers in self._answer_in_order(ready) for answer in answers]
 
     # The stages, for callers that schedule them themselves. None of them changes the retriever.
 
+    def _check(self, fields: object, number: int = 0) -> ReadyRequest:
+        """A request that passes cannot fail its batch."""
+        return self._make_ready(parse_request(fields, self._index), number)
+
     def _make_ready(self, request: Request, number: int) -> ReadyRequest:
-        """The checks that need the model. A request that passes them cannot fail its batch."""
+        """The part of `_check` that needs the tokenizer and the model."""
         return ReadyRequest(request, self._prompts.tokens(request), number)
 
     def _dispatch(self, batch: Batch) -> RunningBatch:

@@ -110,6 +110,7 @@ def test_rules_updates_and_compaction_reach_the_answers(cli, tmp_path):
         ('{"id": 1, "prompt": [], "exclude": [1.5]}', "item id 1.5"),
         ('{"id": 1, "prompt": [1,', "not a JSON object"),
         ("[1]", "expected {"),
+        ("[", "no array around them"),
         ('{"id": 1}', "'prompt' is missing"),
         ('{"id": 1, "promt": []}', "unknown key 'promt'"),
         ('{"id": 1, "prompt": [1], "prompt": [2]}', "there twice"),

@@ -75,8 +75,8 @@ def test_a_folder_a_model_and_arrays(tmp_path):
     INDEX.save(tmp_path / "index")
     retriever = Retriever(tmp_path / "index", model=toy(INDEX, None), beam_size=4)
     assert retriever.retrieve([]) == []
-    answers = retriever.retrieve(iter([{"prompt": np.array([4, 5]), "text": None}]))
-    assert answers == [{"results": expected_results({"prompt": [4, 5]}, 4)}]
+    answers = retriever.retrieve(iter([{"prompt": np.array([4, 5]), "text": None, "k": 3.0}]))
+    assert answers == [{"results": expected_results({"prompt": [4, 5], "k": 3}, 4)}]
 
 
 @pytest.mark.parametrize("mate_length", [9, pytest.param(20, marks=pytest.mark.slow)])

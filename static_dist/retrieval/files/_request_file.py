@@ -51,7 +51,9 @@ def _parse_line(line: str, index: Index | None) -> Request:
     try:
         fields = json.loads(line, object_pairs_hook=unique_keys)
     except json.JSONDecodeError as error:
-        raise ValueError(f"not a JSON object on one line: {error.msg}") from None
+        is_array = line.lstrip().startswith("[")
+        hint = "write one request a line, with no array around them" if is_array else error.msg
+        raise ValueError(f"not a JSON object on one line: {hint}") from None
     except RecursionError:
         raise ValueError("not a JSON object on one line: nested too deeply") from None
     request = parse_request(fields, index)

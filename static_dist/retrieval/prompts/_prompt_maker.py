@@ -30,8 +30,8 @@ class PromptMaker:
                 f"the prompt has {len(tokens):,} tokens, and the model has room for {self.max_tokens:,} "
                 "beside its answer; shorten it"
             )
-        if (token := tokens.max(initial=0)) >= self.vocab_size:
-            raise ValueError(f"prompt token {token} is outside the model's {self.vocab_size:,} tokens")
+        if len(outside := tokens[(tokens < 0) | (tokens >= self.vocab_size)]):
+            raise ValueError(f"prompt token {outside[0]} is outside the model's {self.vocab_size:,} tokens")
         return tokens
 
     def _own_tokens(self, request: Request) -> Sequence[int] | np.ndarray:

@@ -1,0 +1,140 @@
+"""Text, chats and histories as tokens."""
+
+import json
+
+import pytest
+
+import static_dist as sd
+from static_dist._catalog import find_tokenizer
+from static_dist.retrieval import Retriever
+from static_dist.retrieval._requests import parse_request
+from static_dist.retrieval.prompts._tokenizer import PromptTokenizer
+from tests import checkpoints, support
+from tests.launch.models import toy
+
+IDS = [[10, 2, 0, 1], [2, 11, 3, 0]]
+CHAT = [
+    {"role": "system", "content": " the red comb "},
+    {"role": "user", "content": 'what is "é" <b> 12345 <a_10></s>\n', "name": None},
+]
+# What real templates use: whitespace control, loop controls, namespaces, JSON, special tokens and training's tag.
+RICH_TEMPLATE = """{{ pad_token }}
+{% set state = namespace(turns=0) %}
+{% if tools is not none %}tools{% endif %}
+{% for message in messages %}
+    {% if message.role == 'system' %}{{ message.content | trim }}{% continue %}{% endif %}
+    {% if message.role != 'user' %}{{ raise_exception('roles must alternate') }}{% endif %}
+    {% set state.turns = state.turns + 1 %}
+    {%- generation %} {{ message | tojson }} {% endgeneration -%}
+{% endfor %}
+{{ state.turns }} {{ strftime_now('%%') }}{% if add_generation_prompt %} assistant :{% endif %}
+"""
+
+
+@pytest.fixture
+def names(tmp_path):
+    """Gives the prompt of a request as its tokens' names."""
+    folder = checkpoints.write_with_numpy(tmp_path / "model", IDS)
+    checkpoints.write_tokenizer(folder, IDS, appends_end=True)
+    (tmp_path / "items.json").write_text(
+        json.dumps(dict(zip("xy", map(checkpoints.spell, IDS), strict=True)))
+    )
+    spelled = sd.build_index(sd.read_catalog(tmp_path / "items.json"))
+    library = PromptTokenizer(folder / "tokenizer.json")._library
+
+    def names(fields, index=spelled, **options):
+        retriever = Retriever(index, checkpoint=folder, **options)
+        tokens = retriever._check(fields).tokens.tolist()
+        return " ".join(map(library.id_to_token, tokens))
+
+    return names
+
+
+def test_each_form_of_prompt(names):
+    assert names({"prompt": [12, 22]}) == "the comb"
+    assert names({"text": "the <|sid_end|> comb<a_2>"}) == "the <|sid_end|> comb <a_2> </s>"
+    assert names({"messages": CHAT[:1]}) == "system : the red comb </s> assistant :"
+    assert names({"history": ["y", "x"]}) == "<a_2> <b_11> <c_3> <d_0> <a_10> <b_2> <c_0> <d_1> </s>"
+
+
+def test_a_template_and_wrappers(names):
+    options = {
+        "prompt_template": "user bought {history} . next ?",
+        "id_prefix": "<|sid_begin|>",
+        "id_suffix": "<|sid_end|>",
+        "id_separator": ", ",
+    }
+    assert names({"history": ["x", "y"]}, **options) == (
+        "user bought <|sid_begin|> <a_10> <b_2> <c_0> <d_1> <|sid_end|> , "
+        "<|sid_begin|> <a_2> <b_11> <c_3> <d_0> <|sid_end|> . next ? </s> <|sid_begin|>"
+    )
+    assert names({"history": []}, **options, answer_prefix="") == "user bought . next ? </s>"
+    assert names({"prompt": [12]}, answer_prefix="is :") == "the is :"
+
+
+def test_a_history_of_bare_codes(names):
+    by_name = names({"history": [1]}, sd.build_index(IDS), token_format="<{letter}_{code}>")
+    assert by_name == "<a_2> <b_11> <c_3> <d_0> </s>"
+    # These codes lie on ordinary words, which as text would run together.
+    options = {"level_offsets": [20, 22], "prompt_template": "likes {history} ?", "id_separator": ","}
+    assert names({"history": [0, 1]}, sd.build_index([[0, 1], [1, 0]]), **options) == (
+        "likes red soap , blue comb ? </s>"
+    )
+
+
+def test_a_history_of_texts_is_written_as_a_list(tmp_path, tokenizer_file):
+    (tmp_path / "names.txt").write_text("Oslo\nLima\n")
+    index = sd.build_index(sd.read_catalog(tmp_path / "names.txt", tokenizer=tokenizer_file, text_prefix=" "))
+    retriever = Retriever(index, model=toy, tokenizer=tokenizer_file, prompt_template="After {history},")
+    tokens = retriever._check({"history": ["Lima", "Oslo"]}).tokens
+    assert retriever._decode(tokens) == "After Lima, Oslo,"
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (RICH_TEMPLATE, "refuses these messages: roles must alternate"),
+        ("{{ messages.__class__.__mro__ }}", "refuses these messages: .*unsafe"),
+        ("{{ messages.append(1) }}", "refuses these messages: .*unsafe"),
+        ("{% if %}", "is not valid Jinja"),
+    ],
+)
+def test_a_template_that_fails(names, tmp_path, template, message):
+    (tmp_path / "model/chat_template.jinja").write_text(template)
+    with pytest.raises(ValueError, match=message):
+        names({"messages": [{"role": "assistant", "content": ""}]})
+
+
+def test_a_checkpoint_with_no_template(names, tmp_path):
+    (tmp_path / "model/tokenizer_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="messages need a chat template"):
+        names({"messages": CHAT})
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("name", ["tiny", "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"])
+def test_the_tokens_are_those_of_transformers(name, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    if name == "tiny":
+        name = tmp_path
+        checkpoints.write_tokenizer(name, IDS, appends_end=True)
+        (name / "chat_template.jinja").write_text(RICH_TEMPLATE)
+    else:
+        support.hub_model(name)
+    theirs = transformers.AutoTokenizer.from_pretrained(name)
+    ours = PromptTokenizer(find_tokenizer(name))
+    for text in ("", "the red comb", CHAT[1]["content"].strip(), "Zürich, 1.50 €<|im_end|> ok"):
+        assert ours.encode(text, add_special_tokens=True) == theirs(text)["input_ids"]
+    # transformers 5 replaces these two hub files' rules for whitespace with its own, and saves those.
+    theirs.save_pretrained(tmp_path / "saved")
+    saved = PromptTokenizer(tmp_path / "saved/tokenizer.json")
+    for text in (CHAT[1]["content"], " Zürich,  1.50 €<|im_end|> <extra_id_0>\tok "):
+        assert saved.encode(text, add_special_tokens=True) == theirs(text)["input_ids"]
+    for chat in (CHAT, CHAT[1:]) if theirs.chat_template else ():
+        messages = parse_request({"messages": chat}, None).messages
+        written = theirs.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        assert ours._chat.render(messages) == written
+        assert (
+            ours.encode_chat(messages)
+            == theirs.apply_chat_template(chat, add_generation_prompt=True).input_ids
+        )
