@@ -17,7 +17,8 @@ def embed(texts: Sequence[str], encoder: str) -> dict[str, np.ndarray]:
     tokenizer.enable_truncation(_MAX_TOKENS)
     tokenizer.enable_padding()
     session = onnxruntime.InferenceSession(hf_hub_download(encoder, "onnx/model.onnx"))
-    order, vectors = np.argsort([len(text) for text in texts]), []  # similar lengths pad least
+    order = np.argsort([len(text) for text in texts])  # similar lengths pad least
+    vectors = []
     for start in trange(0, len(texts), _BATCH, desc="embedding"):
         batch = tokenizer.encode_batch([texts[row] for row in order[start : start + _BATCH]])
         ids = np.array([text.ids for text in batch])
