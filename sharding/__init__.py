@@ -6,12 +6,6 @@ from static_dist.sharding._config import (
     Config as _Config,
     read_config as _read_config,
 )
-from static_dist.sharding._cuts import (
-    COPY_BYTES as _COPY_BYTES,
-    check_cuts as _check_cuts,
-    cut_index as _cut_index,
-)
-from static_dist.sharding._frame import Frame as _Frame
 from static_dist.sharding._mesh import (
     build_mesh as _build_mesh,
     load_mesh,
@@ -25,6 +19,12 @@ from static_dist.sharding._plan import (
     expected_outline as _expected_outline,
     fewest_shards as _fewest_shards,
 )
+from static_dist.sharding._segment_shape import (
+    COPY_BYTES as _COPY_BYTES,
+    check_cuts as _check_cuts,
+    cut_index as _cut_index,
+)
 from static_dist.sharding._shards import Devices as _Devices
+from static_dist.sharding._trie_shape import Frame as _Frame
 
 __all__ = ["load_mesh", "place"]

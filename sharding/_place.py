@@ -13,10 +13,10 @@ from static_dist._base import Layout, check_integer
 from static_dist._constraint import Constraint, check_constraint
 from static_dist._index import MAX_ADDED, EditedTrie, Index, Overlay, Trie
 from static_dist._trie import DeviceTrie, Filter, Host, IndexConstraint, Segment
-from static_dist.sharding import _cuts, _shards
+from static_dist.sharding import _segment_shape as _cuts, _shards
 from static_dist.sharding._config import has_config_axes
 from static_dist.sharding._exchange import Axes, MeshLayout
-from static_dist.sharding._frame import Frame
+from static_dist.sharding._trie_shape import Frame
 
 AxisNames = str | Sequence[str]
 MAX_HEADROOM = 10

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from static_dist._index import LINK_BYTES, Coding, Level, Outline, choose_dense_levels
-from static_dist.sharding import _cuts
+from static_dist.sharding import _segment_shape as _cuts
 
 MAX_SHARDS = 2**16
 

@@ -13,8 +13,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from static_dist._base import WORD_BITS
 from static_dist._index import EditedTrie, Overlay, Trie
-from static_dist.sharding._cuts import Cut
 from static_dist.sharding._exchange import Axes
+from static_dist.sharding._segment_shape import Cut
 
 _PATCH_BITS = 2**15  # changed in one call, so that one program serves any update
 _BLOCK_SLOTS = 2**20

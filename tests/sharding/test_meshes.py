@@ -10,7 +10,7 @@ import pytest
 
 import static_dist as sd
 from static_dist import sharding
-from static_dist.sharding import _config, _cuts, _mesh, _plan
+from static_dist.sharding import _config, _mesh, _plan, _segment_shape as _cuts
 from tests.support import ROOT, catalog, make_mesh
 
 

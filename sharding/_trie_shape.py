@@ -6,8 +6,8 @@ import math
 
 from static_dist._index import Coding, Outline, added_dense_levels
 from static_dist._trie import Reach
-from static_dist.sharding import _cuts
-from static_dist.sharding._cuts import Cut
+from static_dist.sharding import _segment_shape as _cuts
+from static_dist.sharding._segment_shape import Cut
 
 _SPARE_WIDTH = 4  # children that a short row may gain, beside its share of the headroom
 _SPARE_TOKENS = 16  # for each addition, on average, where lengths vary
