@@ -6,25 +6,19 @@ import importlib.util
 import os
 import re
 import tempfile
-from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from static_dist._index import Outline
 from static_dist._search import search_prompts
-from static_dist._trie import Filter, IndexConstraint
-from static_dist.launch import _transformer
+from static_dist.retrieval import _untrained_model as untrained_model
 from static_dist.sharding import (
-    _COPY_BYTES as COPY_BYTES,
-    _assemble as assemble,
+    Plan,
+    _build_mesh as build_mesh,
     _Config as Config,
-    _Devices as Devices,
-    _Frame as Frame,
-    _mesh_layout as mesh_layout,
-    _mesh_over as mesh_over,
+    _place_shapes as place_shapes,
 )
 
 # With these, libtpu asks no metadata server and sends no telemetry.
@@ -42,27 +36,25 @@ _COLLECTIVE = re.compile(
 )
 
 
-def compile_search(outline: Outline, config: Config, batch: int, beam_size: int) -> Any:
-    mesh = absent_mesh(config)
-    layout = mesh_layout(mesh)
-    frame = Frame.around(outline, mesh.shape["index"], COPY_BYTES, outline.bits_per_edge)
-    trie = assemble(frame, frame.cuts, None, layout, Devices(mesh, layout.index_axes).describe)
-    constraint = IndexConstraint((trie,), Filter())
-    model = _transformer.make_model(outline.length, outline.vocab_size)
-    everywhere = NamedSharding(mesh, PartitionSpec())
-    split = NamedSharding(mesh, PartitionSpec(layout.split(batch, 1)[0] or None))
-    params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere), model.params)
-    inputs = [
-        jax.ShapeDtypeStruct(shape, np.int32, sharding=split) for shape in ((batch, _PROMPT_TOKENS), (batch,))
-    ]
+def compile_search(plan: Plan, mesh: Mesh, beam_size: int) -> jax.stages.Compiled:
+    """The search of the planned index, around the bundled transformer. Only shapes are needed, and nothing runs."""
+    constraint, layout = place_shapes(plan._outline, mesh)
+    model = untrained_model(constraint.length, constraint.vocab_size)
+    batch_axes, _ = layout.split(plan.batch_size, 1)
+    copied = NamedSharding(mesh, PartitionSpec())
+    by_request = NamedSharding(mesh, PartitionSpec(batch_axes or None))
+    params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=copied), model.params)
+    prompts = jax.ShapeDtypeStruct((plan.batch_size, _PROMPT_TOKENS), np.int32, sharding=by_request)
+    lengths = jax.ShapeDtypeStruct((plan.batch_size,), np.int32, sharding=by_request)
     search = jax.jit(functools.partial(search_prompts, model, beam_size=beam_size), keep_unused=True)
     try:
-        return search.lower(params, constraint, *inputs).compile()
+        return search.lower(params, constraint, prompts, lengths).compile()
     except jax.errors.JaxRuntimeError as error:
         raise ValueError(f"the compiler refused the search: {str(error).splitlines()[0]}") from None
 
 
-def absent_mesh(config: Config) -> Mesh:
+def absent_tpu_mesh(config: Config) -> Mesh:
+    """The config's mesh, of devices that the TPU compiler describes."""
     if config.platform != "tpu" or config.topology is None:
         raise ValueError("--compile needs a TPU config with a topology, such as tpu-v5e-16")
     if importlib.util.find_spec("libtpu") is None:
@@ -77,9 +69,9 @@ def absent_mesh(config: Config) -> Mesh:
         devices = topologies.get_topology_desc(config.topology, "tpu", **slices).devices
     except RuntimeError as error:
         raise ValueError(f"the compiler does not know the topology {config.topology}: {error}") from None
-    return mesh_over(devices, config.shape(len(devices)))
+    return build_mesh(config, devices)
 
 
-def collectives(program: str) -> dict[str, int]:
-    """How often each collective stands in a compiled program's text."""
-    return dict(collections.Counter(_COLLECTIVE.findall(program)))
+def count_collectives(compiled: jax.stages.Compiled) -> dict[str, int]:
+    """How often each collective stands in the program's text."""
+    return dict(collections.Counter(_COLLECTIVE.findall(compiled.as_text() or "")))

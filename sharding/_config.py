@@ -5,8 +5,9 @@ import importlib.resources
 import math
 import os
 import re
+from collections.abc import Hashable, Sequence
+from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -19,8 +20,10 @@ MAX_CPU_DEVICES = 256
 
 @dataclasses.dataclass(frozen=True)
 class Config:
+    """The keys of a config file."""
+
     platform: str
-    mesh: dict[str, int]
+    mesh: dict[str, int]  # the size of some of `AXES`; -1 takes the devices that the others leave
     topology: str | None = None  # one TPU slice, such as v5e:4x4; only `plan` needs it
     slices: int = 1
 
@@ -58,7 +61,7 @@ class Config:
         sizes = {"data": 1, "index": 1} | self.mesh
         flexible = -1 in sizes.values()
         if devices < self.fixed_devices or (flexible and devices % self.fixed_devices):
-            needs = f"{'a multiple of ' * flexible}{self.fixed_devices}"
+            needs = f"a multiple of {self.fixed_devices}" if flexible else self.fixed_devices
             wanted = ", ".join(f"{axis}={size}" for axis, size in sizes.items())
             raise ValueError(
                 f"the mesh ({wanted}) needs {needs} {self.platform} devices, but there are {devices}"
@@ -86,7 +89,7 @@ def read_config(config: str | os.PathLike[str], *, platform: str | None = None, 
         raise ValueError(f"config {config}: {' '.join(str(error).split())}") from None
 
 
-def _find(config: str | os.PathLike[str]) -> Any:
+def _find(config: str | os.PathLike[str]) -> Traversable:
     if Path(config).is_file():
         return Path(config)
     files = importlib.resources.files("static_dist.configs").iterdir()
@@ -97,7 +100,7 @@ def _find(config: str | os.PathLike[str]) -> Any:
     return bundled[name]
 
 
-def _check_keys(values: Any, known: Any, where: str) -> None:
+def _check_keys(values: object, known: Sequence[str], where: str) -> None:
     if not isinstance(values, dict):
         raise ValueError(f"{where} must be a mapping with the keys {', '.join(known)}, not {values!r:.60}")
     for key in values:
@@ -108,7 +111,7 @@ def _check_keys(values: Any, known: Any, where: str) -> None:
 class _Loader(yaml.SafeLoader):
     """PyYAML would keep the last of two equal keys in silence."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, object]:
         keys = [key.value for key, _ in node.value]
         for number, (key, _) in enumerate(node.value):
             if key.value in keys[:number]:

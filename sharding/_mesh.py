@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -20,12 +19,17 @@ def load_mesh(config: str | os.PathLike[str]) -> Mesh:
     For `platform: cpu` this sets up the simulated devices, so call it before any other use of JAX.
     In a job of several processes, call `jax.distributed.initialize` first; for CPUs, also set
     `jax_num_cpu_devices` to each process's share.
+
+    Args:
+      config: the file's path, or the bundled config's name.
     """
     return build_mesh(read_config(config))
 
 
-def build_mesh(config: Config) -> Mesh:
-    devices = select_platform(config, jax.process_count() if jax.distributed.is_initialized() else 1)
+def build_mesh(config: Config, devices: Sequence[jax.Device] | None = None) -> Mesh:
+    """By default, the devices are those of the config's platform."""
+    if devices is None:
+        devices = select_platform(config, jax.process_count() if jax.distributed.is_initialized() else 1)
     try:
         shape = config.shape(len(devices))
     except ValueError as error:
@@ -36,16 +40,16 @@ def build_mesh(config: Config) -> Mesh:
         raise ValueError(
             f"the mesh has {needed} devices, but the processes have {len(devices)}; set an axis to -1"
         )
-    return mesh_over(devices, shape)
+    return Mesh(arrange(devices[:needed], list(shape.values())), tuple(shape))
 
 
-def select_platform(config: Config, processes: int) -> Sequence[Any]:
+def select_platform(config: Config, processes: int) -> Sequence[jax.Device]:
     """Starts JAX on the config's platform. `processes` share the simulated devices of a CPU config."""
     if config.platform == "cpu":
         with contextlib.suppress(RuntimeError):  # JAX has started, so the devices that it has must do
             share = -(-config.fixed_devices // processes)
-            chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-            if not chosen and jax.config.values["jax_num_cpu_devices"] < share:
+            set_by_flag = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+            if not set_by_flag and jax.config.values["jax_num_cpu_devices"] < share:
                 jax.config.update("jax_num_cpu_devices", share)
             jax.config.update("jax_platforms", "cpu")
     try:
@@ -57,23 +61,19 @@ def select_platform(config: Config, processes: int) -> Sequence[Any]:
         ) from None
 
 
-def mesh_over(devices: Sequence[Any], shape: dict[str, int]) -> Mesh:
-    sizes = list(shape.values())
-    return Mesh(arrange(devices[: math.prod(sizes)], sizes), tuple(shape))
-
-
-def arrange(devices: Sequence[Any], shape: list[int]) -> np.ndarray:
-    """Lays the outer axes across TPU slices or GPU nodes first, which keeps `index` on the fast links."""
-    by_process = len({getattr(device, "slice_index", 0) for device in devices}) == 1
-    if by_process and devices[0].platform == "tpu":
+def arrange(devices: Sequence[jax.Device], shape: list[int]) -> np.ndarray:
+    """Lays the first axes across TPU slices or hosts, which keeps the last, `index` and `model`, on the fast links."""
+    one_slice = len({getattr(device, "slice_index", 0) for device in devices}) == 1
+    if one_slice and devices[0].platform == "tpu":
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-    groups = len({device.process_index if by_process else device.slice_index for device in devices})
-    outer: list[int] = []
+    # A group is the devices that share fast links. Each axis spans as many groups as it can of those left.
+    groups = len({device.process_index if one_slice else device.slice_index for device in devices})
+    across_groups: list[int] = []
     for size in shape:
-        outer.append(math.gcd(size, groups // math.prod(outer)))
-    if math.prod(outer) != groups:
+        across_groups.append(math.gcd(size, groups // math.prod(across_groups)))
+    if math.prod(across_groups) != groups:
         raise ValueError(f"a mesh of shape {shape} cannot be shared evenly by {groups} hosts or slices")
-    inner = [size // across for size, across in zip(shape, outer, strict=True)]
+    within_group = [size // across for size, across in zip(shape, across_groups, strict=True)]
     return mesh_utils.create_hybrid_device_mesh(
-        inner, outer, devices, process_is_granule=by_process, allow_split_physical_axes=True
+        within_group, across_groups, devices, process_is_granule=one_slice, allow_split_physical_axes=True
     )

@@ -1,87 +1,168 @@
-"""What an index costs on a mesh, worked out from its outline, or from its size alone."""
+"""What an index costs on a mesh, worked out from its sizes. It needs no device."""
 
 import bisect
 import dataclasses
 import math
+import numbers
+import os
 
-import numpy as np
+from static_dist._base import MAX_LENGTH, check_integer, check_vocab_size, parse_size
+from static_dist._index import LINK_BYTES, Index, Outline, Packing
+from static_dist._search import MAX_BEAM_SIZE
+from static_dist._trie import LinkKinds
+from static_dist.sharding._config import Config, read_config
+from static_dist.sharding._estimate import expected_outline
+from static_dist.sharding._segment_shape import (
+    MAX_SHARD_SLOTS,
+    WORD_BYTES,
+    SegmentShape,
+    check_addressable,
+    divide_trie,
+    level_kinds,
+)
 
-from static_dist._index import LINK_BYTES, Coding, Level, Outline, choose_dense_levels
-from static_dist.sharding import _segment_shape as _cuts
-
+MAX_ITEMS = 10**11
 MAX_SHARDS = 2**16
+_REQUESTS_A_DEVICE = 2  # by default
 
 
-def bytes_a_device(outline: Outline, shards: int) -> int:
-    cuts = [
-        dataclasses.replace(cut, planes=outline.bits_per_edge * cut.has_links)
-        for cut in _cuts.cut_index(outline, shards)
-    ]
-    return sum(cut.device_bytes(outline.coding) for cut in cuts)
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What `plan` works out. It covers the index as it was built, placed with `place`'s defaults.
+
+    Attributes:
+      num_items: the items in the index.
+      mesh_shape: the size of each mesh axis.
+      batch_size: the requests in a batch, for `exchanged_bytes`.
+      total_bytes: one whole copy of the arrays that the search reads.
+      device_bytes: what each device holds of them.
+      exchanged_bytes: for each level, the bytes in one device's collectives for one batch. If the index has
+        subsets, the requests are taken to use them.
+      fewest_shards: the smallest `index` axis that keeps a device within the memory budget and within 2**31
+        edges, or None if no size does.
+    """
+
+    num_items: int
+    mesh_shape: dict[str, int]
+    batch_size: int
+    total_bytes: int
+    device_bytes: int
+    exchanged_bytes: tuple[int, ...]
+    fewest_shards: int | None
+    _outline: Outline = dataclasses.field(repr=False)
+
+    def _check_placeable(self) -> None:
+        check_addressable(divide_trie(self._outline, self.mesh_shape["index"]))
 
 
-def fewest_shards(outline: Outline, budget: int) -> int | None:
-    """None if the copied levels alone are past the budget."""
+def plan(
+    index: Index | float,
+    config: str | os.PathLike[str] | Config,
+    *,
+    length: int | None = None,
+    vocab_size: int | None = None,
+    beam_size: int = 70,
+    batch_size: int | None = None,
+    memory_budget: int | str = "4GB",
+) -> Plan:
+    """Works out the memory and the traffic that an index needs on a mesh, without the mesh's devices.
 
+    Args:
+      index: from `build_index` or `load_index`. Or a number of items, such as 1e9, for an estimate that takes
+        their IDs to be uniform.
+      config: a YAML mesh config, or the name of a bundled one such as "tpu-v5e-16".
+      length: with a number of items, the codes in an ID.
+      vocab_size: with a number of items, the codes a level.
+      beam_size: the beams of each request.
+      batch_size: the requests in a batch; by default, 2 for each device along the `data` and `index` axes.
+      memory_budget: the most that the index may take of a device, in bytes or as text such as "2GB".
+    """
+    outline = _outline(index, length, vocab_size)
+    if not isinstance(config, Config):
+        config = read_config(config)
+    beam_size = check_integer("beam_size", beam_size, 1, MAX_BEAM_SIZE)
+    budget = parse_size("memory_budget", memory_budget)
+    mesh_shape = config.shape(config.planned_devices)
+    shards = mesh_shape["index"]
+    if batch_size is None:
+        batch_size = _REQUESTS_A_DEVICE * mesh_shape["data"] * shards
+    batch_size = check_integer("batch_size", batch_size, 1)
+
+    # The devices that share a copy of the index exchange for all their requests. Each position on the `model`
+    # axis has a copy of its own, and repeats that exchange.
+    requests = math.ceil(batch_size / mesh_shape["data"])
+    beams = math.ceil(beam_size / mesh_shape.get("beam", 1))
+    return Plan(
+        num_items=outline.num_items,
+        mesh_shape=mesh_shape,
+        batch_size=batch_size,
+        total_bytes=outline.device_bytes(),
+        device_bytes=_device_bytes(outline, shards),
+        exchanged_bytes=_exchanged_bytes(outline, shards, requests, beams),
+        fewest_shards=_fewest_shards(outline, budget),
+        _outline=outline,
+    )
+
+
+def _outline(index: Index | float, length: int | None, vocab_size: int | None) -> Outline:
+    if isinstance(index, Index):
+        if length is not None or vocab_size is not None:
+            raise ValueError("length and vocab_size go with a number of items; an index has its own")
+        return index._outline
+    if isinstance(index, bool) or not isinstance(index, numbers.Real):
+        raise ValueError(
+            f"index must come from build_index or load_index, or be a number of items, not {index!r:.60}"
+        )
+    if not 1 <= index <= MAX_ITEMS:
+        raise ValueError(f"the number of items must be from 1 to {MAX_ITEMS:,}, not {index:g}")
+    if length is None or vocab_size is None:
+        raise ValueError("with a number of items, give length and vocab_size too")
+    return expected_outline(
+        int(index), check_integer("length", length, 1, MAX_LENGTH), check_vocab_size(vocab_size)
+    )
+
+
+def _device_bytes(outline: Outline, shards: int) -> int:
+    return sum(segment.device_bytes() for segment in divide_trie(outline, shards))
+
+
+def _fewest_shards(outline: Outline, budget: int) -> int | None:
     def fits(shards: int) -> bool:
-        indexable = all(cut.held <= _cuts.MAX_SHARD_SLOTS for cut in _cuts.cut_index(outline, shards))
-        return indexable and bytes_a_device(outline, shards) <= budget
+        addressable = all(segment.capacity <= MAX_SHARD_SLOTS for segment in divide_trie(outline, shards))
+        return addressable and _device_bytes(outline, shards) <= budget
 
+    # One shard needs no overlap, so it may fit where two do not. From two on, more shards are never larger.
     shards = 1 if fits(1) else bisect.bisect_left(range(MAX_SHARDS + 1), True, lo=2, key=fits)
     return shards if shards <= MAX_SHARDS else None
 
 
-def exchanged_bytes(outline: Outline, shards: int, beams_a_request: int, requests: int) -> list[int]:
-    """For each level, the bytes in one device's collectives, for the `requests` that share a copy of the index."""
-    sharded = [cut for cut in _cuts.cut_index(outline, shards) if cut.shards > 1]
-    link, token, sizes = LINK_BYTES, 4, []
-    for level, reach in enumerate(_cuts.reaches(outline)):
-        reads = follows = 0
-        for cut in (cut for cut in sharded if level in cut.levels):
-            reads += link + (4 * reach.window_words(outline.coding) if cut.has_links else token)
-            follows += link + token + (link if cut.has_links else 0)
-        sizes.append(requests * (reads * (beams_a_request if level else 1) + follows * beams_a_request))
-    return sizes
+def _exchanged_bytes(outline: Outline, shards: int, requests: int, beams: int) -> tuple[int, ...]:
+    """A step has two exchanges: it reads what the beams allow, and then follows the chosen edges."""
+    sharded = [segment for segment in divide_trie(outline, shards) if segment.shards > 1]
+    sizes = []
+    for level, kinds in enumerate(level_kinds(outline)):
+        segments = [segment for segment in sharded if level in segment.levels]
+        reading_beams = beams if level > 0 else 1  # a search begins with one beam
+        reads = reading_beams * sum(_bytes_to_read(segment, kinds) for segment in segments)
+        follows = beams * sum(_bytes_to_follow(segment) for segment in segments)
+        sizes.append(requests * (reads + follows))
+    return tuple(sizes)
 
 
-def expected_outline(items: int, length: int, vocab_size: int) -> Outline:
-    """The outline to expect of `items` independent uniform IDs."""
-    coding = Coding(vocab_size)
-    # The items below one prefix of each depth are Poisson. The cap keeps their mean within floating point.
-    means = [
-        math.exp(max(-200, math.log(items) - depth * math.log(vocab_size))) for depth in range(length + 1)
-    ]
-    used = [items * -math.expm1(-mean) / mean for mean in means]
-    lone = [items * math.exp(means[-1] - mean) * -math.expm1(-means[-1]) / means[-1] for mean in means]
-    used[0], lone[0] = 1, 0
-    chained, tails, pooled = np.zeros((3, length))
-    for depth in range(length):
-        alone, kept = lone[depth + 1] - lone[depth], coding.kept_tail(length - 1 - depth)
-        chained[depth + 1 : length - kept] += alone
-        tails[length - 1 - kept] += alone
-        pooled[depth] = alone * kept * (kept > coding.tail_capacity)
-    dense_levels = choose_dense_levels(coding, length, items)
-    levels = []
-    for depth in range(length):
-        rows = round(used[depth] - lone[depth] + chained[depth])
-        edges = round(used[depth + 1] - lone[depth] + chained[depth]) if rows else 0
-        widths = _expected_widths(items / means[depth], -math.expm1(-means[depth + 1]), vocab_size)
-        widest = max(min(edges, 2), int(np.flatnonzero(widths >= 0.5).max(initial=0))) if rows else 0
-        masks = min(rows, round(widths[coding.mask_slots + 1])) if widest > coding.mask_slots else 0
-        listed = min(widest, coding.mask_slots) if masks < rows else 0
-        level = Level(rows, edges, edges, widest, listed, masks, round(tails[depth]), round(pooled[depth]))
-        if depth < dense_levels:
-            slots = edges + rows * coding.header_slots
-            level = dataclasses.replace(level, slots=slots, widest_list=0, mask_rows=rows)
-        levels.append(level)
-    return Outline(vocab_size, round(used[-1]), items, dense_levels, tuple(levels))
+def _bytes_to_read(segment: SegmentShape, kinds: LinkKinds) -> int:
+    """One beam sends its link, and gets its row's tokens. Of an array of bitmaps, it names one and gets its row."""
+    if segment.is_pool:
+        return LINK_BYTES + WORD_BYTES
+    bitmap_words = _bitmap_arrays(segment) * (1 + kinds.edge_bit_words(segment.coding))
+    return LINK_BYTES + WORD_BYTES * (kinds.token_words(segment.coding) + bitmap_words)
 
 
-def _expected_widths(prefixes: float, chance: float, vocab_size: int) -> np.ndarray:
-    """How many rows have at least 0, 1, 2, ... children, if each code is a child by `chance`."""
-    if chance == 1:
-        return np.full(vocab_size + 1, prefixes)
-    counts = np.arange(1, vocab_size + 1)
-    steps = np.log((vocab_size - counts + 1) / counts) + math.log(chance) - math.log1p(-chance)
-    binomial = np.exp(math.log(prefixes) + vocab_size * math.log1p(-chance) + np.cumsum(np.append(0, steps)))
-    return np.cumsum(binomial[::-1])[::-1]
+def _bytes_to_follow(segment: SegmentShape) -> int:
+    """One beam sends its link and a token, names its bitmaps, and gets a link. In the pool it gets a token."""
+    if segment.is_pool:
+        return LINK_BYTES + WORD_BYTES
+    return 2 * LINK_BYTES + WORD_BYTES * (1 + _bitmap_arrays(segment))
+
+
+def _bitmap_arrays(segment: SegmentShape) -> int:
+    return sum(array.packing is Packing.BITMAPS for array in segment.slot_bits)

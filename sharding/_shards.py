@@ -1,125 +1,100 @@
-"""What each shard of each array holds, and how it gets to its devices."""
+"""What each shard of each per-edge array holds, in its `Packing`, and how an update changes it on the devices."""
 
-import collections
-import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from static_dist._base import WORD_BITS
-from static_dist._index import EditedTrie, Overlay, Trie
-from static_dist.sharding._exchange import Axes
-from static_dist.sharding._segment_shape import Cut
+from static_dist._index import EdgeArray, EditedTrie, Overlay, Packing, Trie
+from static_dist.sharding._devices import Devices
+from static_dist.sharding._segment_shape import OWNED_SHAPE, SegmentShape
 
-_PATCH_BITS = 2**15  # changed in one call, so that one program serves any update
-_BLOCK_SLOTS = 2**20
-
-
-@dataclasses.dataclass(frozen=True)
-class Devices:
-    """A mesh, or the default device. Each process touches only its own devices' shards."""
-
-    mesh: Mesh | None
-    index_axes: Axes = ()
-
-    def describe(self, shape: tuple[int, ...], shards: int, *_: Any) -> Any:
-        """The global array whose shards have `shape`. They are joined on axis 0, which a TPU does not pad."""
-        assert self.mesh is not None
-        sharding = NamedSharding(self.mesh, PartitionSpec(self.index_axes) if shards > 1 else PartitionSpec())
-        return jax.ShapeDtypeStruct((shards * shape[0], *shape[1:]), np.uint32, sharding=sharding)
-
-    def make(self, shape: tuple[int, ...], shards: int, fill: Callable[[int], np.ndarray]) -> jax.Array:
-        if self.mesh is None:
-            return jax.device_put(fill(0))
-        whole = self.describe(shape, shards)
-        holders = collections.defaultdict(list)
-        for device, (rows, *_) in whole.sharding.addressable_devices_indices_map(whole.shape).items():
-            holders[(rows.start or 0) // shape[0]].append(device)
-        parts = []
-        for shard, devices in holders.items():  # the host holds one shard at a time
-            parts += jax.block_until_ready(jax.device_put([fill(shard)] * len(devices), devices))
-        return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, parts, dtype=whole.dtype)
-
-    def put(self, array: np.ndarray) -> jax.Array:
-        if self.mesh is None:
-            return jax.device_put(array)
-        return jax.make_array_from_callback(
-            array.shape, NamedSharding(self.mesh, PartitionSpec()), array.__getitem__
-        )
-
-    def change(self, array: jax.Array, function: Callable[[jax.Array, int], jax.Array]) -> jax.Array:
-        """The array of `function(part, shard)` for each device's part."""
-        if self.mesh is None:
-            return function(array, 0)
-        with jax.set_mesh(None):
-            parts = [
-                function(s.data, (s.index[0].start or 0) // len(s.data)) for s in array.addressable_shards
-            ]
-        return jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts, dtype=array.dtype)
+_BLOCK_SLOTS = 2**20  # turned into bitmaps at a time
+_BITS_A_PATCH = 2**15  # fixed, so that one compiled program serves any update
 
 
-def read_shard(trie: Trie | None, cut: Cut, name: str, shape: tuple[int, ...], shard: int) -> np.ndarray:
-    padded = np.zeros(shape, np.uint32)
+def read_owned(trie: Trie | None, segment: SegmentShape, shard: int) -> np.ndarray:
+    """One shard's `Segment.owned`. Without a trie, it owns nothing."""
     if trie is None:
-        return padded
-    begin, end = cut.range(shard)
-    if name == "span":
-        high, low = divmod(trie.outline.origin + cut.start + begin, 2**32)
-        return np.array([low, high, min(cut.owned, cut.slots - begin)], np.uint32)
-    if name == "planes":
-        _fill_planes(padded.reshape(cut.planes, -1).view(np.uint8), trie, cut.start + begin, cut.start + end)
-        return padded
-    source, start = (cut.tokens, cut.tokens_start) if name == "words" else ("links", cut.start)
-    assert source is not None
-    entries = trie.arrays[source][start + begin : start + end]
-    padded.reshape(-1).view(entries.dtype)[: len(entries)] = entries
-    return padded
+        return np.zeros(OWNED_SHAPE, np.uint32)
+    begin = segment.held_slots(shard).start
+    high, low = divmod(trie.outline.origin + segment.start + begin, 2**WORD_BITS)
+    return np.array([low, high, min(segment.owned_slots, segment.slots - begin)], np.uint32)
 
 
-def _fill_planes(planes: np.ndarray, trie: Trie, begin: int, end: int) -> None:
-    if "edge_sets" not in trie.arrays:
-        planes[0] = 0xFF
-        return
+def read_shard(trie: Trie | None, segment: SegmentShape, array: EdgeArray, shard: int) -> np.ndarray:
+    """One shard of `array`, padded with zeros to the segment's capacity."""
+    words = np.zeros(segment.array_shape(array), np.uint32)
+    if trie is None:
+        return words
+    held = segment.held_slots(shard)
+    begin = segment.start + held.start
+    end = segment.start + held.stop
+    if array.packing is Packing.BITMAPS:
+        _fill_bitmaps(words.reshape(segment.slot_bits[array], -1).view(np.uint8), trie, array, begin, end)
+    else:
+        entries = trie.arrays["pool"][begin:end] if segment.is_pool else trie.edge_range(array, begin, end)
+        words.reshape(-1).view(entries.dtype)[: len(entries)] = entries
+    return words
+
+
+def _fill_bitmaps(bitmaps: np.ndarray, trie: Trie, array: EdgeArray, begin: int, end: int) -> None:
+    """Row n of `bitmaps`, uint8 [bitmaps, bytes], gets bit n of each entry."""
     for start in range(begin, end, _BLOCK_SLOTS):
-        words = trie.arrays["edge_sets"][start : min(end, start + _BLOCK_SLOTS)]
-        for number, plane in enumerate(planes[: trie.outline.bits_per_edge, (start - begin) // 8 :]):
-            packed = np.packbits(words & 1 << number != 0, bitorder="little")
-            plane[: len(packed)] = packed
+        entries = trie.edge_range(array, start, min(end, start + _BLOCK_SLOTS))
+        first_byte = (start - begin) // 8
+        for bit in range(min(len(bitmaps), 8 * entries.itemsize)):
+            packed = np.packbits(entries & (1 << bit) != 0, bitorder="little")
+            bitmaps[bit, first_byte : first_byte + len(packed)] = packed
 
 
-def patch_planes(
-    devices: Devices, planes: jax.Array, cut: Cut, shown: Overlay, edited: EditedTrie
+def patch_bitmaps(
+    bitmaps: jax.Array,
+    *,
+    devices: Devices,
+    segment: SegmentShape,
+    array: EdgeArray,
+    applied: Overlay,
+    edited: EditedTrie,
 ) -> jax.Array:
-    """A copy of `planes`, which show the edits `shown`, that shows those of `edited` instead."""
-    slots = shown.updated(edited.edges.keys, edited.edges.words).keys
-    built = edited.trie.sets("edge_sets", slots)
-    old, new = shown.over(slots, built), edited.edges.over(slots, built)
-    slots, old, new = (array[old != new] for array in (slots - cut.start, old, new))
+    """A copy of `bitmaps`, which have the edits `applied`, that has those of `edited` instead."""
+    assert array.packing is Packing.BITMAPS
+    wanted = edited.edge_edits(array)
+    slots = np.union1d(applied.keys, wanted.keys)
+    as_built = edited.trie.edge_entries(array, slots).astype(np.uint32)
+    new = wanted.over(slots, as_built)
+    differences = applied.over(slots, as_built) ^ new
+    count = segment.slot_bits[array]
 
     def patched(part: jax.Array, shard: int) -> jax.Array:
-        begin, end = cut.range(shard)
-        edges, numbers = np.nonzero(
-            (old ^ new)[:, None] >> np.arange(cut.planes) & ((slots >= begin) & (slots < end))[:, None]
-        )
-        word, bit = np.divmod(slots[edges] - begin, WORD_BITS)
-        # Setting a clear bit adds it and clearing a set one subtracts it, so changes to one word add up.
-        changes = np.stack(
-            [numbers * (len(part) // cut.planes) + word, (2 * (new[edges] >> numbers & 1) - 1) << bit]
-        )
-        changes = np.pad(changes.astype(np.uint32), ((0, 0), (0, _PATCH_BITS - len(edges) % _PATCH_BITS)))
-        part = jnp.copy(part)
-        for places, amounts in zip(*changes.reshape(2, -1, _PATCH_BITS), strict=True):
-            part = _added(part, places.view(np.int32), amounts)
-        return part
+        held = segment.held_slots(shard)
+        places = slots - segment.start - held.start
+        changed = np.flatnonzero((differences != 0) & (places >= 0) & (places < len(held)))
+        which, bitmap_numbers = np.nonzero(differences[changed, None] >> np.arange(count) & 1)
+        edges = changed[which]
+        words, bits = np.divmod(places[edges], WORD_BITS)
+        # Setting a clear bit adds it and clearing a set one subtracts it, so the changes to one word add up.
+        is_set = new[edges] >> bitmap_numbers & 1 == 1
+        amounts = np.where(is_set, 1, -1) << bits
+        return _plus(part, bitmap_numbers * (len(part) // count) + words, amounts)
 
-    return devices.change(planes, patched)
+    return devices.map_shards(patched, bitmaps)
+
+
+def _plus(array: jax.Array, places: np.ndarray, amounts: np.ndarray) -> jax.Array:
+    """A copy of `array`, with `amounts` added at `places`. It makes one call even for none, to compile it."""
+    padding = (0, _BITS_A_PATCH - len(places) % _BITS_A_PATCH)
+    places = np.pad(places.astype(np.int32), padding)
+    amounts = np.pad(amounts.astype(np.uint32), padding)
+    array = jnp.copy(array)
+    for start in range(0, len(places), _BITS_A_PATCH):
+        patch = slice(start, start + _BITS_A_PATCH)
+        array = _add_in_place(array, places[patch], amounts[patch])
+    return array
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _added(array: jax.Array, places: jax.Array, amounts: jax.Array) -> jax.Array:
+def _add_in_place(array: jax.Array, places: jax.Array, amounts: jax.Array) -> jax.Array:
     return array.at[places].add(amounts, mode="promise_in_bounds")

@@ -1,144 +1,186 @@
-"""The shapes in which an index lies on the devices, and whether another index fits them."""
+"""The shapes in which a trie lies on the devices, with room to grow, and whether another trie fits them."""
 
 import dataclasses
-import itertools
 import math
 
-from static_dist._index import Coding, Outline, added_dense_levels
-from static_dist._trie import Reach
-from static_dist.sharding import _segment_shape as _cuts
-from static_dist.sharding._segment_shape import Cut
+from static_dist._index import EDGE_SETS, Coding, Outline, added_dense_levels
+from static_dist._trie import LinkKinds
+from static_dist.sharding._segment_shape import (
+    SegmentShape,
+    check_addressable,
+    divide_trie,
+    level_kinds,
+    read_ahead,
+    row_slot_bits,
+)
 
-_SPARE_WIDTH = 4  # children that a short row may gain, beside its share of the headroom
-_SPARE_TOKENS = 16  # for each addition, on average, where lengths vary
+_EXTRA_CHILDREN = 4  # that a short row may gain, beside its share of the headroom
+_TOKENS_AN_ADDITION = 16  # on average, where lengths vary
 
 
 @dataclasses.dataclass(frozen=True)
-class Frame:
+class TrieShape:
     """Everything about one trie that a compiled program depends on."""
 
     coding: Coding
     dense_levels: int
-    cuts: tuple[Cut, ...]
-    reach: tuple[Reach, ...]
+    segments: tuple[SegmentShape, ...]
+    level_kinds: tuple[LinkKinds, ...]
 
     @classmethod
-    def around(
-        cls, outline: Outline, shards: int, copy_bytes: int, planes: int, headroom: float = 0
-    ) -> "Frame":
-        cuts, reach = _cuts.cut_index(outline, shards, copy_bytes), _cuts.reaches(outline)
+    def for_index(
+        cls, outline: Outline, shards: int, copy_bytes: int, *, live: bool = False, headroom: float = 0
+    ) -> "TrieShape":
+        """Holds the trie of `outline`, and others that are larger by the share `headroom`."""
+        segments = divide_trie(outline, shards, copy_bytes, live)
+        kinds = level_kinds(outline)
         if headroom:
-            cuts, reach = _with_headroom(outline, cuts, reach, headroom)
-        cuts = [dataclasses.replace(cut, room=cut.held, planes=planes * cut.has_links) for cut in cuts]
-        _cuts.check_cuts(cuts)
-        return cls(outline.coding, outline.dense_levels, tuple(cuts), reach)
+            segments = _with_more_slots(outline, _down_to_last_level(outline, segments, live), headroom)
+            kinds = _with_wider_rows(outline, kinds, headroom)
+        check_addressable(segments)
+        return cls(outline.coding, outline.dense_levels, tuple(segments), kinds)
 
     @classmethod
-    def for_additions(cls, coding: Coding, length: int, count: int, planes: int) -> "Frame":
+    def for_additions(cls, built: Outline, count: int) -> "TrieShape":
         """Holds the trie of any `count` items, on every device; if their lengths vary, of any that are not long."""
-        dense_levels, spare = added_dense_levels(coding, length), _cuts.read_ahead(coding)
-        prefixes = list(
-            itertools.accumulate([1, *[coding.vocab_size] * length], lambda a, b: min(count, a * b))
-        )
-        headers = coding.header_slots * sum(prefixes[:dense_levels])
-        room = headers + sum(prefixes[1 : dense_levels + 1]) + spare
-        cuts = [Cut(range(dense_levels), 0, 0, spare, 1, None, 0, True, room, planes)]
+        coding = built.coding
+        length = built.length
+        dense_levels = added_dense_levels(coding, length)
+        outline = dataclasses.replace(built, dense_levels=dense_levels)
+
+        def rows(levels: range, slots: int) -> SegmentShape:
+            slot_bits = row_slot_bits(outline, levels.start, live=True)
+            return SegmentShape(
+                levels=levels, coding=coding, slot_bits=slot_bits, reserved=slots + read_ahead(coding)
+            )
+
+        prefixes = [1]  # the most that there can be of each length
+        for _ in range(length):
+            prefixes.append(min(count, prefixes[-1] * coding.vocab_size))
         tokens = count * length
         if coding.end_token is not None:
-            tokens = min(tokens, count * _SPARE_TOKENS + 2 * length)
-        if dense_levels < length:
-            room = min(tokens, sum(prefixes[dense_levels + 1 :])) + spare
-            cuts.append(Cut(range(dense_levels, length), 0, 0, spare, 1, "tokens", 0, True, room, planes))
-        if pool := _may_pool(coding, length):
-            cuts.append(Cut(range(1, length), 0, 0, spare, 1, "pool", 0, False, tokens + spare))
-        _cuts.check_cuts(cuts)
-        widths = [0 if level < dense_levels else coding.mask_slots for level in range(length)]
-        reach = tuple(Reach(width, True, level > 0, pool and level > 0) for level, width in enumerate(widths))
-        return cls(coding, dense_levels, tuple(cuts), reach)
+            tokens = min(tokens, count * _TOKENS_AN_ADDITION + 2 * length)
 
-    def fit(self, outline: Outline) -> list[Cut]:
-        """Where another index is cut to lie in these shapes."""
-        same = {
+        header_slots = coding.header_slots * sum(prefixes[:dense_levels])
+        segments = [rows(range(dense_levels), header_slots + sum(prefixes[1 : dense_levels + 1]))]
+        if dense_levels < length:
+            segments.append(rows(range(dense_levels, length), min(tokens, sum(prefixes[dense_levels + 1 :]))))
+        if _may_need_pool(outline):
+            pool = SegmentShape.for_pool(coding, levels=range(1, length))
+            segments.append(dataclasses.replace(pool, reserved=tokens + read_ahead(coding)))
+        check_addressable(segments)
+        kinds = tuple(_kinds_up_to(outline, level, widest=coding.mask_slots + 1) for level in range(length))
+        return cls(coding, dense_levels, tuple(segments), kinds)
+
+    def fit(self, outline: Outline) -> "TrieShape":
+        """The same shapes, divided for another trie. A ValueError says what does not fit."""
+        self._check_sizes(outline)
+        self._check_kinds(outline)
+        return dataclasses.replace(self, segments=tuple(_fit_segment(old, outline) for old in self.segments))
+
+    def _check_sizes(self, outline: Outline) -> None:
+        sizes = {
             "vocab_size": (self.coding.vocab_size, outline.vocab_size),
             "end_token": (self.coding.end_token, outline.end_token),
-            "length": (len(self.reach), outline.length),
+            "length": (len(self.level_kinds), outline.length),
             "dense_levels": (self.dense_levels, outline.dense_levels),
         }
-        for name, (placed, new) in same.items():
+        for name, (placed, new) in sizes.items():
             if placed != new:
                 raise ValueError(
                     f"the index has {name}={new}, but the constraint was placed for {name}={placed}"
                 )
-        if outline.bits_per_edge > (planes := self.cuts[0].planes):
-            raise _outgrown(
-                f"it has {len(outline.subsets)} subsets, and there is room for {max(0, planes - 1)}"
+        bitmaps = self.segments[0].slot_bits.get(EDGE_SETS, 0)
+        if outline.bits_per_edge > bitmaps:
+            raise ValueError(
+                f"the index has outgrown the constraint's shapes: it has {len(outline.subsets)} subsets, and there "
+                f"is room for {max(0, bitmaps - 1)}; place it anew"
             )
-        for level, (placed_reach, reach) in enumerate(zip(self.reach, _cuts.reaches(outline), strict=True)):
-            if placed_reach | reach != placed_reach:
+
+    def _check_kinds(self, outline: Outline) -> None:
+        for level, (placed, new) in enumerate(zip(self.level_kinds, level_kinds(outline), strict=True)):
+            if placed | new != placed:
                 raise _outgrown(
-                    f"level {level} has {_describe(reach)}, and there is room for {_describe(placed_reach)}"
+                    f"level {level} has {_describe(new)}, and there is room for {_describe(placed)}"
                 )
-        cuts = []
-        for old in self.cuts:
-            cut = (
-                _cuts.cut_rows(outline, old.levels, old.shards)
-                if old.has_links
-                else _cuts.cut_pool(outline, old.levels, old.shards)
-            )
-            if cut.held > old.room:
-                part = f"levels {old.levels[0]} to {old.levels[-1]}" if old.has_links else "its long tails"
-                raise _outgrown(
-                    f"{part} need {cut.held:,} slots a device, and there is room for {old.room:,}"
-                )
-            cuts.append(dataclasses.replace(cut, room=old.room, planes=old.planes))
-        return cuts
 
 
-def _with_headroom(
-    outline: Outline, cuts: list[Cut], reach: tuple[Reach, ...], headroom: float
-) -> tuple[list[Cut], tuple[Reach, ...]]:
-    """More slots, wider rows, and rows and tails at levels that have none yet."""
-    coding, length = outline.coding, outline.length
-    rows = [cut for cut in cuts if cut.has_links]
-    last = rows.pop()
-    rows.append(
-        _cuts.cut_rows(
-            outline, range(last.levels.start, length if last.tokens else outline.dense_levels), last.shards
+def _fit_segment(placed: SegmentShape, outline: Outline) -> SegmentShape:
+    if placed.is_pool:
+        part = "its long tails"
+        new = SegmentShape.for_pool(outline.coding, placed.levels, outline.pool_tokens, placed.shards)
+    else:
+        part = f"levels {placed.levels[0]} to {placed.levels[-1]}"
+        new = SegmentShape.for_rows(outline, placed.levels, placed.shards)
+    if new.capacity > placed.capacity:
+        raise _outgrown(
+            f"{part} need {new.capacity:,} slots a device, and there is room for {placed.capacity:,}"
         )
-    )
-    if rows[-1].levels.stop < length:
-        rows.append(_cuts.cut_rows(outline, range(rows[-1].levels.stop, length), 1))
-    if pool := _may_pool(coding, length):
-        rows.append(_cuts.cut_pool(outline, range(1, length), 1 if cuts[-1].has_links else cuts[-1].shards))
+    return dataclasses.replace(new, reserved=placed.capacity, slot_bits=placed.slot_bits)
+
+
+def _down_to_last_level(outline: Outline, segments: list[SegmentShape], live: bool) -> list[SegmentShape]:
+    """Segments for every level and for the pool, since a larger trie may have rows where this one has none."""
+    *extended, deepest = (segment for segment in segments if not segment.is_pool)
+    start = deepest.levels.start
+    stop = outline.dense_levels if start < outline.dense_levels else outline.length
+    extended.append(SegmentShape.for_rows(outline, range(start, stop), deepest.shards, live))
+    if stop < outline.length:
+        extended.append(SegmentShape.for_rows(outline, range(stop, outline.length), shards=1, live=live))
+    if _may_need_pool(outline):
+        shards = segments[-1].shards if segments[-1].is_pool else 1
+        extended.append(
+            SegmentShape.for_pool(outline.coding, range(1, outline.length), outline.pool_tokens, shards)
+        )
+    return extended
+
+
+def _with_more_slots(outline: Outline, segments: list[SegmentShape], headroom: float) -> list[SegmentShape]:
     # A small segment gets a share of the whole index's growth, since a few new IDs may multiply it.
-    least = math.ceil(headroom * outline.num_items / 100) + coding.vocab_size
-    grown = [
-        dataclasses.replace(cut, room=cut.held + max(least, math.ceil(headroom * cut.held))) for cut in rows
-    ]
+    least = math.ceil(headroom * outline.num_items / 100) + outline.vocab_size
+    grown = []
+    for segment in segments:
+        extra = max(least, math.ceil(headroom * segment.capacity))
+        grown.append(dataclasses.replace(segment, reserved=segment.capacity + extra))
+    return grown
+
+
+def _with_wider_rows(
+    outline: Outline, kinds: tuple[LinkKinds, ...], headroom: float
+) -> tuple[LinkKinds, ...]:
     widened = []
-    for level, old in enumerate(reach):
-        width = (
-            coding.mask_slots + 1 if old.masks else math.ceil(old.list_width * (1 + headroom)) + _SPARE_WIDTH
-        )
-        listed = 0 if level < outline.dense_levels else min(width, coding.mask_slots)
-        widened.append(
-            Reach(listed, width > listed or level < outline.dense_levels, level > 0, pool and level > 0)
-        )
-    return grown, tuple(widened)
+    for level, present in enumerate(kinds):
+        if present.has_masks:
+            widest = outline.coding.mask_slots + 1
+        else:
+            widest = math.ceil(present.widest_list * (1 + headroom)) + _EXTRA_CHILDREN
+        widened.append(_kinds_up_to(outline, level, widest))
+    return tuple(widened)
 
 
-def _may_pool(coding: Coding, length: int) -> bool:
-    return coding.kept_tail(length - 1) > coding.tail_capacity
+def _kinds_up_to(outline: Outline, level: int, widest: int) -> LinkKinds:
+    """Every kind of link that `level` can have, if no row has more than `widest` edges."""
+    widest_list = 0 if level < outline.dense_levels else min(widest, outline.coding.mask_slots)
+    return LinkKinds(
+        widest_list,
+        has_masks=widest > widest_list,
+        has_tails=level > 0,
+        has_pool=level > 0 and _may_need_pool(outline),
+    )
 
 
-def _describe(reach: Reach) -> str:
-    kinds = {
-        f"rows of {reach.list_width} children": reach.list_width,
-        "wide rows": reach.masks,
-        "tails": reach.tails,
-        "long tails": reach.pool,
+def _may_need_pool(outline: Outline) -> bool:
+    return outline.coding.kept_tail(outline.length - 1) > outline.coding.tail_capacity
+
+
+def _describe(kinds: LinkKinds) -> str:
+    descriptions = {
+        f"rows of {kinds.widest_list} children": kinds.widest_list > 0,
+        "wide rows": kinds.has_masks,
+        "tails": kinds.has_tails,
+        "long tails": kinds.has_pool,
     }
-    return " and ".join(kind for kind, present in kinds.items() if present)
+    return " and ".join(description for description, present in descriptions.items() if present)
 
 
 def _outgrown(cause: str) -> ValueError:

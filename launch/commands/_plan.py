@@ -2,26 +2,17 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 
+import jax
 from absl import flags
 
-from static_dist._base import MAX_LENGTH, check_vocab_size, format_size, parse_size
-from static_dist._index import Outline, load_index
+from static_dist import sharding
+from static_dist._base import MAX_LENGTH, format_size, parse_size
+from static_dist._index import load_index
 from static_dist._search import MAX_BEAM_SIZE
 from static_dist.launch import _compile
 from static_dist.launch.commands.flags import _flags
-from static_dist.sharding import (
-    _bytes_a_device as bytes_a_device,
-    _check_cuts as check_cuts,
-    _cut_index as cut_index,
-    _exchanged_bytes as exchanged_bytes,
-    _expected_outline as expected_outline,
-    _fewest_shards as fewest_shards,
-)
-
-MAX_ITEMS = 10**11
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -45,44 +36,55 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-    outline, config = _outline(values), _flags.config(values)
+    estimated = values.index is None
+    if estimated == (values.items is None):
+        raise flags.Error("give one of --index and --items")
+    config = _flags.config(values)
     budget = parse_size("--memory_budget", values.memory_budget)
-    shape = config.shape(config.planned_devices)
-    shards = shape["index"]
-    batch = values.batch_size or 2 * shape["data"] * shards
-    total, held = outline.device_bytes(), bytes_a_device(outline, shards)
-    requests = math.ceil(batch / shape["data"])
-    exchanged = exchanged_bytes(outline, shards, math.ceil(values.beam_size / shape.get("beam", 1)), requests)
-    fewest = fewest_shards(outline, budget)
-    source = "" if values.index else ", estimated for uniform IDs"
-    print(f"index            {outline.num_items:,} items{source}")
-    print(
-        f"mesh             {' × '.join(f'{size} {axis}' for axis, size in shape.items())} ({config.platform})"
+    plan = sharding.plan(
+        values.items if estimated else load_index(values.index),
+        config,
+        length=values.length if estimated else None,
+        vocab_size=values.vocab_size if estimated else None,
+        beam_size=values.beam_size,
+        batch_size=values.batch_size,
+        memory_budget=budget,
     )
-    print(f"one copy         {format_size(total)}, {total / outline.num_items:.1f} bytes an item")
-    print(f"a device         {format_size(held)} ({held:,} bytes)")
-    print(
-        f"exchanged        {_by_level(exchanged) or 'nothing'} (a device, batch {batch}, beam {values.beam_size})"
+    mesh = " × ".join(f"{size} {axis}" for axis, size in plan.mesh_shape.items())
+    exchanged = _by_level(plan.exchanged_bytes) or "nothing"
+    _print("index", f"{plan.num_items:,} items" + (", estimated for uniform IDs" if estimated else ""))
+    _print("mesh", f"{mesh} ({config.platform})")
+    _print(
+        "one copy", f"{format_size(plan.total_bytes)}, {plan.total_bytes / plan.num_items:.1f} bytes an item"
     )
-    print(
-        f"fewest shards    {fewest or 'no number of shards fits'}, for {format_size(budget)} a device",
-        flush=True,
+    _print("a device", _exact_size(plan.device_bytes))
+    _print("exchanged", f"{exchanged} (a device, batch {plan.batch_size}, beam {values.beam_size})")
+    _print(
+        "fewest shards",
+        f"{plan.fewest_shards or 'no number of shards fits'}, for {format_size(budget)} a device",
     )
-    check_cuts(cut_index(outline, shards))
+    plan._check_placeable()
     if values.compile:
-        compiled = _compile.compile_search(outline, config, batch, values.beam_size)
-        memory = compiled.memory_analysis()
-        counts = ", ".join(
-            f"{count} {name}" for name, count in _compile.collectives(compiled.as_text()).items()
-        )
+        compiled = _compile.compile_search(plan, _compile.absent_tpu_mesh(config), values.beam_size)
         print(f"\nCompiled, not run, for {config.slices} × {config.topology}, with the bundled transformer:")
-        print(
-            f"arguments        {format_size(memory.argument_size_in_bytes)} ({memory.argument_size_in_bytes:,} bytes)"
-        )
-        print(
-            f"scratch          {format_size(memory.temp_size_in_bytes)} ({memory.temp_size_in_bytes:,} bytes)"
-        )
-        print(f"collectives      {counts or 'none'}")
+        _print_compiled(compiled)
+
+
+def _print_compiled(compiled: jax.stages.Compiled) -> None:
+    memory = compiled.memory_analysis()
+    assert memory is not None
+    collectives = ", ".join(f"{count} {name}" for name, count in _compile.count_collectives(compiled).items())
+    _print("arguments", _exact_size(memory.argument_size_in_bytes))
+    _print("scratch", _exact_size(memory.temp_size_in_bytes))
+    _print("collectives", collectives or "none")
+
+
+def _print(label: str, text: str) -> None:
+    print(f"{label:<17}{text}", flush=True)
+
+
+def _exact_size(size: int) -> str:
+    return f"{format_size(size)} ({size:,} bytes)"
 
 
 def _by_level(sizes: Sequence[int]) -> str:
@@ -90,15 +92,6 @@ def _by_level(sizes: Sequence[int]) -> str:
     for size, group in itertools.groupby(range(len(sizes)), sizes.__getitem__):
         first, *rest = group
         where = f"each of levels {first} to {rest[-1]}" if rest else f"level {first}"
-        parts += [f"{format_size(size)} at {where}"] * (size > 0)
+        if size:
+            parts.append(f"{format_size(size)} at {where}")
     return ", ".join(parts)
-
-
-def _outline(values: flags.FlagValues) -> Outline:
-    if (values.index is None) == (values.items is None):
-        raise flags.Error("give one of --index and --items")
-    if values.index is not None:
-        return load_index(values.index)._outline
-    if not 1 <= values.items <= MAX_ITEMS:
-        raise ValueError(f"--items must be from 1 to {MAX_ITEMS:,}, not {values.items:g}")
-    return expected_outline(int(values.items), values.length, check_vocab_size(values.vocab_size))

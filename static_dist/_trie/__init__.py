@@ -1,22 +1,26 @@
 """The index on the devices.
 
-`_vntk` is the kernel that reads one shard. `IndexConstraint` puts it behind the `Constraint` interface, with
-each request's filters and the pending additions.
+From the bottom up: `_vntk` is the kernel, which reads one shard of one `Segment`. `DeviceTrie` joins a trie's
+segments. `DeviceIndex` is the pytree that a search sees: the built trie, the trie of added items and the requests'
+filters. `HostIndex` is what stays on the host, for looking items up, restricting and updating. Users hold both
+as one `IndexConstraint`.
 """
 
-from static_dist._trie._device_trie import DeviceTrie, Filter
-from static_dist._trie._index_constraint import Host, IndexConstraint
-from static_dist._trie._restriction import check_exclude, check_request_rules
-from static_dist._trie._vntk import Reach, Segment, plane_words
+from static_dist._trie._device_index import DeviceIndex
+from static_dist._trie._device_trie import DeviceTrie, RequestFilters
+from static_dist._trie._host_index import HostIndex
+from static_dist._trie._index_constraint import IndexConstraint
+from static_dist._trie._restriction import check_request_rules
+from static_dist._trie._segment import LinkKinds, Segment, bitmap_words
 
 __all__ = [
+    "DeviceIndex",
     "DeviceTrie",
-    "Filter",
-    "Host",
+    "HostIndex",
     "IndexConstraint",
-    "Reach",
+    "LinkKinds",
+    "RequestFilters",
     "Segment",
-    "check_exclude",
+    "bitmap_words",
     "check_request_rules",
-    "plane_words",
 ]

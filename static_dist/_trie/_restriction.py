@@ -5,18 +5,16 @@ below which the request has nothing left. So no beam enters a branch that holds 
 """
 
 import dataclasses
-from collections.abc import Collection, Sequence, Sized
+from collections.abc import Sequence, Sized
 
 import numpy as np
 
 from static_dist._base import WORD_BITS, check_integer
 from static_dist._catalog import possible_item_ids
-from static_dist._index import SCOPE_SHIFT, Contents, Index, Overlay
+from static_dist._index import SCOPE_SHIFT, Contents, Index, ItemIds, Overlay
 
 MAX_EXCLUDE = 8192
 _CAPACITIES = (128, 1024, MAX_EXCLUDE)  # of the exclusion table; few, so that few programs are compiled
-
-ItemIds = Collection[int | str] | np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +22,7 @@ class Restriction:
     """The filters of one batch. `RequestFilters` describes the last two arrays, which only exclusions need."""
 
     subset_bits: np.ndarray  # int32 [B]; 0 stands for every item
+    names_subsets: bool  # whether `subsets` was given; if not, the search need not read their bits
     excluded_items: tuple[Overlay, ...] = ()  # for each trie, keyed by request and position
     closed_rows: np.ndarray | None = None
     closed_edges: np.ndarray | None = None
@@ -49,7 +48,7 @@ def restrict(
     batch = _batch_size(subsets=subsets, exclude=exclude)
     subset_bits = _subset_bits(contents, [None] * batch if subsets is None else subsets)
     if exclude is None:
-        return Restriction(subset_bits)
+        return Restriction(subset_bits, names_subsets=True)
 
     limit = MAX_EXCLUDE if max_exclude is None else check_integer("max_exclude", max_exclude, 1, MAX_EXCLUDE)
     lists = {f"exclude[{request}]": item_ids for request, item_ids in enumerate(exclude)}
@@ -62,7 +61,13 @@ def restrict(
         needed = max([closed.rows_per_request.max(), *(len(each) for each in exclude if each is not None)])
         capacity = next(size for size in _CAPACITIES if size >= needed)
     closed_rows, closed_edges = _tables(closed, capacity, contents.outline.coding.mask_words)
-    return Restriction(subset_bits, excluded_items, closed_rows=closed_rows, closed_edges=closed_edges)
+    return Restriction(
+        subset_bits,
+        names_subsets=subsets is not None,
+        excluded_items=excluded_items,
+        closed_rows=closed_rows,
+        closed_edges=closed_edges,
+    )
 
 
 def check_request_rules(index: Index, subset: str | None, exclude: ItemIds | None) -> None:
@@ -101,15 +106,15 @@ def _find_items(contents: Contents, lists: dict[str, ItemIds | None], limit: int
     for name, item_ids in lists.items():
         if isinstance(item_ids, Sized) and len(item_ids) > limit:
             raise ValueError(f"{name}: a request can exclude at most {limit:,} items, not {len(item_ids):,}")
+    possible = [
+        possible_item_ids(name, () if item_ids is None else item_ids, contents.item_id_dtype)
+        for name, item_ids in lists.items()
+    ]
+    requests = np.repeat(np.arange(len(possible)), [len(item_ids) for item_ids in possible])
+    joined = np.concatenate(possible)
     found = []
     for edited in contents.tries:
-        dtype = edited.trie.item_ids(np.empty(0, np.int64)).dtype
-        possible = [
-            possible_item_ids(name, () if item_ids is None else item_ids, dtype)
-            for name, item_ids in lists.items()
-        ]
-        requests = np.repeat(np.arange(len(possible)), [len(item_ids) for item_ids in possible])
-        places, positions = edited.trie.positions(np.concatenate(possible))
+        places, positions = edited.trie.positions(joined)
         keys = np.unique(requests[places] << SCOPE_SHIFT | positions)
         found.append(Overlay(keys, np.zeros(len(keys), np.uint32)))
     return tuple(found)
@@ -150,9 +155,3 @@ def _tables(closed: _ClosedEdges, capacity: int, mask_words: int) -> tuple[np.nd
     word, bit = np.divmod(closed.ranks, WORD_BITS)
     np.bitwise_or.at(bits, (np.flatnonzero(used)[closed.row_numbers], word), 1 << bit)
     return links[..., None].view(np.uint32), bits.reshape(*used.shape, mask_words)
-
-
-def check_exclude(name: str, item_ids: ItemIds | None, contents: Contents) -> np.ndarray:
-    _find_items(contents, {name: item_ids}, MAX_EXCLUDE)
-    dtype = contents.built.trie.item_ids(np.empty(0, np.int64)).dtype
-    return possible_item_ids(name, () if item_ids is None else item_ids, dtype)

@@ -1,28 +1,24 @@
-"""Configs, the arrangement of devices, placement and plans."""
+"""Configs, the arrangement of devices, and the axes that `place` uses."""
 
 import dataclasses
+import inspect
 import subprocess
 import sys
+import typing
 
-import jax
 import numpy as np
 import pytest
 
 import static_dist as sd
 from static_dist import sharding
-from static_dist.sharding import _config, _mesh, _plan, _segment_shape as _cuts
-from tests.support import ROOT, catalog, make_mesh
+from static_dist.sharding import _config, _mesh
+from tests.support import ROOT, PathModel, catalog, make_mesh
+
+BUNDLED = sorted(ROOT.glob("configs/*.yaml"))
+assert BUNDLED
 
 
-def fullest_device(constraint):
-    held = {}
-    for leaf in jax.tree.leaves(constraint):
-        for shard in leaf.addressable_shards:
-            held[shard.device] = held.get(shard.device, 0) + shard.data.nbytes
-    return max(held.values())
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", BUNDLED, ids=lambda path: path.stem)
 def test_bundled_configs(path):
     config = _config.read_config(path.stem)
     assert config == _config.read_config(path)
@@ -85,28 +81,46 @@ def test_index_stays_within_a_node_when_it_can(shape, nodes_a_copy):
         assert len({device.slice_index for device in copy}) == nodes_a_copy
 
 
-@pytest.mark.parametrize("kind", ["uniform", "skewed", "one prefix"])
-def test_shards_are_balanced_and_the_plan_gives_their_bytes(kind):
-    index = sd.build_index(catalog(kind, 8, 2048, 1_000_000), 2048)
-    whole, held = (fullest_device(sharding.place(index, mesh)) for mesh in (None, make_mesh(1, 8)))
-    assert held < 1.15 * whole / 8 + 8e6
-    assert held == pytest.approx(_plan.bytes_a_device(index._outline, 8), abs=8)
-    assert fullest_device(sharding.place(index, make_mesh(1, 8), copy_bytes=0)) < 1.15 * whole / 8
+def test_the_model_axis_gets_the_fastest_links():
+    shape = _config.Config("gpu", {"model": 8, "index": 2, "data": -1}).shape(32)
+    assert list(shape.items()) == [("data", 2), ("index", 2), ("model", 8)]
+    devices = [FakeGpu(number, number, number % 4) for number in range(32)]
+    groups = _mesh.arrange(devices, list(shape.values())).reshape(4, 8)
+    assert [len({device.slice_index for device in group}) for group in groups] == [1] * 4
 
 
-@pytest.mark.parametrize(("length", "vocab_size"), [(8, 2048), (4, 256), (3, 30), (24, 100)])
-def test_the_estimate_from_a_count_matches_a_real_index(length, vocab_size):
-    real = sd.build_index(catalog("uniform", length, vocab_size, 300_000), vocab_size)._outline
-    expected = _plan.expected_outline(300_000, length, vocab_size)
-    assert expected.device_bytes() == pytest.approx(real.device_bytes(), rel=0.02)
+@pytest.mark.exact
+def test_requests_are_not_split_over_a_configs_model_axis():
+    ids = catalog("skewed", 3)
+    model = PathModel(40, batch=8)
+    constraint = sharding.place(sd.build_index(ids, 40), sharding.load_mesh("cpu-model"), copy_bytes=0)
+    result = model.search(constraint, beam_size=4)
+    model.check(result, ids, 4)
+    assert {len(shard.data) for shard in result.tokens.addressable_shards} == {4}
 
 
-def test_the_fewest_shards():
-    outline = _plan.expected_outline(10**10, 8, 2048)
-    shards = _plan.fewest_shards(outline, 4 * 10**9)
-    assert _plan.bytes_a_device(outline, shards) <= 4e9 < _plan.bytes_a_device(outline, shards - 1)
-    with pytest.raises(ValueError, match=r"needs \d+ shards or more"):
-        _cuts.check_cuts(_cuts.cut_index(outline, 2))
+@pytest.mark.parametrize(
+    ("names", "options", "requests_a_device"),
+    [
+        (("data", "index", "model"), {}, 2),
+        (("data", "index", "model"), {"batch_axes": ("data", "index", "model")}, 1),
+        (("replica", "index", "model"), {}, 1),  # not a config's mesh
+    ],
+)
+def test_the_default_batch_axes(names, options, requests_a_device):
+    constraint = sharding.place(sd.build_index([[1]]), make_mesh(2, 2, 2, names=names), **options)
+    assert {len(shard.data) for shard in constraint.start(8).addressable_shards} == {requests_a_device}
+
+
+def test_editors_see_the_keywords_of_place():
+    real = inspect.signature(sharding.place).parameters
+    for_an_index, *for_constraints = (
+        inspect.signature(each).parameters for each in typing.get_overloads(sharding.place)
+    )
+    assert [(name, each.default) for name, each in for_an_index.items()] == [
+        (name, each.default) for name, each in real.items()
+    ]
+    assert [list(each) for each in for_constraints] == [["index", "mesh", "batch_axes", "beam_axes"]] * 2
 
 
 @pytest.mark.parametrize(

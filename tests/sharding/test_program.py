@@ -1,6 +1,7 @@
 """What the compiler makes of the search, also around a production-shaped model."""
 
 import contextlib
+import math
 import re
 
 import jax
@@ -16,6 +17,27 @@ from tests.support import PathModel, assert_found, catalog, collectives, make_me
 
 LAYERS, BATCH, BEAMS, LENGTH, WIDTH, CODES, COLUMNS = 2, 4, 6, 4, 64, 256, 1280
 OFFSETS = [8 + CODES * level for level in range(LENGTH)]
+
+
+def calls_the_host(program):
+    return bool(re.search(r'custom_call_target="[^"]*callback| outfeed\(', program))
+
+
+def constant_sizes(program):
+    """The elements in each constant of a compiled program, scalars included."""
+    shapes = re.findall(r"\[([\d,]*)\]\S* constant\(", program)
+    return [math.prod(int(size) for size in shape.split(",") if size) for shape in shapes]
+
+
+def test_these_checks_find_what_they_look_for():
+    """They read the compiler's text, and would pass on anything if its form changed."""
+
+    def guilty(x):
+        return jax.pure_callback(np.sin, x, x) * np.array([[3, 1, 4], [1, 5, 9]], np.float32)
+
+    program = jax.jit(guilty).lower(np.zeros((2, 3), np.float32)).compile().as_text()
+    assert 6 in constant_sizes(program)
+    assert calls_the_host(program)
 
 
 def test_only_links_and_masks_cross_the_mesh():
@@ -39,20 +61,16 @@ def test_only_links_and_masks_cross_the_mesh():
     }
     # At most a link and a token for each beam of the four requests that share a copy of the index.
     assert max(size for *_, size in moved) <= 4 * beams * 3
-    assert "callback" not in program and "outfeed" not in program
+    assert not calls_the_host(program)
 
 
-def test_the_program_holds_no_index_data():
-    model, largest = PathModel(64, batch=2), []
-    for count in (2000, 200_000):
-        constraint = place(sd.build_index(catalog("uniform", 4, 64, count), 64), None)
-        constants = re.findall(
-            r"\[([\d,]+)\]\S* constant\(", model.compiled(constraint, beam_size=4).as_text()
-        )
-        largest.append(
-            max((np.prod([int(size) for size in shape.split(",")]) for shape in constants), default=0)
-        )
-    assert max(largest) <= 64
+@pytest.mark.parametrize("count", [pytest.param(2000, marks=pytest.mark.slow), 200_000])
+def test_the_program_holds_no_index_data(count):
+    index = sd.build_index(catalog("uniform", 4, 64, count), 64)
+    compiled = PathModel(64, batch=2).compiled(place(index, None), beam_size=4)
+    sizes = constant_sizes(compiled.as_text())
+    assert sizes and max(sizes) <= 64
+    assert compiled.memory_analysis().argument_size_in_bytes >= index._outline.device_bytes()
 
 
 def weights():
@@ -76,7 +94,11 @@ def without_cache(params, first):
     return logits_after
 
 
-@pytest.mark.parametrize("explicit", [True, False], ids=["Explicit", "Auto"])
+@pytest.mark.parametrize(
+    "explicit",
+    [pytest.param(True, marks=pytest.mark.exact), pytest.param(False, marks=pytest.mark.slow)],
+    ids=["Explicit", "Auto"],
+)
 def test_a_tensor_parallel_model_with_a_flat_layers_first_cache(explicit):
     types = (AxisType.Explicit if explicit else AxisType.Auto,) * 2
     mesh = make_mesh(2, 4, names=("fsdp", "tp"), types=types)
@@ -127,7 +149,10 @@ def test_a_tensor_parallel_model_with_a_flat_layers_first_cache(explicit):
     assert max(size for *_, size in moved) < beams * CODES
 
 
-@pytest.mark.parametrize("types", [(AxisType.Explicit,) * 2, (AxisType.Explicit, AxisType.Auto)])
+@pytest.mark.parametrize(
+    "types",
+    [(AxisType.Explicit,) * 2, pytest.param((AxisType.Explicit, AxisType.Auto), marks=pytest.mark.slow)],
+)
 def test_the_default_cache_on_explicit_axes_without_set_mesh(types):
     ids, model, mesh = catalog("skewed", 3), PathModel(40, batch=8), make_mesh(2, 4, types=types)
 

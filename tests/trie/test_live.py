@@ -1,6 +1,7 @@
 """One rule: any mix of subsets, exclusions and updates gives the results of an index of the items that remain."""
 
 import functools
+import inspect
 
 import jax
 import numpy as np
@@ -70,11 +71,11 @@ def big(number):
 @pytest.mark.parametrize(
     ("length", "vocab_size", "subsets", "naming", "shape", "stop_early"),
     [
-        (4, 40, 2, None, None, False),
+        pytest.param(4, 40, 2, None, None, False, marks=pytest.mark.slow),
         (4, 40, 31, "item {}".format, (2, 4), False),
-        (3, 300, 0, big, (1, 3), False),
-        (16, 40, 8, int, (1, 4), False),  # pooled tails
-        (6, 40, 1, int, None, True),
+        pytest.param(3, 300, 0, big, (1, 3), False, marks=pytest.mark.slow),
+        pytest.param(16, 40, 8, int, (1, 4), False, marks=pytest.mark.slow),  # pooled tails
+        pytest.param(6, 40, 1, int, None, True, marks=pytest.mark.slow),
     ],
 )
 def test_the_state_machine(length, vocab_size, subsets, naming, shape, stop_early, tmp_path):
@@ -133,6 +134,8 @@ def test_changes_on_the_host_equal_a_rebuild(drawn):
         assert len(each) == len(remaining)
 
 
+@pytest.mark.slow
+@pytest.mark.exact
 def test_masks_and_advance_follow_the_rules():
     shop = Shop(catalog("skewed", 4, 70, 900), 2, int)
     ids, described = shop.additions(700)
@@ -142,7 +145,7 @@ def test_masks_and_advance_follow_the_rules():
     check_walk(batch, list(shop.remaining("s01", exclude)), paths_through(shop.pool, 70))
 
 
-@pytest.mark.parametrize("shape", [None, (1, 4)])
+@pytest.mark.parametrize("shape", [None, pytest.param((1, 4), marks=pytest.mark.slow)])
 def test_exclusion_leaves_no_dead_end(shape):
     model = PathModel(8, batch=2)
     model.table[:, 1] = 9
@@ -153,6 +156,7 @@ def test_exclusion_leaves_no_dead_end(shape):
     assert batch.items(result.tokens) == [[[2]], [[0]]]
 
 
+@pytest.mark.slow
 def test_an_update_leaves_the_old_constraint_and_its_lookup_whole():
     model, old = PathModel(8, batch=1), place(sd.build_index([[1, 2], [3, 4]], 8), (1, 2), spare=2)
     running = model.search(old, beam_size=3)
@@ -164,6 +168,7 @@ def test_an_update_leaves_the_old_constraint_and_its_lookup_whole():
     assert empty.update(add=[[1, 1]]).index.compact().update(add=[[1, 1]]).items([1, 1]) == [3, 4]
 
 
+@pytest.mark.slow
 def test_unused_subsets_cost_a_search_nothing_and_few_bytes():
     ids, model = catalog("uniform", 4, 256, 50_000), PathModel(256, batch=2)
     plain, ruled = (
@@ -175,6 +180,22 @@ def test_unused_subsets_cost_a_search_nothing_and_few_bytes():
     assert sum(x.nbytes for x in jax.tree.leaves(ruled)) - sum(
         x.nbytes for x in jax.tree.leaves(plain)
     ) < 2 * len(ids)
+
+
+def test_a_spare_place_takes_the_documented_bytes():
+    index = sd.build_index(catalog("uniform", 8, 2048), 2048)
+    smaller, larger = (
+        sum(leaf.nbytes for leaf in jax.tree.leaves(sharding.place(index, spare=spare)))
+        for spare in (10_000, 20_000)
+    )
+    assert (larger - smaller) / 10_000 == pytest.approx(8 + 6 * 10 + 16 + 7 / 8, abs=0.01)
+
+
+def test_update_takes_the_keywords_of_the_index():
+    placed, on_host = (inspect.signature(cls.update).parameters for cls in (sd.IndexConstraint, sd.Index))
+    assert {name: each.default for name, each in placed.items()} == {
+        name: each.default for name, each in on_host.items()
+    }
 
 
 def test_a_rebuilt_index_is_swapped_in_or_refused_with_the_cause():

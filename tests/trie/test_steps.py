@@ -8,6 +8,7 @@ from jax.sharding import AxisType
 import static_dist as sd
 from static_dist import sharding
 from static_dist._catalog import Chunk
+from static_dist._index import LINKS, LIST, TOKENS
 from static_dist._index._contents import Contents
 from static_dist._index._format import Coding
 from static_dist._index.build._in_memory import build_trie
@@ -40,15 +41,28 @@ def paths_through(ids, vocab_size):
     ("length", "vocab_size", "shape", "hint"),
     [
         (4, 40, None, True),
-        (4, 40, (2, 4), True),
-        (20, 33, (1, 3), False),
-        (9, 300, (2, 4), False),
-        (5, 70_000, (1, 2), False),
+        pytest.param(4, 40, (2, 4), True, marks=pytest.mark.slow),
+        pytest.param(20, 33, (1, 3), False, marks=pytest.mark.exact),
+        pytest.param(9, 300, (2, 4), False, marks=pytest.mark.slow),
+        pytest.param(5, 70_000, (1, 2), False, marks=pytest.mark.slow),
     ],
 )
 def test_masks_equal_the_trie(length, vocab_size, shape, hint):
     ids = catalog("skewed", length, vocab_size, 60 if vocab_size > 300 else 600)
     check_walk(place(sd.build_index(ids, vocab_size), shape), ids, paths_through(ids, vocab_size), hint)
+
+
+def test_the_kernels_worked_example():
+    constraint = sharding.place(sd.build_index([[1, 2, 3], [1, 4, 5], [6, 0, 7]], 8, dense_levels=0))
+    (segment,) = constraint._tries[0].segments
+    assert np.asarray(segment[TOKENS]).view(np.uint8)[:4].tolist() == [1, 6, 2, 4]
+    tail = 1 << 63
+    assert np.asarray(segment[LINKS]).view(np.uint64)[:4, 0].tolist() == [
+        LIST << 61 | 2 << 38 | 2,
+        tail | 0b1_111_000,
+        tail | 0b1_011,
+        tail | 0b1_101,
+    ]
 
 
 def test_copied_and_sharded_levels_together_on_an_explicit_mesh():
@@ -59,7 +73,9 @@ def test_copied_and_sharded_levels_together_on_an_explicit_mesh():
     check_walk(constraint, ids, paths_through(ids, 20))
 
 
-@pytest.mark.parametrize("origin", [2**31 - 300, 2**32 - 300, 5 * 2**32 - 300])
+@pytest.mark.parametrize(
+    "origin", [2**31 - 300, pytest.param(2**32 - 300, marks=pytest.mark.slow), 5 * 2**32 - 300]
+)
 def test_numbering_from_high_offsets(origin):
     """Slots, pooled tokens and items are all numbered across the boundary."""
     ids, model = catalog("skewed", 16, 40, 600), PathModel(40, batch=2)
@@ -73,6 +89,7 @@ def test_numbering_from_high_offsets(origin):
         model.check(model.search(constraint, beam_size=8), ids, 8)
 
 
+@pytest.mark.slow
 def test_the_state_is_a_loop_carry():
     constraint = place(sd.build_index([[3, 1, 2], [3, 1, 0], [4, 4, 4]], 8), (1, 2))
 

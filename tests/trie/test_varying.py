@@ -1,19 +1,16 @@
-"""IDs of varying length, from lists and from text."""
+"""IDs of varying length."""
 
-import gzip
-import json
+import functools
 import tracemalloc
 
 import hypothesis
 import jax
 import numpy as np
 import pytest
-import tokenizers
 from hypothesis import strategies as st
 
 import static_dist as sd
 from static_dist import sharding
-from static_dist.launch import _cli
 from tests import reference, support
 
 
@@ -61,7 +58,11 @@ def test_memory_does_not_follow_the_longest_id():
 
 @pytest.mark.parametrize(
     ("shape", "vocab_size", "end", "width", "penalty"),
-    [(None, 9, 4, 5, 0), ((2, 4), 300, 0, 7, 1.0), ((1, 3), 5000, 4999, 150, 0.5)],
+    [
+        pytest.param(None, 9, 4, 5, 0, marks=pytest.mark.slow),
+        pytest.param((2, 4), 300, 0, 7, 1.0, marks=pytest.mark.exact),
+        pytest.param((1, 3), 5000, 4999, 150, 0.5, marks=pytest.mark.slow),
+    ],
 )
 def test_equals_a_plain_search(shape, vocab_size, end, width, penalty):
     ids, model = lists(vocab_size, end), support.PathModel(vocab_size, 2)
@@ -74,7 +75,7 @@ def test_equals_a_plain_search(shape, vocab_size, end, width, penalty):
         assert len(support.found(result)) == len(set(map(tuple, ids)))
 
 
-@pytest.mark.parametrize("shape", [None, (1, 8)])
+@pytest.mark.parametrize("shape", [None, pytest.param((1, 8), marks=pytest.mark.slow)])
 def test_a_finished_beam_keeps_its_score_and_the_loop_ends(shape):
     index = sd.build_index([[1, 2], [3, 4, 5, 6]], 8, end_token=7, max_length=40)
     model = support.PathModel(8, 1)
@@ -86,6 +87,7 @@ def test_a_finished_beam_keeps_its_score_and_the_loop_ends(shape):
 
 
 @pytest.mark.parametrize("shape", [None, (1, 8)])
+@pytest.mark.slow
 def test_one_id_starts_another(shape):
     with np.errstate(divide="ignore"):
         table = np.log(np.array([[0, 1], [0.3, 0.7], [1, 0]], np.float32))
@@ -98,6 +100,7 @@ def test_one_id_starts_another(shape):
     support.assert_found(result, [((1, 1), np.log(0.7)), ((1,), np.log(0.3))])
 
 
+@pytest.mark.slow
 def test_stopping_early_gives_the_same_ids():
     constraint, model = (
         support.place(sd.build_index(lists(300, 0), 300, end_token=0), (1, 2)),
@@ -108,12 +111,12 @@ def test_stopping_early_gives_the_same_ids():
     assert early.model_calls < full.model_calls
 
 
-@pytest.mark.parametrize("shape", [None, (2, 4)])
-def test_rules_and_updates_apply(shape, tmp_path):
+@pytest.mark.slow
+def test_rules_and_updates_apply(tmp_path):
     ids, model, fresh = lists(40, 3), support.PathModel(40, 2), np.arange(150) % 3 > 0
     added = [*lists(40, 3, 30, seed=1), ids[0] + [5], [6] * 20]
     index = sd.build_index(ids, 40, end_token=3, subsets={"fresh": fresh}, max_length=20)
-    live = support.place(index, shape, spare=40).update(add=added, remove=range(20, 60))
+    live = support.place(index, (2, 4), spare=40).update(add=added, remove=range(20, 60))
     result = model.search(
         live.restrict(subsets=["fresh", None], exclude=[range(10), range(140, 160)]), beam_size=60
     )
@@ -129,7 +132,7 @@ def test_rules_and_updates_apply(shape, tmp_path):
     assert (compacted.items([6] * 20), compacted.length, len(compacted)) == ([181], 21, len(live.index))
 
 
-@pytest.mark.parametrize("shape", [None, (2, 4)])
+@pytest.mark.parametrize("shape", [None, pytest.param((2, 4), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("end", [None, 0])
 def test_masks_of_whole_sequences(shape, end):
     ids = support.catalog("skewed").tolist() if end is None else lists(40, 0)
@@ -170,61 +173,19 @@ def test_additions_that_do_not_fit():
         live.update(add=[[n] * 200 for n in range(6)])
 
 
-NAMES = ["Oslo", "Oslo, Norway", 'say "€"', "007", "<|endoftext|>", "😀"]
-QUOTED = ['"' + name.replace('"', '""') + '"' for name in NAMES]
+@pytest.mark.parametrize("in_jit", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_model_needs_no_logits_for_codes_that_no_item_uses(in_jit):
+    ids = [[1, 2], [5], [1, 5, 4]]
+    constraint = sharding.place(sd.build_index(ids, 40, end_token=3))
+    model = support.PathModel(6, 1)
+    search = functools.partial(model.search, beam_size=4)
+    result = (jax.jit(search) if in_jit else search)(constraint)
+    support.assert_found(result, reference.varying_search(ids, 3, model.logits_after(0), 4))
 
 
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("names.txt", "\n".join(NAMES).encode()),
-        ("names.txt.gz", gzip.compress(("\ufeff" + " \r\n\r\n".join(NAMES)).encode())),
-        ("names.json", json.dumps(NAMES).encode()),
-        ("names.jsonl", "\n".join(json.dumps({"label": name, "size": 1}) for name in NAMES).encode()),
-        ("names.csv", "".join(f"{name},XX\n" for name in ["Name", *QUOTED]).encode()),
-    ],
-    ids=["lines", "packed lines", "json", "jsonl", "csv"],
-)
-def test_text_in_any_form(name, content, tokenizer_file, tmp_path):
-    (tmp_path / name).write_bytes(content)
-    index = sd.build_index(sd.read_catalog(tmp_path / name, tokenizer=tokenizer_file, text_prefix=" "))
-    tokenizer = tokenizers.Tokenizer.from_file(tokenizer_file)
-    tokenizer.encode_special_tokens = True
-    assert (index.end_token, index.vocab_size, len(index)) == (0, tokenizer.get_vocab_size(), len(NAMES))
-    assert [index.items(tokenizer.encode(" " + text).ids) for text in NAMES] == [[text] for text in NAMES]
-
-
-def test_an_accent_saved_apart_gives_the_same_id(tokenizer_file, tmp_path):
-    (tmp_path / "names").write_text("\u00e9\ne\u0301\n", "utf-8")
-    index = sd.build_index(sd.read_catalog(tmp_path / "names", tokenizer=tokenizer_file))
-    assert (len(index), index.num_items) == (1, 2)
-
-
-def test_the_commands_take_text_and_lists(tokenizer_file, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    for name, text in {
-        "names": "Oslo\nOslo, Norway\nLima\n",
-        "new": "ab\n",
-        "gone": "Oslo, Norway\n",
-    }.items():
-        (tmp_path / name).write_text(text)
-    (tmp_path / "lists.csv").write_text("item,sid\na,1 2 3\nb,1\n")
-    support.write_requests("in", [[1]])
-    for command in (
-        f"build --catalog=names --output=index --tokenizer={tokenizer_file}",
-        f"update --index=index --add=new --remove=gone --tokenizer={tokenizer_file}",
-        "compact --index=index",
-        "inspect --index=index",
-        "decode --index=index --requests=in --output=out --length_penalty=1",
-        "build --catalog=lists.csv --output=lists --end_token=0",
-    ):
-        assert _cli.run(command.split()) == 0
-    decode = tokenizers.Tokenizer.from_file(tokenizer_file).decode
-    found = {
-        decode(result["tokens"]): result["items"] for result in support.read_answers("out")[0]["results"]
-    }
-    assert found == {name: [name] for name in ("Oslo", "Lima", "ab")}
-    assert sd.load_index("lists").items([1]) == ["b"]
-    (tmp_path / "names").write_text("Oslo\n", "utf-16")
-    assert _cli.run(["build", "--catalog=names", "--output=index", f"--tokenizer={tokenizer_file}"]) == 1
-    assert "not UTF-8" in capsys.readouterr().err
+def test_the_model_needs_logits_for_every_code_in_use():
+    live = sharding.place(sd.build_index([[1, 2], [5]], 40, end_token=3), spare=1)
+    with pytest.raises(ValueError, match="5 columns, too few"):
+        support.PathModel(5, 1).search(live, beam_size=2)
+    with pytest.raises(ValueError, match="6 columns, too few"):
+        support.PathModel(6, 1).search(live.update(add=[[6]]), beam_size=2)

@@ -1,0 +1,120 @@
+"""Sends an index to the devices, in shapes that stay the same for every index that replaces it."""
+
+import dataclasses
+import functools
+from collections import OrderedDict
+
+import jax
+import numpy as np
+
+from static_dist._base import Layout
+from static_dist._index import Contents, EditedTrie, Index, Trie
+from static_dist._trie import DeviceIndex, DeviceTrie, RequestFilters, Segment
+from static_dist.sharding import _shards
+from static_dist.sharding._devices import Devices
+from static_dist.sharding._segment_shape import OWNED_SHAPE, SegmentShape
+from static_dist.sharding._trie_shape import TrieShape
+
+_MAKE_ROOM = "nothing was changed. Swap in a compacted index, or place this one with more spare"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Placement:
+    layout: Layout
+    devices: Devices
+    built_shape: TrieShape
+    added_shape: TrieShape | None = None
+    spare: int | None = None  # None if the constraint is not live
+
+    def put(self, array: np.ndarray) -> jax.Array:
+        return self.devices.put(array)
+
+    def send(self, index: Index, replacing: tuple[Index, DeviceIndex] | None = None) -> DeviceIndex:
+        """Puts `index` on the devices. What it shares with the index that it is `replacing` is not sent again."""
+        contents = check_index(index)._contents
+        self._check_pending(contents)
+        shape = self.built_shape.fit(contents.outline)
+
+        if replacing is not None and replacing[0]._contents.built.trie is contents.built.trie:
+            old_index, old_on_devices = replacing
+            applied = old_index._contents.built
+            built = old_on_devices._built
+        else:
+            applied = EditedTrie(contents.built.trie)
+            built = self.send_trie(shape, contents.built.trie)
+        if self.spare is None:
+            return DeviceIndex((built,), RequestFilters())
+
+        # This runs even with no edits, so that the first update compiles nothing.
+        tries = [self._patched(built, shape, applied, contents.built)]
+        if self.added_shape is not None:
+            tries.append(self._send_additions(self.added_shape, contents))
+        not_removed = self.put(np.zeros((), np.int32))  # an edge's bit 0 says that some item lies below it
+        return DeviceIndex(tuple(tries), RequestFilters(subset_bits=not_removed))
+
+    def send_trie(self, shape: TrieShape, trie: Trie | None) -> DeviceTrie:
+        """Without a trie, the result allows nothing."""
+        segments = tuple(self._send_segment(segment, trie) for segment in shape.segments)
+        root = np.array([trie.outline.root if trie else 0], np.uint64).view(np.uint32)
+        return DeviceTrie(
+            root=self.devices.make(root.shape, shards=1, read=lambda shard: root),
+            segments=segments,
+            level_kinds=shape.level_kinds,
+            coding=shape.coding,
+            layout=self.layout,
+        )
+
+    def _send_segment(self, segment: SegmentShape, trie: Trie | None) -> Segment:
+        arrays = OrderedDict()
+        for array in segment.slot_bits:
+            read = functools.partial(_shards.read_shard, trie, segment, array)
+            arrays[array.name] = self.devices.make(segment.array_shape(array), segment.shards, read)
+        read = functools.partial(_shards.read_owned, trie, segment)
+        owned = self.devices.make(OWNED_SHAPE, segment.shards, read)
+        return Segment(owned, arrays, levels=segment.levels, sharded=segment.shards > 1)
+
+    def _send_additions(self, shape: TrieShape, contents: Contents) -> DeviceTrie:
+        if not contents.added:
+            return self.send_trie(shape, None)
+        trie = contents.tries[1].trie
+        try:
+            shape = shape.fit(trie.outline)
+        except ValueError:
+            raise ValueError(
+                f"the pending additions are too long for spare={self.spare}; {_MAKE_ROOM}"
+            ) from None
+        return self.send_trie(shape, trie)
+
+    def _patched(
+        self, trie: DeviceTrie, shape: TrieShape, applied: EditedTrie, edited: EditedTrie
+    ) -> DeviceTrie:
+        """`trie`, which has the edits of `applied`, with those of `edited` instead."""
+        segments = []
+        for segment, segment_shape in zip(trie.segments, shape.segments, strict=True):
+            arrays = segment.arrays.copy()
+            for array in (array for array in segment_shape.slot_bits if array.reduction):
+                arrays[array.name] = _shards.patch_bitmaps(
+                    segment[array],
+                    devices=self.devices,
+                    segment=segment_shape,
+                    array=array,
+                    applied=applied.edge_edits(array),
+                    edited=edited,
+                )
+            segments.append(dataclasses.replace(segment, arrays=arrays))
+        return dataclasses.replace(trie, segments=tuple(segments))
+
+    def _check_pending(self, contents: Contents) -> None:
+        if self.spare is None and contents.pending:
+            raise ValueError("the constraint cannot take pending changes: place the index with spare=")
+        if contents.num_added > (self.spare or 0):
+            raise ValueError(
+                f"{contents.num_added:,} additions would be pending, and the constraint has spare={self.spare}; "
+                f"{_MAKE_ROOM}"
+            )
+
+
+def check_index(index: object) -> Index:
+    if not isinstance(index, Index):
+        raise ValueError(f"index must come from build_index or load_index, not be {type(index).__name__}")
+    return index

@@ -1,0 +1,160 @@
+"""The devices' side of a placed index: the pytree that a search sees."""
+
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from static_dist._base import Layout
+from static_dist._constraint import Candidates, Options, PackedConstraint, Phase, Sizes, Tails
+from static_dist._trie import _links
+from static_dist._trie._device_trie import DeviceTrie, RequestFilters
+from static_dist._trie._segment import LinkKinds
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DeviceIndex(PackedConstraint):
+    """The trie that was built and, if there is room for additions, a second trie that holds them.
+
+    A beam's state is a link into each trie, side by side: uint32 [B, K, 2] or [B, K, 4]. It allows a token if
+    either link does.
+    """
+
+    _tries: tuple[DeviceTrie, ...]
+    _filters: RequestFilters
+
+    @property
+    def _built(self) -> DeviceTrie:
+        return self._tries[0]
+
+    @property
+    def _takes_additions(self) -> bool:
+        return len(self._tries) > 1
+
+    def _with_links(self, state: jax.Array) -> list[tuple[DeviceTrie, jax.Array]]:
+        """Each trie, and the beams' links into it."""
+        return [(trie, state[..., 2 * number : 2 * number + 2]) for number, trie in enumerate(self._tries)]
+
+    def _kinds_at(self, levels: range) -> LinkKinds:
+        return functools.reduce(operator.or_, (trie.kinds_at(levels) for trie in self._tries))
+
+    # What every constraint provides.
+
+    @property
+    def _sizes(self) -> Sizes:
+        coding = self._built.coding
+        length = len(self._built.level_kinds)
+        return Sizes(vocab_size=coding.vocab_size, length=length, end_token=coding.end_token)
+
+    @property
+    def _layout(self) -> Layout:
+        return self._built.layout
+
+    @property
+    def _batch_size(self) -> int | None:
+        return self._filters.batch_size
+
+    def _needed_codes(self) -> int:
+        """Only the host knows which other codes a catalog of text uses."""
+        return self.vocab_size if self.end_token is None else self.end_token + 1
+
+    def _start(self, batch: int, beams: int) -> jax.Array:
+        roots = jnp.concatenate([trie.root for trie in self._tries])
+        return jnp.broadcast_to(roots, (batch, beams, len(roots)))
+
+    def _masks(self, state: jax.Array, levels: range) -> jax.Array:
+        masks = (trie.masks(links, levels, self._filters) for trie, links in self._with_links(state))
+        return functools.reduce(operator.or_, masks)
+
+    def _follow(self, state: jax.Array, tokens: jax.Array, levels: range) -> jax.Array:
+        below = [trie.follow(links, tokens, levels, self._filters) for trie, links in self._with_links(state)]
+        return jnp.concatenate(below, axis=-1)
+
+    def _finished(self, state: jax.Array) -> jax.Array:
+        finished = (_links.is_finished(links) for _, links in self._with_links(state))
+        return functools.reduce(operator.or_, finished)
+
+    # Shortcuts for one step.
+
+    def _options(self, state: jax.Array, levels: range) -> Options:
+        if not self._takes_additions:
+            return self._built.options(state, levels, self._filters)
+        if not self._branches(levels):
+            return self._only_option(state, levels)
+        (built, built_links), (added, added_links) = self._with_links(state)
+        if self._kinds_at(levels).has_masks:
+            return self._masks(state, levels)
+        # The added trie has no masks only after `_phases` has narrowed it to one ID below each beam.
+        listed = built.options(built_links, levels, self._filters)
+        assert isinstance(listed, Candidates)
+        return listed.including(added.only_option(added_links, levels))
+
+    def _only_option(self, state: jax.Array, levels: range) -> Candidates:
+        def either(one: Candidates, other: Candidates) -> Candidates:
+            return Candidates(jnp.where(one.live, one.tokens, other.tokens), one.live | other.live)
+
+        options = (trie.only_option(links, levels) for trie, links in self._with_links(state))
+        return functools.reduce(either, options)
+
+    def _take(self, state: jax.Array, tokens: jax.Array, options: Options, levels: range) -> jax.Array:
+        # A token's place among the options is its edge's rank only if they are one whole row.
+        if self._takes_additions or not self._filters.is_empty:
+            return self._follow(state, tokens, levels)
+        return self._built.take(state, tokens, options, levels)
+
+    def _branches(self, levels: range) -> bool:
+        if self._takes_additions:
+            # A beam's two links may part at any level. Only `_tails` rules that out, and its tries have no rows.
+            return self._built.level_kinds[0].has_rows
+        kinds = self._kinds_at(levels)
+        return kinds.has_masks or kinds.widest_list > 1
+
+    def _settled(self, state: jax.Array) -> jax.Array:
+        return self._on_one_path(state, _links.has_at_most_one_id)
+
+    def _on_tails(self, state: jax.Array) -> jax.Array:
+        """bool [B, K]: beams that are on one tail, or dead."""
+        return self._on_one_path(state, lambda links: ~_links.is_row(links))
+
+    def _on_one_path(self, state: jax.Array, condition: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        """bool [B, K]: beams whose links all meet `condition`, and cannot lead to different IDs."""
+        if not self._takes_additions:
+            return condition(state)
+        built, added = (links for _, links in self._with_links(state))
+        agree = _links.is_dead(built) | _links.is_dead(added) | (built == added).all(-1)
+        return condition(built) & condition(added) & agree
+
+    # Shortcuts for a whole search.
+
+    def _phases(self, levels: range) -> list[Phase]:
+        """A loop each for the dense levels, the levels down to the last mask, and the other levels with rows."""
+        kinds = self._built.level_kinds
+        masks_end = max((level + 1 for level in levels if kinds[level].has_masks), default=0)
+        rows_end = max((level + 1 for level in levels if kinds[level].has_rows), default=0)
+        phases = []
+        narrowed = self
+        if self._takes_additions:
+            # The added trie has room for wide rows at every level, which is slow to read. But beams soon have at
+            # most one ID of it below them, so a first loop runs only until they all do.
+            phases.append(Phase(self, levels, until=_has_one_added_id_at_most))
+            narrowed = DeviceIndex((self._built, self._tries[1].for_single_ids()), self._filters)
+            rows_end = levels.stop
+        ends = (0, self._built.dense_levels, masks_end, rows_end)
+        bounds = sorted({max(levels.start, min(end, rows_end)) for end in ends})
+        return phases + [Phase(narrowed, range(start, stop)) for start, stop in itertools.pairwise(bounds)]
+
+    def _tails(self, levels: range) -> Tails | None:
+        with_tails = [level for level in levels if self._kinds_at(range(level, level + 1)).has_tails]
+        if not with_tails:
+            return None
+        narrowed = DeviceIndex(tuple(trie.for_tails() for trie in self._tries), RequestFilters())
+        return Tails(narrowed, range(with_tails[0], levels.stop), self._on_tails)
+
+
+def _has_one_added_id_at_most(state: jax.Array) -> jax.Array:
+    return _links.has_at_most_one_id(state[..., 2:]).all()
