@@ -164,7 +164,11 @@ def attend_with_cache(
 
 
 def _scores(queries: jax.Array, memory: Memory, bias: jax.Array) -> jax.Array:
-    return product("bktghd,bgpd->bgkthp", queries, memory.keys) + bias[:, :, None]
+    # One matrix product for each request and group, whose rows are all the beams' queries.
+    rows = einops.rearrange(queries, "b k t g h d -> b g (k t h) d")
+    scores = product("bgrd,bgpd->bgrp", rows, memory.keys)
+    _, beams, count, *_ = queries.shape
+    return einops.rearrange(scores, "b g (k t h) p -> b g k t h p", k=beams, t=count) + bias[:, :, None]
 
 
 def _merge_heads(attended: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import einops
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -56,6 +57,7 @@ def _times_matrix(rows: jax.Array, matrix: jax.Array) -> jax.Array:
         return lax.optimization_barrier(_einsum("oi,ri->or", matrix, rows)).T
 
     rows = rows.astype(matrix.dtype)
+    matrix = matrix.reshape(-1, matrix.shape[-1])  # a joined one has an axis of shares
     if len(rows) > _FEW_ROWS:
         return rows_first()
     return lax.platform_dependent(cpu=matrix_first, default=rows_first)
@@ -103,6 +105,19 @@ class Layer:
             y = _by_rows(functools.partial(lax.switch, self.number, branches), x)
         else:
             y = linear(x, self.pick(matrices))
+        return self._with_bias(name, y)
+
+    def joined(self, name: str, x: jax.Array, **widths: int) -> list[jax.Array]:
+        """`linear` for each part of a `Joined` weight. `widths` has the parts' names and outputs, in order."""
+        shares = jax.tree.leaves(self.weights[name])[0].shape[-3]
+        by_share = einops.rearrange(self.linear(name, x), "... (share o) -> ... share o", share=shares)
+        parts = lax.split(by_share, [width // shares for width in widths.values()], axis=by_share.ndim - 1)
+        return [
+            self._with_bias(part_name, einops.rearrange(part, "... share o -> ... (share o)"))
+            for part_name, part in zip(widths, parts, strict=True)
+        ]
+
+    def _with_bias(self, name: str, y: jax.Array) -> jax.Array:
         bias = self.weights.get(f"{name}_bias")
         return y if bias is None else y + _like(y, self.pick(bias))
 

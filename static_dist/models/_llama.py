@@ -20,7 +20,7 @@ from static_dist.models._attention import (
 from static_dist.models._config import MAX_LAYERS, Config
 from static_dist.models._layers import ACTIVATIONS, Layer, Params, embed, over_layers, rms_norm
 from static_dist.models._rope import Rope, read_rope, rotate
-from static_dist.models._weights import Weight, WeightFiles
+from static_dist.models._weights import Joined, Weight, WeightFiles
 
 # What transformers assumes where config.json has no such key.
 _QWEN = {
@@ -98,19 +98,25 @@ class Llama:
 
         queries = self.heads * self.head_size
         keys = self.groups * self.head_size
-        layers = {
-            "attention_norm": in_layers("input_layernorm.weight", self.width),
-            "query": in_layers("self_attn.q_proj.weight", queries, self.width, split=0),
-            "key": in_layers("self_attn.k_proj.weight", keys, self.width, split=0),
-            "value": in_layers("self_attn.v_proj.weight", keys, self.width, split=0),
+        matrices = {
+            "query": in_layers("self_attn.q_proj.weight", queries, self.width),
+            "key": in_layers("self_attn.k_proj.weight", keys, self.width),
+            "value": in_layers("self_attn.v_proj.weight", keys, self.width),
             "output": in_layers("self_attn.o_proj.weight", self.width, queries, split=1),
-            "mlp_norm": in_layers("post_attention_layernorm.weight", self.width),
-            "gate": in_layers("mlp.gate_proj.weight", self.inner_width, self.width, split=0),
-            "up": in_layers("mlp.up_proj.weight", self.inner_width, self.width, split=0),
+            "gate": in_layers("mlp.gate_proj.weight", self.inner_width, self.width),
+            "up": in_layers("mlp.up_proj.weight", self.inner_width, self.width),
             "down": in_layers("mlp.down_proj.weight", self.width, self.inner_width, split=1),
         }
+        layers = {
+            "attention_norm": in_layers("input_layernorm.weight", self.width),
+            "attention": Joined((matrices["query"], matrices["key"], matrices["value"])),
+            "output": matrices["output"],
+            "mlp_norm": in_layers("post_attention_layernorm.weight", self.width),
+            "mlp": Joined((matrices["gate"], matrices["up"])),
+            "down": matrices["down"],
+        }
         for name in self.biased:
-            matrix = layers[name]
+            matrix = matrices[name]
             stored = matrix.name.removesuffix("weight") + "bias"
             layers[f"{name}_bias"] = Weight(stored, matrix.shape[:1], layers=matrix.layers)
         if self.head_norms:
@@ -186,9 +192,12 @@ class Llama:
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Scaled queries [B, K, T, G, H, D], and keys and values [B, K, T, G, D]."""
         x = layer.norm("attention_norm", x, self.epsilon)
+        shared = self.groups * self.head_size
         queries, keys, values = (
-            einops.rearrange(layer.linear(name, x), "... (heads d) -> ... heads d", d=self.head_size)
-            for name in ("query", "key", "value")
+            einops.rearrange(part, "... (heads d) -> ... heads d", d=self.head_size)
+            for part in layer.joined(
+                "attention", x, query=self.heads * self.head_size, key=shared, value=shared
+            )
         )
         if self.head_norms:
             queries = layer.norm("query_norm", queries, self.epsilon)
@@ -204,8 +213,8 @@ class Llama:
         """The rest of a layer, after its attention."""
         x += layer.linear("output", attended)
         normed = layer.norm("mlp_norm", x, self.epsilon)
-        gate = ACTIVATIONS[self.activation](layer.linear("gate", normed))
-        return x + layer.linear("down", gate * layer.linear("up", normed))
+        gate, up = layer.joined("mlp", normed, gate=self.inner_width, up=self.inner_width)
+        return x + layer.linear("down", ACTIVATIONS[self.activation](gate) * up)
 
 
 def _read_windows(config: Config) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import ClassVar
 
 import einops
@@ -21,7 +22,7 @@ from static_dist.models._attention import (
 )
 from static_dist.models._config import MAX_LAYERS, Config, read_json
 from static_dist.models._layers import ACTIVATIONS, Layer, Params, embed, over_layers, rms_norm
-from static_dist.models._weights import Weight, WeightFiles
+from static_dist.models._weights import Joined, Weight, WeightFiles
 
 _EMBEDDINGS = ("encoder.embed_tokens.weight", "shared.weight", "decoder.embed_tokens.weight")
 _FEED_FORWARDS = (*ACTIVATIONS, *(f"gated-{name}" for name in ACTIVATIONS))
@@ -94,30 +95,37 @@ class T5:
         shape = (self.vocab_size, self.width)
         return {
             **{key: Weight(name, shape, split=0, pad=True) for key, name in tables.items()},
-            "encoder": self._stack_weights("encoder", self.encoder_layers, {"self": "SelfAttention"}),
-            "decoder": self._stack_weights(
-                "decoder", self.decoder_layers, {"self": "SelfAttention", "cross": "EncDecAttention"}
-            ),
+            "encoder": self._stack_weights("encoder", self.encoder_layers),
+            "decoder": self._stack_weights("decoder", self.decoder_layers),
         }
 
-    def _stack_weights(self, stack: str, count: int, attentions: dict[str, str]) -> Params:
-        def in_layers(part: int, name: str, *shape: int, split: int | None = None) -> Weight:
-            return Weight(f"{stack}.block.{{}}.layer.{part}.{name}.weight", shape, split=split, layers=count)
+    def _stack_weights(self, stack: str, count: int) -> Params:
+        def in_layers(name: str, *shape: int, split: int | None = None) -> Weight:
+            return Weight(f"{stack}.block.{{}}.layer.{name}.weight", shape, split=split, layers=count)
 
-        layers = {}
+        def joined(module: str, names: Iterable[str], outputs: int) -> Joined:
+            return Joined(tuple(in_layers(f"{module}.{name}", outputs, self.width) for name in names))
+
         all_heads = self.heads * self.head_size
-        for part, (kind, module) in enumerate(attentions.items()):
-            layers[f"{kind}_norm"] = in_layers(part, "layer_norm", self.width)
-            for name in ("query", "key", "value"):
-                layers[f"{kind}_{name}"] = in_layers(
-                    part, f"{module}.{name[0]}", all_heads, self.width, split=0
-                )
-            layers[f"{kind}_output"] = in_layers(part, f"{module}.o", self.width, all_heads, split=1)
-        part = len(attentions)
-        layers["mlp_norm"] = in_layers(part, "layer_norm", self.width)
-        for name, stored in ({"gate": "wi_0", "up": "wi_1"} if self.gated else {"up": "wi"}).items():
-            layers[name] = in_layers(part, f"DenseReluDense.{stored}", self.inner_width, self.width, split=0)
-        layers["down"] = in_layers(part, "DenseReluDense.wo", self.width, self.inner_width, split=1)
+        last = (
+            2 if stack == "decoder" else 1
+        )  # a block's parts are numbered, and the feed-forward one is last
+        inner = ("wi_0", "wi_1") if self.gated else ("wi",)
+        layers = {
+            "self_norm": in_layers("0.layer_norm", self.width),
+            "self_attention": joined("0.SelfAttention", "qkv", all_heads),
+            "self_output": in_layers("0.SelfAttention.o", self.width, all_heads, split=1),
+            "mlp_norm": in_layers(f"{last}.layer_norm", self.width),
+            "mlp": joined(f"{last}.DenseReluDense", inner, self.inner_width),
+            "down": in_layers(f"{last}.DenseReluDense.wo", self.width, self.inner_width, split=1),
+        }
+        if stack == "decoder":
+            layers |= {
+                "cross_norm": in_layers("1.layer_norm", self.width),
+                "cross_query": in_layers("1.EncDecAttention.q", all_heads, self.width, split=0),
+                "cross_memory": joined("1.EncDecAttention", "kv", all_heads),
+                "cross_output": in_layers("1.EncDecAttention.o", self.width, all_heads, split=1),
+            }
         biases = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
         return {
             "layers": layers,
@@ -137,9 +145,10 @@ class T5:
             queries, keys, values = self._project(layer, x)
             start = Memory.of(keys, values, dtype)
             x += layer.linear("self_output", attend(queries, start, bias))
-            prompt = Memory.of(
-                self._heads(layer, "cross_key", encoded), self._heads(layer, "cross_value", encoded), dtype
-            )
+            all_heads = self.heads * self.head_size
+            projected = layer.joined("cross_memory", encoded, key=all_heads, value=all_heads)
+            prompt_keys, prompt_values = map(self._by_head, projected)
+            prompt = Memory.of(prompt_keys, prompt_values, dtype)
             x = self._read_prompt(layer, x, prompt, prompt_bias)
             return self._feed_forward(layer, x), (start, prompt)
 
@@ -210,25 +219,28 @@ class T5:
         rows = jnp.clip(distance, -self.max_distance, self.max_distance) + self.max_distance
         return jnp.take(by_distance, rows, axis=1, mode="clip")[None, :, :, None]
 
-    def _heads(self, layer: Layer, name: str, x: jax.Array) -> jax.Array:
-        return einops.rearrange(layer.linear(name, x), "... (g d) -> ... g d", g=self.heads)
+    def _by_head(self, x: jax.Array) -> jax.Array:
+        return einops.rearrange(x, "... (g d) -> ... g d", g=self.heads)
 
     def _project(self, layer: Layer, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Queries [B, K, T, G, 1, D], which T5 does not scale, and keys and values [B, K, T, G, D]."""
         x = layer.norm("self_norm", x, self.epsilon)
-        queries, keys, values = (self._heads(layer, f"self_{name}", x) for name in ("query", "key", "value"))
+        all_heads = self.heads * self.head_size
+        projected = layer.joined("self_attention", x, query=all_heads, key=all_heads, value=all_heads)
+        queries, keys, values = map(self._by_head, projected)
         return queries[..., None, :], keys, values
 
     def _read_prompt(self, layer: Layer, x: jax.Array, prompt: Memory, bias: jax.Array) -> jax.Array:
-        queries = self._heads(layer, "cross_query", layer.norm("cross_norm", x, self.epsilon))
+        queries = self._by_head(layer.linear("cross_query", layer.norm("cross_norm", x, self.epsilon)))
         return x + layer.linear("cross_output", attend(queries[..., None, :], prompt, bias))
 
     def _feed_forward(self, layer: Layer, x: jax.Array) -> jax.Array:
         activation = ACTIVATIONS[self.activation]
         normed = layer.norm("mlp_norm", x, self.epsilon)
-        inner = layer.linear("up", normed)
-        inner = activation(layer.linear("gate", normed)) * inner if self.gated else activation(inner)
-        return x + layer.linear("down", inner)
+        if not self.gated:
+            return x + layer.linear("down", activation(layer.linear("mlp", normed)))
+        gate, up = layer.joined("mlp", normed, gate=self.inner_width, up=self.inner_width)
+        return x + layer.linear("down", activation(gate) * up)
 
     def _embed_output(self, params: Params, tokens: jax.Array) -> jax.Array:
         return embed(params["decoder_embedding" if "decoder_embedding" in params else "embedding"], tokens)

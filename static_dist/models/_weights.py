@@ -40,6 +40,20 @@ class Weight:
     def names(self) -> list[str]:
         return [self.name] if self.layers is None else [self.name.format(n) for n in range(self.layers)]
 
+    @property
+    def parts(self) -> tuple["Weight", ...]:
+        return (self,)
+
+
+@dataclasses.dataclass(frozen=True)
+class Joined:
+    """Matrices that multiply the same input, held as one so that they take one product.
+
+    Its shape is [shares, outputs, inputs], and each device on the model axis has its rows of every part.
+    """
+
+    parts: tuple[Weight, ...]
+
 
 @dataclasses.dataclass(frozen=True)
 class _Stored:
@@ -82,9 +96,9 @@ class WeightFiles:
         with _open(self._tensors[name].path) as file:
             return file.get_slice(name)[index]
 
-    def check(self, weights: Iterable[Weight], *, ignored: tuple[str, ...]) -> None:
+    def check(self, weights: Iterable[Weight | Joined], *, ignored: tuple[str, ...]) -> None:
         """The files must hold these weights, and no others but those whose names end as one of `ignored`."""
-        shapes = {name: weight.shape for weight in weights for name in weight.names}
+        shapes = {name: part.shape for weight in weights for part in weight.parts for name in part.names}
         for name in self._tensors:
             if "lora_" in name:
                 raise ValueError(
@@ -112,36 +126,77 @@ class WeightFiles:
                 )
 
 
+@dataclasses.dataclass(frozen=True)
+class _Source:
+    """One layer's array for the devices: its shape, how it is split, and how to read a share of it."""
+
+    shape: list[int]
+    spec: list[str | None]
+    read: Callable[[int, _Index], np.ndarray]  # from the layer's number and the share
+
+
 def load_weight(
-    files: WeightFiles, weight: Weight, *, mesh: Mesh | None, dtype: np.dtype
+    files: WeightFiles, weight: Weight | Joined, *, mesh: Mesh | None, dtype: np.dtype
 ) -> jax.Array | tuple[jax.Array, ...]:
     """The layers' weights come stacked along a new first axis, or as a tuple if they are large and on the CPU."""
-    parts = 1 if mesh is None else mesh.shape.get(MODEL_AXIS, 1)
-    shape = list(weight.shape)
-    spec: list[str | None] = [None] * len(shape)
-    if weight.split is not None and parts > 1 and (weight.pad or shape[weight.split] % parts == 0):
-        shape[weight.split] += -shape[weight.split] % parts
-        spec[weight.split] = MODEL_AXIS
+    shares = 1 if mesh is None else mesh.shape.get(MODEL_AXIS, 1)
+    if isinstance(weight, Joined):
+        source = _joined_source(files, weight, shares, dtype)
+    else:
+        source = _plain_source(files, weight, shares, dtype)
 
-    def share(name: str, index: _Index) -> np.ndarray:
-        stored = tuple(slice(*axis.indices(size)) for axis, size in zip(index, weight.shape, strict=True))
-        values = np.zeros([axis.stop - axis.start for axis in index], dtype)
-        if all(axis.start < axis.stop for axis in stored):
-            values[tuple(slice(axis.stop - axis.start) for axis in stored)] = files.read(name, stored)
-        return values
+    def one_layer(layer: int) -> jax.Array:
+        return _on_devices(functools.partial(source.read, layer), source.shape, source.spec, mesh)
 
     def stacked_share(index: _Index) -> np.ndarray:
         values = np.empty([axis.stop - axis.start for axis in index], dtype)
-        for layer, name in enumerate(weight.names):
-            values[layer] = share(name, index[1:])
+        for layer in range(len(values)):
+            values[layer] = source.read(layer, index[1:])
         return values
 
-    if weight.layers is None:
-        return _on_devices(functools.partial(share, weight.name), shape, spec, mesh)
+    layers = weight.parts[0].layers
+    if layers is None:
+        return one_layer(0)
     platform = jax.default_backend() if mesh is None else mesh.devices.flat[0].platform
-    if platform == "cpu" and len(shape) == 2 and math.prod(shape) >= _UNSTACKED_ELEMENTS:
-        return tuple(_on_devices(functools.partial(share, name), shape, spec, mesh) for name in weight.names)
-    return _on_devices(stacked_share, [weight.layers, *shape], [None, *spec], mesh)
+    if platform == "cpu" and len(source.shape) > 1 and math.prod(source.shape) >= _UNSTACKED_ELEMENTS:
+        return tuple(one_layer(layer) for layer in range(layers))
+    return _on_devices(stacked_share, [layers, *source.shape], [None, *source.spec], mesh)
+
+
+def _plain_source(files: WeightFiles, weight: Weight, shares: int, dtype: np.dtype) -> _Source:
+    shape = list(weight.shape)
+    spec: list[str | None] = [None] * len(shape)
+    if weight.split is not None and shares > 1 and (weight.pad or shape[weight.split] % shares == 0):
+        shape[weight.split] += -shape[weight.split] % shares
+        spec[weight.split] = MODEL_AXIS
+
+    def read(layer: int, index: _Index) -> np.ndarray:
+        stored = tuple(slice(*axis.indices(size)) for axis, size in zip(index, weight.shape, strict=True))
+        values = np.zeros([axis.stop - axis.start for axis in index], dtype)
+        if all(axis.start < axis.stop for axis in stored):  # or the share is all padding
+            unpadded = tuple(slice(axis.stop - axis.start) for axis in stored)
+            values[unpadded] = files.read(weight.names[layer], stored)
+        return values
+
+    return _Source(shape, spec, read)
+
+
+def _joined_source(files: WeightFiles, joined: Joined, shares: int, dtype: np.dtype) -> _Source:
+    if any(part.shape[0] % shares for part in joined.parts):
+        shares = 1
+
+    def read(layer: int, index: _Index) -> np.ndarray:
+        share = index[0].start
+        blocks = []
+        for part in joined.parts:
+            rows = part.shape[0] // shares
+            blocks.append(
+                files.read(part.names[layer], (slice(share * rows, (share + 1) * rows),)).astype(dtype)
+            )
+        return np.concatenate(blocks)[None]
+
+    shape = [shares, sum(part.shape[0] for part in joined.parts) // shares, joined.parts[0].shape[1]]
+    return _Source(shape, [MODEL_AXIS if shares > 1 else None, None, None], read)
 
 
 def _on_devices(

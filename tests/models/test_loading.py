@@ -56,11 +56,14 @@ def test_each_device_gets_its_share_from_several_files(tmp_path, stored, dtype):
     mesh = support.make_mesh(2, 4, names=("data", "model"))
     checkpoint = models.load_checkpoint(tmp_path, mesh=mesh, dtype=dtype)
     layers = checkpoint.params["layers"]
-    np.testing.assert_array_equal(np.asarray(layers["query"])[1], weights[QUERY], strict=True)
+    queries = np.asarray(layers["attention"])[
+        1, :, : 48 // 4
+    ]  # each share begins with its rows of the queries
+    np.testing.assert_array_equal(np.concatenate(queries), weights[QUERY], strict=True)
     embedding = np.asarray(checkpoint.params["embedding"])
     assert len(embedding) > checkpoint.vocab_size == len(weights[EMBEDDING])
     np.testing.assert_array_equal(embedding[: checkpoint.vocab_size], weights[EMBEDDING], strict=True)
-    for matrix in (checkpoint.params["embedding"], *(w for w in layers.values() if w.ndim == 3)):
+    for matrix in (checkpoint.params["embedding"], *(w for w in layers.values() if w.ndim > 2)):
         assert [shard.data.size for shard in matrix.addressable_shards] == [matrix.size // 4] * 8
 
 

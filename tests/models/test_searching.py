@@ -85,7 +85,7 @@ def test_on_a_mesh_only_activations_travel(folder, monkeypatch, shape, kind, nor
     monkeypatch.setattr(_weights, "_UNSTACKED_ELEMENTS", 48 * 48)  # so some are stacked, and some are not
     mesh = support.make_mesh(*shape, names=AXES, types=(kind,) * 3)
     checkpoint = models.load_checkpoint(folder, mesh=mesh)
-    assert isinstance(checkpoint.params["layers"]["query"], tuple)
+    assert isinstance(checkpoint.params["layers"]["attention"], tuple)
     table = checkpoints.token_map(folder)
     constraint = sharding.place(INDEX, mesh, copy_bytes=0)
     options = {"beam_size": 3, "normalize": normalize}
@@ -95,8 +95,16 @@ def test_on_a_mesh_only_activations_travel(folder, monkeypatch, shape, kind, nor
         line.partition("all-gather")[0] for line in program.as_text().splitlines() if " all-gather(" in line
     ]
     assert " all-reduce(" in program.as_text()
-    matrices = ("[48,48]", "[24,48]", "[40,48]", "[48,40]", f"[{len(checkpoint.params['embedding'])},48]")
-    assert not [line for line in gathered if any(f"f32{matrix}" in line for matrix in matrices)]
+    matrices = (
+        "[48,48]",
+        "96,48]",
+        "[4,24,48]",
+        "80,48]",
+        "[4,20,48]",
+        "[48,40]",
+        f"[{len(checkpoint.params['embedding'])},48]",
+    )
+    assert not [line for line in gathered if any(matrix in line for matrix in matrices)]
 
 
 def test_the_prompt_is_held_once_and_reordering_moves_no_keys(folder, checkpoint):
