@@ -7,7 +7,6 @@ import collections
 import functools
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +24,12 @@ _ONLY = flags.DEFINE_list(
 )
 _SECONDS = flags.DEFINE_float("seconds", 10, "Of timing, for each group.")
 
-_STATES, _STEPS = 64, 32
-_BATCH, _BEAMS = 16, 50
+_MODEL_ROWS = 64  # the stand-in model looks its logits up in a table, by the last token
+_GRAMMAR_STEPS = 32
+_BATCH = 16
+_BEAMS = 50
+_PROCESSOR_STEPS = 8
+_ROUNDS = 4
 _SCHEMA = {
     "type": "object",
     "properties": {
@@ -39,22 +42,24 @@ _SCHEMA = {
 }
 
 
-def _lookup(table: jax.Array, cache: Any, tokens: jax.Array, position: Any) -> Any:
-    return table[tokens % _STATES], cache
+def _lookup(
+    table: jax.Array, cache: tuple[()], tokens: jax.Array, position: int | jax.Array
+) -> tuple[jax.Array, tuple[()]]:
+    return table[tokens % _MODEL_ROWS], cache
 
 
 def _table(vocab_size: int) -> np.ndarray:
-    return np.random.default_rng(0).standard_normal((_STATES, vocab_size), np.float32)
+    return np.random.default_rng(0).standard_normal((_MODEL_ROWS, vocab_size), np.float32)
 
 
 @functools.cache
 def _index() -> tuple[sd.Index, float]:
+    """The index of the names, and the seconds that it took to build."""
     if not _NAMES.value:
         raise app.UsageError("this study needs --names")
     started = time.perf_counter()
-    return sd.build_index(
-        sd.read_catalog(_NAMES.value, tokenizer=_TOKENIZER.value)
-    ), time.perf_counter() - started
+    index = sd.build_index(sd.read_catalog(_NAMES.value, tokenizer=_TOKENIZER.value))
+    return index, time.perf_counter() - started
 
 
 def names() -> report.Rows:
@@ -78,31 +83,44 @@ def grammars() -> report.Rows:
 
     @jax.jit
     def walk(constraint: sd.Constraint, tokens: jax.Array) -> jax.Array:
-        def step(state: Any, column: jax.Array) -> Any:
-            return constraint.advance(state, column), jax.lax.optimization_barrier(constraint.mask(state))[
-                ..., 0
-            ]
+        def step(state: object, column: jax.Array) -> tuple[object, jax.Array]:
+            mask = jax.lax.optimization_barrier(constraint.mask(state))  # so that all of it is computed
+            return constraint.advance(state, column), mask[..., 0]
 
         return jax.lax.scan(step, constraint.start(*tokens.shape[1:]), tokens)[1]
 
     device, host = (
-        sharding.place(grammar.from_json_schema(_SCHEMA, _TOKENIZER.value, max_length=_STEPS, path=path))
+        sharding.place(
+            grammar.from_json_schema(_SCHEMA, _TOKENIZER.value, max_length=_GRAMMAR_STEPS, path=path)
+        )
         for path in ("device", "host")
     )
-    table, rows = jnp.asarray(_table(device.vocab_size)), []
+    table = jnp.asarray(_table(device.vocab_size))
+    rows = []
     for beams in (1, 16, 128):
         times = collections.defaultdict(list)
         for seed in range(6):
             drawn = sd.sample(_lookup, table, (), device, table[:1], key=seed + 10 * beams, num_samples=beams)
-            tokens = jax.block_until_ready(drawn.tokens[..., :_STEPS].transpose(2, 0, 1))
+            tokens = jax.block_until_ready(drawn.tokens[..., :_GRAMMAR_STEPS].transpose(2, 0, 1))
             for name, constraint in (("device", device), ("host", host)):
                 started = time.perf_counter()
                 jax.block_until_ready(walk(constraint, tokens))
-                times[name].append(1000 * (time.perf_counter() - started) / _STEPS)
+                times[name].append(1000 * (time.perf_counter() - started) / _GRAMMAR_STEPS)
         rows.append(
             {"beams": beams} | {f"{name}, ms a step": np.median(ms[1:]) for name, ms in times.items()}
         )
     return rows
+
+
+def _nested_dictionaries(index: sd.Index) -> dict[int, dict]:
+    """The trie that users of `prefix_allowed_tokens_fn` build."""
+    trie: dict[int, dict] = {}
+    for chunk in index._contents.chunks():
+        for row in np.split(chunk.ids.flat(), chunk.ids.sizes.cumsum()[:-1]):
+            node = trie
+            for token in [*row.tolist(), index.end_token]:
+                node = node.setdefault(token, {})
+    return trie
 
 
 def processor() -> report.Rows:
@@ -112,27 +130,25 @@ def processor() -> report.Rows:
 
     from static_dist import hf
 
-    (index, _), rng = _index(), np.random.default_rng(0)
-    trie: dict[int, Any] = {}
-    for chunk in index._contents.chunks():
-        for row in np.split(chunk.ids.flat(), chunk.ids.sizes.cumsum()[:-1]):
-            functools.reduce(
-                lambda node, token: node.setdefault(token, {}), [*row.tolist(), index.end_token], trie
-            )
+    index, _ = _index()
+    trie = _nested_dictionaries(index)
 
-    def allowed(_: int, row: Any) -> list[int]:
-        return list(functools.reduce(lambda node, token: node.get(token, {}), row[1:].tolist(), trie)) or [
-            index.end_token
-        ]
+    def allowed(request: int, row: torch.Tensor) -> list[int]:
+        node = trie
+        for token in row[1:].tolist():
+            node = node.get(token, {})
+        return list(node) or [index.end_token]
 
-    drawn = index._contents.built.trie.ids(rng.integers(0, index.num_items, _BATCH * _BEAMS))[:, :7]
-    tokens = torch.from_numpy(np.pad(drawn.astype(np.int64), ((0, 0), (1, 0))))
-    scores, times = torch.randn(len(tokens), index.vocab_size), collections.defaultdict(list)
+    positions = np.random.default_rng(0).integers(0, index.num_items, _BATCH * _BEAMS)
+    drawn = index._contents.built.trie.ids(positions)[:, : _PROCESSOR_STEPS - 1]
+    tokens = torch.from_numpy(np.pad(drawn.astype(np.int64), ((0, 0), (1, 0))))  # after a prompt of one token
+    scores = torch.randn(len(tokens), index.vocab_size)
+    times = collections.defaultdict(list)
     methods = {
         "static_dist": hf.LogitsProcessor(sharding.place(index)),
         "prefix_allowed_tokens_fn": transformers.PrefixConstrainedLogitsProcessor(allowed, _BEAMS),
     }
-    for _ in range(4):
+    for _ in range(_ROUNDS):
         for width in range(1, tokens.shape[1] + 1):
             masked = []
             for name, method in methods.items():
@@ -141,7 +157,7 @@ def processor() -> report.Rows:
                 times[name].append(1000 * (time.perf_counter() - started))
             if not torch.equal(*masked):
                 raise AssertionError("the two processors differ")
-    steps = {name: np.median(np.reshape(ms, (4, -1))[1:], 0) for name, ms in times.items()}
+    steps = {name: np.median(np.reshape(ms, (_ROUNDS, -1))[1:], 0) for name, ms in times.items()}
     return [
         {"method": name, "first_step_ms": ms[0], "later_step_ms": ms[1:].mean(), "all_8_steps_ms": ms.sum()}
         for name, ms in steps.items()

@@ -9,12 +9,14 @@ import einops
 import numpy as np
 import torch
 import transformers
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from static_dist.hf._model import TorchModel
 from static_dist.hf._prompts import padded
 
 # Beams that share a sequence each score all of its keys, which grows with the square of their number.
 _MOST_SHARED_SCORES = 2**25
+_ATTENTION_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 
 
 class Decoder(abc.ABC):
@@ -28,6 +30,10 @@ class Decoder(abc.ABC):
     def step(self, parents: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         """The logits [B, K, T, M] after each of `tokens` [B, K, T], which continue the beams `parents` [B, K]."""
 
+    def takes_several_tokens(self) -> bool:
+        """Whether T may be more than 1. It is known once the prompts have run."""
+        return True
+
 
 def choose_decoder(
     model: TorchModel, prompts: list[np.ndarray], prefix: np.ndarray, *, beams: int, length: int
@@ -39,7 +45,7 @@ def choose_decoder(
     lengths = {len(prompt) for prompt in prompts}
     if model.can_share_prompt(max(lengths) + length) and beams * beams * length <= _MOST_SHARED_SCORES:
         return SharedPrompt(model, prompts)
-    if len(lengths) > 1 and (model.is_recurrent or not model.takes_positions):
+    if len(lengths) > 1 and not model.takes_left_padding:
         return GroupedByLength(model, prompts)
     return RowPerBeam(model, prompts)
 
@@ -102,6 +108,7 @@ class RowPerBeam(Decoder):
     def __init__(self, model: TorchModel, prompts: list[np.ndarray]):
         self._model = model
         self._tokens, self._mask = padded(prompts, "left", model.device)
+        self._is_padded = not self._mask.all()
         self._cache: transformers.Cache | None = None
 
     def start(self) -> torch.Tensor:
@@ -115,6 +122,13 @@ class RowPerBeam(Decoder):
         self._tokens = torch.cat([self._tokens, new], 1)
         self._mask = torch.cat([self._mask, torch.ones_like(new)], 1)
         return einops.rearrange(self._run(new.shape[1]), "(b k) t m -> b k t m", b=len(tokens))
+
+    def takes_several_tokens(self) -> bool:
+        """Recurrent layers, such as Mamba's, carry their state forward only by single tokens."""
+        if self._cache is None:
+            return True
+        layers = getattr(getattr(self._cache, "self_attention_cache", self._cache), "layers", None)
+        return bool(layers) and all(type(layer) in _ATTENTION_LAYERS for layer in layers or ())
 
     def _reorder(self, rows: torch.Tensor) -> None:
         self._tokens = self._tokens[rows]
@@ -130,9 +144,8 @@ class RowPerBeam(Decoder):
 
     def _inputs(self, unseen: slice) -> dict[str, object]:
         inputs: dict[str, object] = {"input_ids": self._tokens[:, unseen]}
-        if not self._model.is_recurrent:  # those are never padded, and differ in the mask that they expect
+        if self._is_padded:  # otherwise the model's own defaults are right, whatever its conventions
             inputs["attention_mask"] = self._mask
-        if self._model.takes_positions:
             inputs["position_ids"] = _positions(self._mask)[:, unseen]
         return inputs
 
@@ -183,3 +196,6 @@ class GroupedByLength(Decoder):
         pairs = zip(self._decoders, self._groups, strict=True)
         logits = [decoder.step(parents[group], tokens[group]) for decoder, group in pairs]
         return torch.cat(logits)[self._original_order]
+
+    def takes_several_tokens(self) -> bool:
+        return self._decoders[0].takes_several_tokens()

@@ -31,6 +31,8 @@ SHARING_TYPES = (
 )
 # In these, whatever follows the output layer (scaling, soft-capping) treats each logit alone.
 _PLAIN_OUTPUT_TYPES = (*SHARING_TYPES, "t5", "mt5")
+# These keep part of their state outside the cache, where it cannot follow the beams, so they run without one.
+_STATE_IN_MODULES_TYPES = ("recurrent_gemma",)
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # it depends on the release and the model
 
 
@@ -54,14 +56,13 @@ class TorchModel:
         self.device = inner.device
         self._arguments = _forward_arguments(type(inner))
         self._cache_argument = next((name for name in self._arguments if name in _CACHE_ARGUMENTS), None)
+        if inner.config.model_type in _STATE_IN_MODULES_TYPES:
+            self._cache_argument = None
 
     @property
-    def takes_positions(self) -> bool:
-        return "position_ids" in self._arguments
-
-    @property
-    def is_recurrent(self) -> bool:
-        return bool(getattr(self.inner, "_is_stateful", False))
+    def takes_left_padding(self) -> bool:
+        """Other models may lack position ids, count them from elsewhere than 0, or carry padding in a recurrence."""
+        return self.inner.config.model_type in SHARING_TYPES and "position_ids" in self._arguments
 
     @property
     def max_positions(self) -> int | None:
@@ -77,11 +78,13 @@ class TorchModel:
         """The logits [rows, count, columns] after the last `count` tokens, and the cache if the model keeps one."""
         if "logits_to_keep" in self._arguments:
             inputs["logits_to_keep"] = count
+        if "use_cache" in self._arguments:
+            inputs["use_cache"] = self._cache_argument is not None
         if self._cache_argument is not None:
-            inputs |= {self._cache_argument: cache, "use_cache": True}
+            inputs[self._cache_argument] = cache
         output = self.outer(**inputs, return_dict=True)
         caches = [value for value in output.values() if isinstance(value, transformers.Cache)]
-        return output.logits[:, -count:], caches[0] if caches else None
+        return output.logits[:, -count:], caches[0] if caches and self._cache_argument else None
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:

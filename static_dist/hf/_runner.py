@@ -57,7 +57,7 @@ class Runner:
 
     def most_tokens(self) -> int:
         """How many tokens each beam may get in the next call."""
-        if self._model.is_recurrent:  # transformers carries their state forward only by single tokens
+        if not self._decoder.takes_several_tokens():
             return 1
         most = _MOST_LOGITS_A_CALL // self._logits_a_token
         if self._model.max_positions is not None:

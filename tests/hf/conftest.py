@@ -17,3 +17,13 @@ def tiny(tmp_path_factory):
         return checkpoints.load_torch(folder), checkpoints.token_map(folder)
 
     return load
+
+
+@pytest.fixture(autouse=True, scope="package")
+def one_thread():
+    """On tiny models, PyTorch's threads only wait for each other."""
+    torch = pytest.importorskip("torch")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
