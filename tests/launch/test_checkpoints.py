@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from static_dist.retrieval import Retriever
-from tests import checkpoints, support
+from tests import checkpoints, reference, support
 from tests.launch.conftest import DECODE
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -115,13 +115,20 @@ def test_two_processes_share_the_weights_and_the_index(cli, built):
     ("source", "backend"), [("--index=index", "jax"), ("--regex=Oslo|Lima|Rome --max_length=4", "torch")]
 )
 def test_a_real_model_chooses_from_a_list(cli, source, backend):
-    pytest.importorskip("transformers")
+    transformers = pytest.importorskip("transformers")
     Path("cities.txt").write_text("Lima\nOslo\nRome\n")
     cli(f"build --catalog=cities.txt --tokenizer={support.hub_model(SMOLLM)} --output=index")
-    question = "What is the capital of Norway? Answer with its name only."
-    write_lines("in.jsonl", [{"messages": [{"role": "user", "content": question}]}])
+    messages = [{"role": "user", "content": "Which city is the capital of Italy?"}]
+    write_lines("in.jsonl", [{"messages": messages}])
     files = "--requests=in.jsonl --output=out.jsonl"
     cli(f"decode {source} {files} --checkpoint={SMOLLM} --backend={backend} --beam_size=3")
     (answer,) = support.read_answers("out.jsonl")
     texts = [result["text"] for result in answer["results"]]
-    assert texts[0] == "Oslo" and set(texts) <= {"Oslo", "Lima", "Rome"}
+    assert texts[0] == "Rome" and set(texts) <= {"Oslo", "Lima", "Rome"}
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
+    tokens = [*answer["results"][0]["tokens"], tokenizer.eos_token_id]
+    logits = checkpoints.logits_after(checkpoints.load_torch(SMOLLM), prompt, [tokens])[0]
+    score = sum(reference.log_softmax(logits[place])[token] for place, token in enumerate(tokens))
+    assert answer["results"][0]["score"] == pytest.approx(score, abs=1e-3)
