@@ -14,7 +14,7 @@ from static_dist._catalog import Ids, Ragged
 from static_dist._index._format import Coding
 
 CODES_IN_USE = "codes_in_use"
-_BLOCK_TOKENS = 2**19
+_BLOCK_TOKENS = 2**16
 
 
 def find_codes(ids: Ids, coding: Coding) -> np.ndarray:
@@ -23,7 +23,7 @@ def find_codes(ids: Ids, coding: Coding) -> np.ndarray:
     for level, blocks in enumerate(_levels(ids)):
         seen = np.zeros(coding.mask_words * WORD_BITS, bool)
         for block in blocks:
-            seen[block] = True
+            seen[block.astype(np.intp)] = True  # about twice as fast as with narrow indices
             if seen[: coding.vocab_size].all():
                 break
         words = np.packbits(seen, bitorder="little").view(np.uint32)
@@ -32,7 +32,7 @@ def find_codes(ids: Ids, coding: Coding) -> np.ndarray:
     return np.concatenate(entries)
 
 
-def _levels(ids: Ids) -> Iterator[list[np.ndarray]]:
+def _levels(ids: Ids) -> Iterator[Iterable[np.ndarray]]:
     """Each level's tokens, in blocks."""
     if isinstance(ids, Ragged):
         places = ids.starts
@@ -45,7 +45,7 @@ def _levels(ids: Ids) -> Iterator[list[np.ndarray]]:
             places += 1
     else:
         for column in ids.T:
-            yield [column[start : start + _BLOCK_TOKENS] for start in range(0, len(column), _BLOCK_TOKENS)]
+            yield (column[start : start + _BLOCK_TOKENS] for start in range(0, len(column), _BLOCK_TOKENS))
 
 
 def join_codes(parts: Iterable[np.ndarray]) -> np.ndarray:
