@@ -48,7 +48,6 @@ from static_dist._index.build._on_disk import build_index_on_disk
 from static_dist._index.changes._edits import SCOPE_SHIFT, EditedTrie, Overlay
 from static_dist._index.changes._stored import compact_index, update_index
 from static_dist._index.store._arrays import Array
-from static_dist._index.store._store import prepare_folder
 
 __all__ = [
     "ADDRESS_BITS",
@@ -91,6 +90,5 @@ __all__ = [
     "load_index",
     "make_token_map",
     "nested",
-    "prepare_folder",
     "update_index",
 ]

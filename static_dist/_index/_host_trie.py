@@ -100,11 +100,6 @@ class Trie:
             return np.full(len(positions), reduction.default)
         return self.arrays[reduction.item_array].take(positions)
 
-    def sets(self, name: str, places: np.ndarray) -> np.ndarray:
-        if name not in self.arrays:
-            return np.ones(len(places), np.uint32)
-        return self.arrays[name].take(places).astype(np.uint32)
-
     def first_positions(self, slots: np.ndarray) -> np.ndarray:
         return self.edge_entries(FIRST, slots).astype(np.int64) - self.outline.origin
 
