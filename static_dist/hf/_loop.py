@@ -4,13 +4,14 @@ It takes the same steps as `static_dist._search`'s loop, so the two give the sam
 """
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from static_dist._constraint import PackedConstraint, Phase, Tails
-from static_dist._search import SearchResult, Strategy, extend, spell_out, tokens_ahead
+from static_dist._search import Beams, SearchResult, Strategy, extend, spell_out, tokens_ahead
 from static_dist.hf._runner import Runner
 
 _MOST_TOKENS_A_CALL = 16
@@ -18,6 +19,16 @@ _TOKENS_A_CALL_IF_LENGTHS_VARY = 4  # tokens past the end of the longest tail ar
 
 _spell_out = jax.jit(spell_out, static_argnums=3)
 _tokens_ahead = jax.jit(tokens_ahead, static_argnums=(4, 5))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _start(strategy: Strategy, constraint: PackedConstraint, batch: int, keys: jax.Array | None) -> Beams:
+    return strategy.start(constraint, batch, keys)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _finish(strategy: Strategy, constraint: PackedConstraint, beams: Beams) -> SearchResult:
+    return strategy.finish(constraint, beams)
 
 
 class Search:
@@ -36,7 +47,7 @@ class Search:
         self._constraint = constraint
         self._strategies = strategies
         self._stop_early = stop_early
-        self._beams = strategies[0].start(constraint, len(runner.first_logits), keys)
+        self._beams = _start(strategies[0], constraint, len(runner.first_logits), keys)
         self._position = 0
 
     def run(self) -> SearchResult:
@@ -47,7 +58,7 @@ class Search:
             self._one_token(constraint, range(level, level + 1), self._strategies[level])
         if rest:
             self._loop_over(rest)
-        result = self._strategies[-1].finish(constraint, self._beams)
+        result = _finish(self._strategies[-1], constraint, self._beams)
         return dataclasses.replace(result, model_calls=jnp.int32(self._runner.calls))
 
     def _leading_levels(self) -> int:

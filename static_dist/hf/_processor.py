@@ -208,7 +208,7 @@ class LogitsProcessor(transformers.LogitsProcessor):
             raise ValueError(
                 f"generate's settings rule out every token that the constraint allows in row {row}, after "
                 f"{walk.position} tokens of the ID. {self._advice(walk, scores[row], tokens.shape[1])} "
-                "A model's generation_config can hold such settings; hf.beam_search and hf.sample ignore them"
+                "A model's generation_config can hold such settings too"
             )
 
     def _advice(self, walk: Walk, scores: torch.Tensor, width: int) -> str:

@@ -1,4 +1,4 @@
-"""Follows a constraint along rows of a model's tokens, one column at a time, with the state on the host."""
+"""Follows a constraint along rows of a model's tokens, one column at a time."""
 
 import jax
 import numpy as np
@@ -51,14 +51,18 @@ class Walk:
     def reorder(self, parents: np.ndarray) -> None:
         """Row `n` becomes what row `parents[n]` was."""
         places = np.unravel_index(parents.reshape(self.shape), self.shape)
-        self.state = jax.tree.map(lambda leaf: leaf[places], self.state)
+
+        def moved(leaf: jax.Array) -> jax.Array:
+            return jax.device_put(jax.device_get(leaf)[places], leaf.sharding if leaf.committed else None)
+
+        self.state = jax.tree.map(moved, self.state)
 
     def advance(self, codes: np.ndarray) -> None:
         self._set(advance_state(self._constraint, self.state, codes.reshape(self.shape), self._levels()))
         self.position += 1
 
     def _set(self, state: State) -> None:
-        self.state = jax.device_get(state)
+        self.state = state
         finished, dead = _status(self._constraint, self.state)
         self.finished = np.asarray(finished).ravel()
         self.dead = np.asarray(dead).ravel()

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 import static_dist as sd
 from static_dist import grammar, sharding
@@ -263,10 +264,12 @@ def test_a_forced_first_token_can_be_let_through(tiny):
         checked(model, plain, PROMPT, max_new_tokens=4, forced_eos_token_id=checkpoints.END)
 
 
-@pytest.mark.parametrize("shape", [None, (2, 4)])
+@pytest.mark.parametrize("shape", [pytest.param(None, marks=pytest.mark.slow), (2, 4)])
 def test_a_token_map_and_a_users_constraint(tiny, shape):
     model, table = tiny("llama")
-    constraint = sd.intersect(support.place(sd.build_index(IDS, checkpoints.CODES), shape), NoRepeats())
+    mesh = shape and support.make_mesh(*shape, types=(AxisType.Explicit,) * 2)
+    placed = sharding.place(sd.build_index(IDS, checkpoints.CODES), mesh, copy_bytes=0)
+    constraint = sd.intersect(placed, NoRepeats())
     allowed = [row for row in IDS.tolist() if len(set(row)) == len(row)]
     prompts = [checkpoints.PROMPTS[0][:3], checkpoints.PROMPTS[1]]
     options = {"num_beams": 60, "num_return_sequences": 60, "max_new_tokens": 4, **SCORED}

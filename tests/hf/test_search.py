@@ -9,9 +9,10 @@ import jax
 import numpy as np
 import pytest
 import tokenizers
+from jax.sharding import AxisType
 
 import static_dist as sd
-from static_dist import grammar
+from static_dist import grammar, sharding
 from tests import checkpoints, reference, support
 from tests.hf.constraints import NoRepeats
 
@@ -379,6 +380,17 @@ def test_samples_equal_those_of_the_jax_search(tiny, constraint, kind, options):
     step, history, first_logits = plain_step(model, PROMPTS)
     assert result.valid.all()
     assert_same(result, sd.sample(step, None, history, constraint, first_logits, **options))
+
+
+@pytest.mark.parametrize("axes", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=pytest.mark.slow)])
+def test_samples_are_the_same_on_a_mesh(tiny, constraint, axes):
+    model, table = tiny("llama")
+    mesh = support.make_mesh(2, 4, types=(axes, axes))
+    placed = sharding.place(sd.build_index(IDS, checkpoints.CODES), mesh, copy_bytes=0)
+    options = {"key": 7, "num_samples": BEAMS, "token_map": table}
+    assert_same(
+        hf.sample(model, placed, PROMPTS, **options), hf.sample(model, constraint, PROMPTS, **options)
+    )
 
 
 @pytest.mark.parametrize(
