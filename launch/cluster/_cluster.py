@@ -125,9 +125,10 @@ def gather(values: np.ndarray) -> np.ndarray:
 
 def check_agreement(job: dict[str, str]) -> None:
     """Processes with different inputs would give wrong answers, or wait for each other for ever."""
-    seen = gather(
-        np.array([list(hashlib.sha256(value.encode()).digest()) for value in job.values()], np.int32)
-    )
-    for process, key in np.argwhere((seen != seen[:1]).any(-1))[:1]:
+    digests = [list(hashlib.sha256(value.encode()).digest()) for value in job.values()]
+    by_process = gather(np.array(digests, np.int32))
+    differences = np.argwhere((by_process != by_process[:1]).any(-1))
+    if len(differences):
+        process, key = differences[0]
         jax.distributed.shutdown()  # a barrier: every process knows the cause before the coordinator goes
         raise ValueError(f"process {process} and process 0 differ in their {list(job)[key]}")

@@ -22,12 +22,12 @@ from static_dist.retrieval._batching import Batch, Batcher
 from static_dist.retrieval._reasoning import Reasoning
 from static_dist.retrieval._requests import ReadyRequest, Request, check_text, parse_request
 from static_dist.retrieval._strategy import search_options
-from static_dist.retrieval.backends._backend import Task
+from static_dist.retrieval.backends._backend import LoadedModel, Task
 from static_dist.retrieval.backends._jax import request_axes
 from static_dist.retrieval.backends._sources import PathName, find_model
 from static_dist.retrieval.prompts._history import HistoryFormat, HistorySpeller
 from static_dist.retrieval.prompts._prompt_maker import PromptMaker
-from static_dist.retrieval.prompts._tokenizer import encode_setting
+from static_dist.retrieval.prompts._tokenizer import PromptTokenizer, encode_setting
 
 
 class Retriever:
@@ -158,27 +158,8 @@ class Retriever:
             )
         )
         self._index = allowed if isinstance(allowed, Index) else None
-        self._decode = None
-        if source.tokenizer is not None and self._model.code_tokens.is_identity and _is_text(allowed):
-            # Any end token will do for decoding, and the checkpoint need not name one.
-            self._decode = load_tokenizer(source.tokenizer.path, allowed.end_token or 0).decode
-        history = None
-        if self._index is not None:
-            history = HistorySpeller(
-                index=self._index,
-                format=history_format,
-                code_tokens=self._model.code_tokens,
-                tokenizer=source.tokenizer,
-                decode=self._decode,
-            )
-        self._prompts = PromptMaker(
-            tokenizer=source.tokenizer,
-            history=history,
-            ending=self._model.prompt_ending,
-            vocab_size=self._model.vocab_size,
-            max_tokens=self._model.max_prompt_tokens,
-            allow_empty=checkpoint is None,
-        )
+        self._decode = _text_decoder(allowed, self._model, source.tokenizer)
+        self._prompts = self._prompt_maker(source.tokenizer, history_format, allow_empty=checkpoint is None)
         splits = math.prod(mesh.shape[axis] for axis in request_axes(mesh))
         self._batcher = Batcher(
             batch_size=batch_size or 2 * splits, row_multiple=splits, max_width=self._model.max_prompt_tokens
@@ -248,6 +229,27 @@ class Retriever:
                 start += 1
             yield answers
 
+    def _prompt_maker(
+        self, tokenizer: PromptTokenizer | None, history_format: HistoryFormat, *, allow_empty: bool
+    ) -> PromptMaker:
+        history = None
+        if self._index is not None:
+            history = HistorySpeller(
+                index=self._index,
+                format=history_format,
+                code_tokens=self._model.code_tokens,
+                tokenizer=tokenizer,
+                decode=self._decode,
+            )
+        return PromptMaker(
+            tokenizer=tokenizer,
+            history=history,
+            ending=self._model.prompt_ending,
+            vocab_size=self._model.vocab_size,
+            max_tokens=self._model.max_prompt_tokens,
+            allow_empty=allow_empty,
+        )
+
     def _identity(self) -> dict[str, str]:
         """What fixes the answer to a request, beside the index."""
         return self._model.identity() | {
@@ -279,13 +281,17 @@ def _mesh(config: PathName | Mesh | None) -> Mesh:
     return sharding.load_mesh(config)
 
 
-def _is_text(allowed: Index | Grammar) -> bool:
-    """Whether the codes may be a tokenizer's tokens. An index built from arrays does not say."""
-    if allowed.end_token is not None:
-        return True
-    return (
-        isinstance(allowed, Index) and allowed._reading is not None and allowed._reading.tokenizer is not None
-    )
+def _text_decoder(
+    allowed: Index | Grammar, model: LoadedModel, tokenizer: PromptTokenizer | None
+) -> Callable[[Sequence[int]], str] | None:
+    """What gives an answer's text; None unless its codes are the tokenizer's own tokens."""
+    reading = allowed._reading if isinstance(allowed, Index) else None
+    # An index that was built from arrays does not say what they were, but texts vary in length.
+    is_text = allowed.end_token is not None or (reading is not None and reading.tokenizer is not None)
+    if tokenizer is None or not is_text or not model.code_tokens.is_identity:
+        return None
+    # Any end token will do for decoding, and the checkpoint need not name one.
+    return load_tokenizer(tokenizer.path, allowed.end_token or 0).decode
 
 
 def _restricted(constraint: Constraint, batch: Batch) -> Constraint:

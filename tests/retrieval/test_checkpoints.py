@@ -183,6 +183,7 @@ def test_reasoning_before_an_index(index, folder, backend):
 
 @pytest.mark.torch
 def test_torch_refuses_a_model_axis(index, folder):
+    pytest.importorskip("transformers")
     with pytest.raises(ValueError, match="model axis"):
         Retriever(
             index,
@@ -190,3 +191,11 @@ def test_torch_refuses_a_model_axis(index, folder):
             backend="torch",
             config=support.make_mesh(1, 2, names=("index", "model")),
         )
+
+
+@pytest.mark.torch
+def test_torch_refuses_to_make_up_missing_weights(index, tmp_path):
+    pytest.importorskip("transformers")
+    folder = checkpoints.write_with_numpy(tmp_path, tie_word_embeddings=False)
+    with pytest.raises(ValueError, match=r"lacks the weight lm_head\.weight"):
+        Retriever(index, checkpoint=folder, backend="torch")
