@@ -5,6 +5,7 @@ the table of each beam's ancestors follows them. The shape letters are defined i
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import einops
@@ -19,9 +20,6 @@ from static_dist.models._layers import Layer, product
 _HIDDEN = -1e30
 # Queries of a long prompt attend in blocks of this many, which keeps memory linear in the prompt.
 _QUERY_BLOCK = 256
-# Up to this many beams attend to every slot under a mask. That work grows with the square of the beams, so more
-# beams pick out their own ancestors' slots first.
-_MASKED_BEAMS = 16
 
 
 @jax.tree_util.register_dataclass
@@ -91,6 +89,19 @@ class Cache:
 
         return Cache(written(self.keys, keys), written(self.values, values), self.ancestors)
 
+    def read(self, layer: Layer) -> tuple[jax.Array, jax.Array]:
+        """One layer's keys and values [B, G, S, K, D], from each beam's ancestors' slots.
+
+        Attending to all slots under a mask would take work that grows with the square of the beams.
+        """
+        keys = layer.pick(self.keys)
+        values = layer.pick(self.values)
+        if keys.shape[3] == 1:
+            return keys, values
+        slots = einops.rearrange(self.ancestors, "b k s -> b 1 s k 1")
+        take = functools.partial(jnp.take_along_axis, indices=slots, axis=3, mode="clip")
+        return take(keys), take(values)
+
 
 def bias_for(visible: jax.Array, by_head: jax.Array | float = 0.0) -> jax.Array:
     """What to add to the scores, float32 [B, G, T, H, keys], from bool [B, T, keys]. Any axis but the last may be 1."""
@@ -134,19 +145,8 @@ def attend_with_cache(
 ) -> jax.Array:
     """`attend` over the shared `prefix` and then over each beam's own tokens, whose bias is by step."""
     prefix = prefix.at(layer)
-    keys = layer.pick(cache.keys)
-    values = layer.pick(cache.values)
-    steps, slots = keys.shape[2:4]
-    masked = slots <= _MASKED_BEAMS
-    if masked:
-        scores = product("bktghd,bgsjd->bgkthsj", queries, keys) + cache_bias[:, :, None, ..., None]
-        is_ancestor = jax.nn.one_hot(cache.ancestors, slots, dtype=bool)[:, None, :, None, None]
-        own_scores = einops.rearrange(jnp.where(is_ancestor, scores, _HIDDEN), "... s j -> ... (s j)")
-    else:
-        chosen = einops.rearrange(cache.ancestors, "b k s -> b 1 s k 1")
-        keys = jnp.take_along_axis(keys, chosen, axis=3, mode="clip")
-        values = jnp.take_along_axis(values, chosen, axis=3, mode="clip")
-        own_scores = product("bktghd,bgskd->bgkths", queries, keys) + cache_bias[:, :, None]
+    keys, values = cache.read(layer)
+    own_scores = product("bktghd,bgskd->bgkths", queries, keys) + cache_bias[:, :, None]
     prefix_scores = _scores(queries, prefix, prefix_bias)
 
     # One softmax over both parts, without joining them.
@@ -155,11 +155,7 @@ def attend_with_cache(
     own_weights = jnp.exp(own_scores - peak)
     total = (prefix_weights.sum(-1) + own_weights.sum(-1))[..., None]
     attended = product("bgkthp,bgpd->bgkthd", prefix_weights, prefix.values)
-    if masked:
-        by_slot = einops.rearrange(own_weights, "... (s j) -> ... s j", s=steps)
-        attended += product("bgkthsj,bgsjd->bgkthd", by_slot, values)
-    else:
-        attended += product("bgkths,bgskd->bgkthd", own_weights, values)
+    attended += product("bgkths,bgskd->bgkthd", own_weights, values)
     return _merge_heads(attended / total)
 
 

@@ -103,7 +103,7 @@ class Checkpoint:
           params: `self.params`, or weights trained from them.
           prompts: int [batch, width], padded on the right.
           lengths: int [batch], the prompts' lengths.
-          outputs: int [batch, length], tokens of the model. Pad shorter ones on the right, with any token.
+          outputs: int [batch, length], tokens of the model. Pad shorter ones on the right, with any token or -100.
 
         Returns:
           float32 [batch, length, vocab_size].

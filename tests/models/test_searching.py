@@ -7,7 +7,7 @@ from jax.sharding import AxisType
 
 import static_dist as sd
 from static_dist import grammar, models, sharding
-from static_dist.models import _attention, _weights
+from static_dist.models import _weights
 from tests import checkpoints, support
 from tests.checkpoints import CODES, LENGTH, PROMPTS
 from tests.models import running
@@ -28,10 +28,7 @@ def expected(folder, ids, table, beam_size, **options):
     ("beam_size", "normalize"),
     [
         pytest.param(5, "vocab", marks=pytest.mark.exact),
-        (
-            (3, _attention._MASKED_BEAMS + 2, 4, 6),
-            "level",
-        ),  # the cache widens, and both ways of reading it run
+        ((3, 9, 4, 6), "level"),  # the cache widens, and the beams then narrow
         pytest.param(70, "allowed", marks=pytest.mark.slow),  # more beams than IDs
     ],
 )

@@ -70,9 +70,9 @@ def assert_same_search(folder, ids, prompts, *, mesh=None, tolerance=1e-4, **opt
     ("kind", "options"),
     [
         pytest.param("llama", {"beam_size": 5}, marks=pytest.mark.exact),
-        ("mistral", {"beam_size": 20}),
+        ("mistral", {"beam_size": 5}),
         ("qwen3", {"beam_size": 5, "mesh": "split", "normalize": "level"}),
-        pytest.param("t5", {"beam_size": 20, "normalize": "allowed"}, marks=pytest.mark.exact),
+        pytest.param("t5", {"beam_size": 5, "normalize": "allowed"}, marks=pytest.mark.exact),
         ("t5-gated", {"beam_size": 5, "mesh": "split"}),
     ],
 )
@@ -192,7 +192,7 @@ class TestRealCheckpoints:
     def test_logits_by_hub_name(self, name):
         assert_same_logits(name, self.prompts(name), tolerance=1e-3)
 
-    @pytest.mark.parametrize("mesh", [None, "2x4", "split"])
+    @pytest.mark.parametrize("mesh", MESHES)
     def test_search_with_added_codes(self, name, mesh, tmp_path):
         prompts = self.prompts(name)
         add_code_tokens(name, tmp_path, IDS)
