@@ -81,9 +81,9 @@ def test_a_search_equals_a_plain_one_over_transformers_logits(folder_of, kind, o
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", checkpoints.JAX_KINDS)
+@pytest.mark.parametrize("kind", ["llama-biased", "qwen2", "t5"])
 @pytest.mark.parametrize("mesh", MESHES)
-def test_every_kind_searches_on_every_mesh(folder_of, kind, mesh):
+def test_the_other_kinds_search_on_meshes(folder_of, kind, mesh):
     normalize = "level" if mesh == "split" else "vocab"
     assert_same_search(folder_of(kind), IDS, checkpoints.PROMPTS, mesh=mesh, beam_size=4, normalize=normalize)
 
