@@ -204,7 +204,7 @@ class TestRealCheckpoints:
 def test_the_benchmark_runs(folder_of, tmp_path):
     ids = np.random.default_rng(0).integers(0, 60, (2000, 4))
     (tmp_path / "catalog.json").write_text(json.dumps(dict(enumerate(ids.tolist()))))
-    flags = f"--catalog={tmp_path}/catalog.json --t5={folder_of('t5-gated')} --cases=t5 --rounds=1"
+    flags = f"--catalog={tmp_path}/catalog.json --t5={folder_of('t5')} --cases=t5 --rounds=1"
     command = [sys.executable, "-m", "benchmarks.checkpoints", *flags.split()]
     printed = subprocess.check_output(command, cwd=support.ROOT, text=True)
     assert all(f"| {method} |" in printed for method in ("jax", "pytorch", "generate", "floor"))
