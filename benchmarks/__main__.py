@@ -18,7 +18,8 @@ _PLATFORM = flags.DEFINE_enum("platform", "cpu", ["cpu", "gpu", "tpu"], "Where t
 def main(arguments: Sequence[str]) -> None:
     if unknown := [*arguments[1:], *(name for name in _ONLY.value if name not in studies.NAMES)]:
         raise app.UsageError(f"unknown study {unknown[0]!r}; --only takes {', '.join(studies.NAMES)}")
-    sizes, results = studies.QUICK if _QUICK.value else studies.Sizes(), {}
+    sizes = studies.QUICK if _QUICK.value else studies.Sizes()
+    results = {}
     on_cpu = _PLATFORM.value == "cpu"
     if on_cpu:
         jax.config.update("jax_platforms", "cpu")

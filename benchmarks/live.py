@@ -14,7 +14,8 @@ from benchmarks.timing import Case
 from benchmarks.workloads import VOCAB_SIZE
 from static_dist import sharding
 
-_EXCLUDED, _ROUNDS = 100, 10
+_EXCLUDED = 100
+_ROUNDS = 10
 
 
 def _halves(count: int, subsets: int) -> dict[str, np.ndarray]:
@@ -34,12 +35,14 @@ def _timed(call: Callable[[], Any]) -> tuple[Any, float]:
 
 def update_rows(count: int) -> list[dict[str, Any]]:
     """Ten updates in a row. At 20M items each removes 10,000 and adds 10,000."""
-    rows, size = [], count // 2000
+    rows = []
+    size = count // 2000
     removed = np.random.default_rng(3).choice(count, (_ROUNDS, size), replace=False)
     for subsets in (0, 7, 31):
         index = _index(count, subsets)
         held = sum(leaf.nbytes for leaf in jax.tree.leaves(sharding.place(index)))
-        constraint, times = sharding.place(index, spare=_ROUNDS * size), []
+        constraint = sharding.place(index, spare=_ROUNDS * size)
+        times = []
         for seed, remove in enumerate(removed, 1):
             changes = {
                 "add": workloads.uniform(size, seed),
@@ -63,8 +66,10 @@ def update_rows(count: int) -> list[dict[str, Any]]:
 
 def search_cases(count: int) -> list[Case]:
     """Each request excludes its own best results. At 20M items, 100,000 additions are pending."""
-    model, pending = workloads.lookup_model(VOCAB_SIZE, 2), count // 200
-    search, index = functools.partial(methods.ours, beam_size=70), _index(count, 7)
+    model = workloads.lookup_model(VOCAB_SIZE, 2)
+    pending = count // 200
+    search = functools.partial(methods.ours, beam_size=70)
+    index = _index(count, 7)
     ruled = sharding.place(index)
     live = sharding.place(index, spare=pending).update(
         add=workloads.uniform(pending, 1), subsets=_halves(pending, 7)

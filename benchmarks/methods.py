@@ -13,9 +13,11 @@ from benchmarks.baselines import bitmap, host_trie, paper_code, paper_layout, pp
 from benchmarks.timing import Case
 from benchmarks.workloads import LENGTH, VOCAB_SIZE, lookup_model, lookup_step
 from static_dist import sharding
-from static_dist._search._unconstrained import unconstrained_search
+from static_dist._search import unconstrained_search
 
-OURS, FLOOR, UNCONSTRAINED = "static_dist", "floor", "unconstrained"
+OURS = "static_dist"
+FLOOR = "floor"
+UNCONSTRAINED = "unconstrained"
 BASELINES: dict[str, Callable[..., Any]] = {
     "paper's layout": paper_layout.prepare,
     **({"paper's code": paper_code.prepare} if paper_code.available() else {}),
@@ -34,10 +36,8 @@ def ours(constraint: sd.Constraint, table: jax.Array, first: jax.Array, beam_siz
 
 def floor(table: jax.Array, first: jax.Array, beam_size: int) -> jax.Array:
     """The model's lookups and their log-sum-exps, each waiting for the last, and nothing else."""
-    tokens, totals = (
-        jnp.arange(len(first) * beam_size).reshape(len(first), -1),
-        jax.nn.logsumexp(first, 1)[:, None],
-    )
+    tokens = jnp.arange(len(first) * beam_size).reshape(len(first), -1)
+    totals = jax.nn.logsumexp(first, 1)[:, None]
     for position in range(1, LENGTH):
         totals += jax.nn.logsumexp(lookup_step(table, (), tokens, position)[0], axis=2)
         tokens = tokens * 5 + totals.astype(jnp.int32)
@@ -52,7 +52,8 @@ class Catalog:
     """IDs, with each method's index of them, built when first needed."""
 
     def __init__(self, ids: np.ndarray, vocab_size: int = VOCAB_SIZE):
-        self.ids, self.vocab_size = ids, vocab_size
+        self.ids = ids
+        self.vocab_size = vocab_size
         self.index = sd.build_index(ids, vocab_size)
         self.constraint = sharding.place(self.index)
         self._prepared: dict[str, Any] = {}
@@ -78,7 +79,8 @@ class Catalog:
         self, setting: str, baselines: Sequence[str], batch: int = 2, beam_size: int = 70
     ) -> list[Case]:
         cases = [self.case(setting, batch, beam_size)]
-        model, expected = cases[0].arguments[1:], cases[0].output.tokens
+        model = cases[0].arguments[1:]
+        expected = cases[0].output.tokens
         for name, function in ((FLOOR, floor), (UNCONSTRAINED, unconstrained)):
             cases.append(Case(setting, name, functools.partial(function, beam_size=beam_size), model))
         for name in baselines:

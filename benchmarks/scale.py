@@ -26,7 +26,10 @@ _FOLDER = flags.DEFINE_string(
     "folder", ".", "Where the index is kept until the end. Free disk is checked first."
 )
 _CHUNK_ROWS = 1_000_000
-_BATCH, _BEAMS, _SAMPLE, _REFERENCE_ITEMS = 16, 70, 4096, 20_000_000
+_BATCH = 16
+_BEAMS = 70
+_SAMPLE = 4096
+_REFERENCE_ITEMS = 20_000_000
 
 
 def chunks(count: int) -> Iterator[np.ndarray]:
@@ -75,16 +78,16 @@ def check(index: sd.Index, constraint: sd.Constraint, result: sd.SearchResult) -
 
 
 def main(_: Sequence[str]) -> None:
-    count, mesh = int(_ITEMS.value), sharding.load_mesh("cpu-8")
-    search, model = (
-        functools.partial(methods.ours, beam_size=_BEAMS),
-        workloads.lookup_model(VOCAB_SIZE, _BATCH),
-    )
+    count = int(_ITEMS.value)
+    mesh = sharding.load_mesh("cpu-8")
+    search = functools.partial(methods.ours, beam_size=_BEAMS)
+    model = workloads.lookup_model(VOCAB_SIZE, _BATCH)
     with tempfile.TemporaryDirectory(prefix="index-", dir=_FOLDER.value) as folder:
         seconds, peak = building.measure(build, count, folder, _MEMORY.value)
         stored = sum(path.stat().st_size for path in Path(folder).rglob("*.bin"))
         figures = {"items": count, "build_s": seconds, "build_peak_gb": peak, "disk_gb": stored / 1e9}
-        index, started = sd.load_index(folder), time.perf_counter()
+        index = sd.load_index(folder)
+        started = time.perf_counter()
         constraint = sharding.place(index, mesh)
         figures["place_s"] = time.perf_counter() - started
         held = sum(

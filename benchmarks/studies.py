@@ -14,8 +14,8 @@ from benchmarks.methods import STATIC, Catalog
 from benchmarks.timing import Case
 from benchmarks.workloads import LENGTH, VOCAB_SIZE
 from static_dist import sharding
-from static_dist._search._unconstrained import unconstrained_search
-from static_dist.launch import _transformer
+from static_dist._search import unconstrained_search
+from static_dist.retrieval import _untrained_model
 
 Groups = Iterator[list[Case]]
 
@@ -90,7 +90,8 @@ def shards(sizes: Sizes) -> Groups:
     """Batch 16, beam 70, on up to 8 devices. One shard is a copy of the index on each."""
     devices = np.array(jax.devices()[: max(sizes.shards)])
     table, first = workloads.lookup_model(VOCAB_SIZE, 16)
-    search, cases = functools.partial(methods.ours, beam_size=70), []
+    search = functools.partial(methods.ours, beam_size=70)
+    cases = []
     for kind, made in both(sizes).items():
         for count in (count for count in sizes.shards if len(devices) % count == 0):
             mesh = Mesh(devices.reshape(-1, count), ("data", "index"))
@@ -108,7 +109,7 @@ def shards(sizes: Sizes) -> Groups:
 
 def early_stop(sizes: Sizes) -> Groups:
     """The bundled transformer, after its prompt; batch 2, beam 70."""
-    model = _transformer.make_model(LENGTH, VOCAB_SIZE)
+    model = _untrained_model(LENGTH, VOCAB_SIZE)
     prompts = workloads.uniform(8, seed=1).reshape(2, -1).astype(np.int32)
     first, params, cache = jax.jit(model.prefill)(model.params, prompts, np.full(2, prompts.shape[1]))
     free = functools.partial(unconstrained_search, model.step, length=LENGTH, beam_size=70)

@@ -42,7 +42,8 @@ class Case:
 def interleave(cases: Sequence[Case], seconds: float) -> list[dict[str, Any]]:
     """One row of figures a case, after taking turns for about `seconds`."""
     times: list[list[float]] = [[] for _ in cases]
-    rounds, deadline = 0, time.perf_counter() + seconds
+    rounds = 0
+    deadline = time.perf_counter() + seconds
     while rounds < _LEAST_ROUNDS or time.perf_counter() < deadline:
         for case, taken in zip(cases, times, strict=True):
             taken += case.turn()

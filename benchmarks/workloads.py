@@ -34,7 +34,8 @@ def clustered(count: int, seed: int = 0) -> np.ndarray:
 def with_wide_row(count: int, width: int, vocab_size: int) -> np.ndarray:
     """Uniform IDs, but for one node at level 2 that has `width` children."""
     ids = uniform(count, vocab_size=vocab_size)
-    ids[:width, :2], ids[:width, 2] = 0, np.arange(width)
+    ids[:width, :2] = 0
+    ids[:width, 2] = np.arange(width)
     return ids
 
 

@@ -123,7 +123,8 @@ def _decode(job: _Job, processes: int) -> str | None:
                 bar.update(len(answers))
         if output:
             output.finish()
-    return f"Wrote {len(requests):,} answers to {values.output}." if writes else None
+    written = "1 answer" if len(requests) == 1 else f"{len(requests):,} answers"
+    return f"Wrote {written} to {values.output}." if writes else None
 
 
 def _make_retriever(job: _Job) -> Retriever:

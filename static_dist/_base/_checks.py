@@ -16,7 +16,7 @@ def row_number(row: int) -> str:
     return f"row {row}"
 
 
-def is_integer(value: Any) -> bool:
+def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
@@ -27,15 +27,15 @@ def check_integer(name: str, value: Any, low: int, high: int | None = None) -> i
     return int(value)
 
 
-def check_vocab_size(vocab_size: Any) -> int:
+def check_vocab_size(vocab_size: object) -> int:
     return check_integer("vocab_size", vocab_size, 1, MAX_VOCAB_SIZE)
 
 
-def check_end_token(end_token: Any) -> int | None:
+def check_end_token(end_token: object) -> int | None:
     return None if end_token is None else check_integer("end_token", end_token, 0, MAX_VOCAB_SIZE - 1)
 
 
-def check_subset_names(subsets: Any) -> list[str]:
+def check_subset_names(subsets: object) -> list[str]:
     """Sorted, so that their order makes no difference to the index."""
     if not isinstance(subsets, Mapping):
         raise ValueError(f"subsets must be a mapping from names, not {type(subsets).__name__}")
@@ -47,7 +47,7 @@ def check_subset_names(subsets: Any) -> list[str]:
     return sorted(subsets)
 
 
-def as_table(ids: Any, name: RowName = row_number) -> np.ndarray:
+def as_table(ids: object, name: RowName = row_number) -> np.ndarray:
     """`ids` as a numeric [items, length] array, without reading or copying one that already is."""
     if not hasattr(ids, "__array__") or np.asarray(ids).dtype == object:
         ids = _stack_rows(check_rows(ids, name), name)
@@ -71,7 +71,7 @@ def _stack_rows(rows: Sequence[Any], name: RowName) -> np.ndarray:
     return np.asarray(rows) if rows else np.empty((0, 0), np.int64)
 
 
-def check_rows(ids: Any, name: RowName) -> Sequence[Any]:
+def check_rows(ids: object, name: RowName) -> Sequence[Any]:
     """`ids` as a list of rows of numbers."""
     rows = np.asarray(ids).tolist() if hasattr(ids, "__array__") else ids
     if not isinstance(rows, Sequence) or isinstance(rows, str):
@@ -110,7 +110,7 @@ def check_tokens(table: np.ndarray, vocab_size: int | None, name: RowName = row_
     return vocab_size
 
 
-def as_item_ids(item_ids: Any, count: int, name: RowName = row_number) -> np.ndarray:
+def as_item_ids(item_ids: object, count: int, name: RowName = row_number) -> np.ndarray:
     """`item_ids` as 64-bit integers, or as an object array of strings."""
     values = np.asarray(item_ids) if hasattr(item_ids, "__array__") else np.array(item_ids, dtype=object)
     if values.shape != (count,):
@@ -131,7 +131,7 @@ def as_item_ids(item_ids: Any, count: int, name: RowName = row_number) -> np.nda
         raise ValueError(f"item ids from {min(entries)} to {max(entries)} do not fit 64 bits") from None
 
 
-def per_level(name: str, value: Any, length: int, low: int, high: int | None = None) -> tuple[int, ...]:
+def per_level(name: str, value: object, length: int, low: int, high: int | None = None) -> tuple[int, ...]:
     """One integer for each level, from one for all or a sequence."""
     if isinstance(value, jax.core.Tracer):
         raise ValueError(f"{name} must be known when compiling: pass Python integers, not a traced value")

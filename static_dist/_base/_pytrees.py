@@ -47,7 +47,7 @@ class ArraysAndSettings:
 
     arrays: list[jax.Array | np.ndarray | None]
     settings: tuple[Setting | None, ...] = static()
-    structure: Any = static()
+    structure: jax.tree_util.PyTreeDef = static()
 
     @classmethod
     def of(cls, value: Any) -> "ArraysAndSettings":

@@ -2,7 +2,8 @@
 
 import abc
 from collections.abc import Iterator, Mapping
-from typing import Any
+
+from numpy.typing import ArrayLike
 
 from static_dist._catalog._reading import Reading
 from static_dist._catalog.rows._chunks import Chunk, as_chunks, join_chunks
@@ -29,7 +30,7 @@ class ChunkSource(abc.ABC):
 
 
 def as_one_chunk(
-    ids: object, item_ids: object, subsets: Mapping[str, Any] | None, end_token: int | None
+    ids: object, item_ids: object, subsets: Mapping[str, ArrayLike] | None, end_token: int | None
 ) -> Chunk:
     """A caller's catalog as one chunk."""
     if not isinstance(ids, ChunkSource):

@@ -3,9 +3,9 @@
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from static_dist._base import row_number
 from static_dist._catalog._reading import Reading
@@ -19,7 +19,7 @@ from static_dist._catalog.rows._chunks import Chunk
 def read_strings(
     ids: object,
     item_ids: object = None,
-    subsets: Mapping[str, Any] | None = None,
+    subsets: Mapping[str, ArrayLike] | None = None,
     *,
     tokenizer: str | os.PathLike[str] | None = None,
     text_prefix: str = "",
@@ -50,7 +50,7 @@ class _Strings(ChunkSource):
         self,
         entries: list[object],
         item_ids: object,
-        subsets: Mapping[str, Any] | None,
+        subsets: Mapping[str, ArrayLike] | None,
         conversion: Conversion,
     ):
         self._arguments = (entries, item_ids, subsets)

@@ -16,7 +16,7 @@ from static_dist._search._beams import (
     start_beams,
 )
 from static_dist._search._logits import Normalize
-from static_dist._search._loop import StepFunction
+from static_dist._search._loop import StepFunction, unrolled_levels
 from static_dist._search._model import Model, search_prompts
 from static_dist._search._records import Beams, SearchResult
 from static_dist._search._reorder import make_reorder
@@ -57,4 +57,5 @@ __all__ = [
     "start_beams",
     "tokens_ahead",
     "unconstrained_search",
+    "unrolled_levels",
 ]

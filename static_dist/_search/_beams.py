@@ -161,8 +161,9 @@ def check_logits(
     constraint: PackedConstraint,
     placing: TokenLayout,
     levels: range,
+    needed_codes: int | None = None,
 ) -> None:
-    """`leading` is the shape before the model's vocabulary."""
+    """`leading` is the shape before the model's vocabulary. `needed_codes` is by default the constraint's."""
     shape = getattr(logits, "shape", None)
     if shape is None or len(shape) != len(leading) + 1 or shape[:-1] != leading or 0 in shape:
         axes = zip(("batch", "beams", "tokens"), leading, strict=False)
@@ -178,7 +179,8 @@ def check_logits(
         )
     offset = max(placing.offsets[level] for level in levels)
     all_there = placing.table is not None or columns >= offset + constraint.vocab_size
-    if not all_there and columns < offset + constraint._needed_codes():
+    if not all_there and columns < offset + (needed_codes or constraint._needed_codes()):
         raise ValueError(
-            f"{name} have {columns} columns, too few for {constraint.vocab_size} codes at offset {offset}"
+            f"{name} have {columns} columns, too few for {constraint.vocab_size} codes at offset {offset}; "
+            "if some codes have no token, give a token_map with -1 for them"
         )

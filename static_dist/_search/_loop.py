@@ -44,18 +44,31 @@ def run_search(
     """A search with one of `strategies` for each level."""
     batch = np.shape(first_logits)[:1] or (1,)
     check_logits("first_logits", first_logits, batch, constraint, placing, range(1))
+    # The compiled search cannot ask this of the host.
+    has_every_code = first_logits.shape[-1] >= placing.offsets[0] + constraint.vocab_size
+    needed_codes = None if has_every_code or placing.table is not None else constraint._needed_codes()
     functions = Setting(step), Setting(step_many), Setting(reorder)
     traced = ArraysAndSettings.of(params)
     return _compiled(
-        functions, strategies, stop_early, traced, cache, constraint, first_logits, placing, keys
+        functions,
+        strategies,
+        stop_early,
+        needed_codes,
+        traced,
+        cache,
+        constraint,
+        first_logits,
+        placing,
+        keys,
     )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _compiled(
     functions: tuple[Setting, Setting, Setting],
     strategies: tuple[Strategy, ...],
     stop_early: bool,
+    needed_codes: int | None,
     params: ArraysAndSettings,
     cache: Any,
     constraint: PackedConstraint,
@@ -67,7 +80,17 @@ def _compiled(
     if reorder is None:
         reorder = reorder_default
         cache = add_beam_axis(cache, len(first_logits))
-    search = _Search(step, step_many, reorder, params.value, constraint, placing, strategies, stop_early)
+    search = _Search(
+        step=step,
+        step_many=step_many,
+        reorder=reorder,
+        params=params.value,
+        constraint=constraint,
+        placing=placing,
+        strategies=strategies,
+        stop_early=stop_early,
+        needed_codes=needed_codes,
+    )
     return search.run(cache, first_logits, keys)
 
 
@@ -90,6 +113,7 @@ class _Search:
     placing: TokenLayout
     strategies: tuple[Strategy, ...]
     stop_early: bool
+    needed_codes: int | None
 
     def run(self, cache: Any, first_logits: jax.Array, keys: jax.Array | None) -> SearchResult:
         constraint = self.constraint
@@ -99,20 +123,13 @@ class _Search:
         # These parents may be constants, and XLA would take seconds to fold a gather from a cache of zeros.
         cache = self.reorder(cache, lax.optimization_barrier(beams.parents))
         progress = _Progress(jnp.int32(1), jnp.int32(0), beams, cache)
-        rest = range(self._unrolled_levels(), constraint.length)
+        rest = range(unrolled_levels(self.strategies, self.stop_early), constraint.length)
         for level in range(1, rest.start):
             progress = self._one_token(constraint, range(level, level + 1), self.strategies[level], progress)
         if rest:
             progress = self._loop_over(rest, progress)
         result = self.strategies[-1].finish(constraint, progress.beams)
         return dataclasses.replace(result, model_calls=progress.model_calls)
-
-    def _unrolled_levels(self) -> int:
-        """Loops need beams that come in and go out at the final width."""
-        final = self.strategies[-1].width
-        other_widths = [level + 2 for level, each in enumerate(self.strategies) if each.width != final]
-        # One step before the loops also lets the cache take the types and sharding that `step` gives it.
-        return min(self.constraint.length, max([1 if self.stop_early else 2, *other_widths]))
 
     def _loop_over(self, levels: range, progress: _Progress) -> _Progress:
         constraint = self.constraint
@@ -182,10 +199,19 @@ class _Search:
         if not isinstance(output, tuple | list) or len(output) != 2:
             raise ValueError(f"{name} must return the pair (logits, cache), not {type(output).__name__}")
         logits, cache = output
-        check_logits(f"{name}'s logits", logits, tokens.shape, self.constraint, self.placing, levels)
+        check_logits(
+            f"{name}'s logits", logits, tokens.shape, self.constraint, self.placing, levels, self.needed_codes
+        )
         if self.reorder is reorder_default:
             _check_default_cache(cache, tokens.shape[:2])
         return logits, cache
+
+
+def unrolled_levels(strategies: tuple[Strategy, ...], stop_early: bool) -> int:
+    """The first levels, which are not run in a loop. Loops need beams that come in and go out at the final width."""
+    other_widths = [level + 2 for level, each in enumerate(strategies) if each.width != strategies[-1].width]
+    # One step before the loops also lets the cache take the types and sharding that `step` gives it.
+    return min(len(strategies), max([1 if stop_early else 2, *other_widths]))
 
 
 def _repeat(

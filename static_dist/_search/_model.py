@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from static_dist._base import per_level
 from static_dist._constraint import Constraint
 from static_dist._search._beam_search import beam_search
 from static_dist._search._loop import StepFunction
@@ -44,13 +45,19 @@ def search_prompts(
     places: jax.Array | None = None,
     *,
     seed: int | None = None,
+    needed_codes: int | None = None,
     **options: Any,
 ) -> SearchResult:
-    """Samples if there is a seed, with a key for each request's place in its file."""
+    """Samples if there is a seed, with a key for each request's place in its file.
+
+    `needed_codes` is the constraint's answer from outside `jax.jit`, where it may know of codes that no item uses.
+    """
     output = model.prefill(params, prompts, lengths)
     if not isinstance(output, tuple | list) or len(output) != 3:
         raise ValueError("the model's prefill must return (first_logits, step_params, cache)")
     logits, step_params, cache = output
+    if needed_codes is not None and model.token_map is None:
+        model = _without_unused_codes(model, constraint, needed_codes, columns=np.shape(logits)[-1])
     if seed is not None:
         assert places is not None
         options["key"] = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(np.uint32(seed)), places)
@@ -66,3 +73,12 @@ def search_prompts(
         step_many=model.step_many,
         **options,
     )
+
+
+def _without_unused_codes(model: Model, constraint: Constraint, needed_codes: int, columns: int) -> Model:
+    """If the model lacks logits only for codes that are not needed, a token map says that they have no token."""
+    offsets = per_level("offsets", model.offsets, constraint.length, 0)
+    if not max(offsets) + needed_codes <= columns < max(offsets) + constraint.vocab_size:
+        return model
+    tokens = np.add.outer(offsets if len(set(offsets)) > 1 else offsets[:1], np.arange(constraint.vocab_size))
+    return dataclasses.replace(model, offsets=0, token_map=np.where(tokens < columns, tokens, -1))

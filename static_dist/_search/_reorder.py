@@ -33,7 +33,7 @@ class _FlatReorder:
     """Equal for equal axes, so that making it anew for each search does not recompile."""
 
     axes: tuple[int | None, ...]
-    structure: Any
+    structure: jax.tree_util.PyTreeDef
 
     def __call__(self, cache: Any, parents: jax.Array) -> Any:
         def reorder(axis: int | None, part: Any) -> Any:

@@ -59,10 +59,6 @@ class DeviceIndex(PackedConstraint):
     def _batch_size(self) -> int | None:
         return self._filters.batch_size
 
-    def _needed_codes(self) -> int:
-        """Only the host knows which other codes a catalog of text uses."""
-        return self.vocab_size if self.end_token is None else self.end_token + 1
-
     def _start(self, batch: int, beams: int) -> jax.Array:
         roots = jnp.concatenate([trie.root for trie in self._tries])
         return jnp.broadcast_to(roots, (batch, beams, len(roots)))

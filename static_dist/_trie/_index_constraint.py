@@ -109,6 +109,7 @@ class IndexConstraint(DeviceIndex):
         return self._on_host().items(tokens)
 
     def _needed_codes(self) -> int:
+        """Only the host knows which codes a catalog of text uses. Inside `jax.jit`, it may be any."""
         if self.end_token is None or self._host is None:
             return super()._needed_codes()
         return max(self._host.largest_code, self.end_token) + 1

@@ -11,7 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from static_dist._constraint import PackedConstraint, Phase, Tails
-from static_dist._search import Beams, SearchResult, Strategy, extend, spell_out, tokens_ahead
+from static_dist._search import (
+    Beams,
+    SearchResult,
+    Strategy,
+    extend,
+    spell_out,
+    tokens_ahead,
+    unrolled_levels,
+)
 from static_dist.hf._runner import Runner
 
 _MOST_TOKENS_A_CALL = 16
@@ -53,19 +61,13 @@ class Search:
     def run(self) -> SearchResult:
         constraint = self._constraint
         self._extend(constraint, range(1), self._strategies[0], self._runner.first_logits)
-        rest = range(self._leading_levels(), constraint.length)
+        rest = range(unrolled_levels(self._strategies, self._stop_early), constraint.length)
         for level in range(1, rest.start):
             self._one_token(constraint, range(level, level + 1), self._strategies[level])
         if rest:
             self._loop_over(rest)
         result = _finish(self._strategies[-1], constraint, self._beams)
         return dataclasses.replace(result, model_calls=jnp.int32(self._runner.calls))
-
-    def _leading_levels(self) -> int:
-        """The levels that each get a program of their own: the first, and any before the width is final."""
-        final = self._strategies[-1].width
-        other_widths = [level + 2 for level, each in enumerate(self._strategies) if each.width != final]
-        return min(self._constraint.length, max([1 if self._stop_early else 2, *other_widths]))
 
     def _loop_over(self, levels: range) -> None:
         constraint = self._constraint

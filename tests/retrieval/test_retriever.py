@@ -185,3 +185,14 @@ def test_the_untrained_model_reads_a_long_prompt_as_it_reads_single_tokens():
     _, params, cache = prefill(model.params, prompts, np.array([499], np.int32))
     stepped, _ = model.step(params, jax.tree.map(lambda x: x[:, None], cache), prompts[:, 499:500], 1)
     np.testing.assert_allclose(stepped[:, 0], whole, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_model_needs_logits_only_for_the_codes_that_texts_use():
+    ids = [[1, 2], [5], [1, 5, 4]]
+    model = toy(sd.build_index([[5]]), None)
+    (answer,) = Retriever(sd.build_index(ids, 40, end_token=3), model=model).retrieve([{"prompt": [1]}])
+    expected = reference.varying_search(ids, 3, toy_logits(6, [1]), 20)
+    assert [tuple(result["tokens"]) for result in answer["results"]] == [one for one, _ in expected]
+    with pytest.raises(ValueError, match="6 columns, too few"):
+        Retriever(sd.build_index([*ids, [6]], 40, end_token=3), model=model).retrieve([{"prompt": [1]}])

@@ -173,14 +173,14 @@ def test_additions_that_do_not_fit():
         live.update(add=[[n] * 200 for n in range(6)])
 
 
-@pytest.mark.parametrize("in_jit", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_the_model_needs_no_logits_for_codes_that_no_item_uses(in_jit):
+def test_the_model_needs_no_logits_for_codes_that_no_item_uses():
     ids = [[1, 2], [5], [1, 5, 4]]
     constraint = sharding.place(sd.build_index(ids, 40, end_token=3))
     model = support.PathModel(6, 1)
     search = functools.partial(model.search, beam_size=4)
-    result = (jax.jit(search) if in_jit else search)(constraint)
-    support.assert_found(result, reference.varying_search(ids, 3, model.logits_after(0), 4))
+    support.assert_found(search(constraint), reference.varying_search(ids, 3, model.logits_after(0), 4))
+    with pytest.raises(ValueError, match="give a token_map"):  # there it cannot know which codes are in use
+        jax.jit(search)(constraint)
 
 
 def test_the_model_needs_logits_for_every_code_in_use():

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from static_dist._base import RowName, as_table, check_subset_names, row_number
 from static_dist._catalog.rows._item_ids import check_item_ids, join_item_ids
@@ -27,7 +28,7 @@ class Chunk:
         cls,
         ids: object,
         item_ids: object = None,
-        subsets: Mapping[str, Any] | None = None,
+        subsets: Mapping[str, ArrayLike] | None = None,
         *,
         name: RowName = row_number,
         end_token: int | None = None,
@@ -45,7 +46,9 @@ class Chunk:
             return self
         return dataclasses.replace(self, ids=Ragged.of(self.ids, end_token, self.name))
 
-    def within(self, members: Mapping[str, Any], conditions: Mapping[str, str] | None = None) -> "Chunk":
+    def within(
+        self, members: Mapping[str, ArrayLike], conditions: Mapping[str, str] | None = None
+    ) -> "Chunk":
         """This chunk, with its rows in these subsets. `members` has a boolean a row for each."""
         names = check_subset_names(members)
         sets = np.ones(len(self.ids), sets_dtype(len(names)))

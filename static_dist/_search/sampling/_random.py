@@ -5,12 +5,12 @@ Sums that decide a draw are taken over integers, so that no mesh rounds them dif
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from static_dist._base import check_integer, is_integer
 from static_dist._constraint import Position
@@ -19,16 +19,19 @@ CERTAIN = 2**30  # a probability of 1, as an integer
 _IMPL = "threefry2x32"
 
 
-def request_keys(key: Any, batch: int) -> jax.Array:
+def request_keys(key: ArrayLike, batch: int) -> jax.Array:
     """uint32 [B, 2]: a key for each request, from whatever `sample` takes."""
     if is_integer(key):
         key = jnp.uint32(check_integer("key", key, 0, 2**32 - 1))
     if isinstance(key, jax.Array) and key.shape == () and jnp.issubdtype(key.dtype, jnp.integer):
         key = jax.random.key(key.astype(jnp.uint32))
-    if getattr(key, "dtype", None) == np.uint32 and key.shape[-1:] == (2,):
-        key = jax.random.wrap_key_data(key)
-    typed = isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
-    if not typed or key.shape not in ((), (batch,)):
+    if isinstance(key, jax.Array | np.ndarray) and key.dtype == np.uint32 and key.shape[-1:] == (2,):
+        key = jax.random.wrap_key_data(jnp.asarray(key))
+    if not (
+        isinstance(key, jax.Array)
+        and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+        and key.shape in ((), (batch,))
+    ):
         raise ValueError(f"key must be a seed, a JAX key, or keys [batch={batch}], not {key!r:.80}")
     key = _as_threefry(key)
     if key.shape == ():

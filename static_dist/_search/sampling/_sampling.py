@@ -104,7 +104,7 @@ def sampling_strategy(num_samples: int, normalize: Normalize, **options: Any) ->
 
 
 def check_sampling_options(
-    temperature: Any, top_k: Any, top_p: Any, distinct: Any, resample: Any
+    temperature: object, top_k: object, top_p: object, distinct: object, resample: object
 ) -> dict[str, Any]:
     if not isinstance(temperature, numbers.Real) or not (
         temperature == 0 or 1e-6 <= float(temperature) <= 1e6

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from static_dist._constraint import Constraint
+from static_dist._constraint import Constraint, check_constraint
 from static_dist._search import Model, SearchResult, search_prompts
 from static_dist.retrieval._batching import Batch
 
@@ -21,14 +21,17 @@ class JaxBackend:
         self._by_request = NamedSharding(mesh, PartitionSpec(request_axes(mesh)))
         self._params = jax.tree.map(self._on_mesh, model.params)
         self._search = jax.jit(
-            functools.partial(search_prompts, model, **options), out_shardings=self._everywhere
+            functools.partial(search_prompts, model, **options),
+            static_argnames="needed_codes",
+            out_shardings=self._everywhere,
         )
 
     def search(self, batch: Batch, constraint: Constraint) -> SearchResult:
         prompts = _spread(batch.prompts(), self._by_request)
         lengths = _spread(batch.lengths(), self._by_request)
         numbers = _spread(batch.numbers(), self._by_request)
-        return self._search(self._params, constraint, prompts, lengths, numbers)
+        needed_codes = check_constraint(constraint)._needed_codes()
+        return self._search(self._params, constraint, prompts, lengths, numbers, needed_codes=needed_codes)
 
     def weights_digest(self) -> str:
         """The same on every mesh. In a job of several processes, all of them must ask for it."""
