@@ -124,6 +124,22 @@ def early_stop(sizes: Sizes) -> Groups:
         yield cases
 
 
+def tails(sizes: Sizes) -> Groups:
+    """The calls of the model with and without `step_many`; batch 2, beam 70."""
+    table, first = workloads.lookup_model(VOCAB_SIZE, 2)
+    for kind, made in both(sizes).items():
+        cases = []
+        for name, step_many in ((methods.OURS, None), ("step_many", workloads.lookup_steps)):
+            search = functools.partial(
+                sd.beam_search, workloads.lookup_step, beam_size=70, step_many=step_many
+            )
+            cases.append(Case(kind, name, search, (table, (), made.constraint, first)))
+            cases[-1].notes["model_calls"] = int(cases[-1].output.model_calls)
+        np.testing.assert_array_equal(cases[0].output.tokens, cases[1].output.tokens)
+        np.testing.assert_allclose(cases[0].output.scores, cases[1].output.scores, rtol=1e-6)
+        yield cases
+
+
 def rules(sizes: Sizes) -> Groups:
     """Uniform, batch 2, beam 70."""
     yield [both(sizes)["uniform"].case("plain"), *live.search_cases(sizes.uniform)]
@@ -133,7 +149,7 @@ _TIMED: dict[str, Callable[[Sizes], Groups]] = {
     "methods": all_methods,
     **{
         study.__name__: study
-        for study in (beams, batches, shards, early_stop, rules, items, vocabulary, widest_row)
+        for study in (beams, batches, shards, early_stop, tails, rules, items, vocabulary, widest_row)
     },
 }
 NAMES = ["build", "updates", *_TIMED]

@@ -48,3 +48,10 @@ def lookup_model(vocab_size: int, batch: int) -> tuple[np.ndarray, np.ndarray]:
 def lookup_step(table: jax.Array, cache: Any, tokens: jax.Array, position: Any) -> tuple[jax.Array, Any]:
     """The cheapest model there is, so that the search is all of the time."""
     return table[tokens % _TABLE_ROWS], cache
+
+
+def lookup_steps(table: jax.Array, cache: Any, tokens: jax.Array, position: Any) -> tuple[jax.Array, Any]:
+    """`lookup_step` as a `step_many`."""
+    return lookup_step(
+        table, cache, tokens, position + np.arange(tokens.shape[-1], dtype=np.int32)[None, None]
+    )

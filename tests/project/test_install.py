@@ -66,6 +66,8 @@ def test_it_runs_beside_a_users_own_modules(repository, tmp_path, source, comman
     assert str(site) in run(
         sys.executable, "-c", "from static_dist import sharding; print(sharding.__file__)"
     )
+    in_checkout = [sys.executable, "-c", "from static_dist import sharding; sharding.load_mesh('cpu-1')"]
+    subprocess.run(in_checkout, cwd=repository, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
     printed = " ".join(run(site / "bin/static-dist", *command).split())
     assert "8 index" in printed and "a device" in printed
     assert source == "git" or "with the constraint 100.0% without it 0." in printed
