@@ -39,6 +39,14 @@ class TokenLayout:
             )
         return cls(table.astype(np.int32), checked, 0 if traced else _check_table(np.asarray(table)))
 
+    def host_table(self, vocab_size: int, model_size: int | None = None) -> np.ndarray:
+        """int [L or 1, V]: the table, or the one that the offsets stand for, with -1 from `model_size` on."""
+        if self.table is not None:
+            return np.asarray(self.table)
+        offsets = self.offsets if len(set(self.offsets)) > 1 else self.offsets[:1]
+        table = np.add.outer(offsets, np.arange(vocab_size))
+        return table if model_size is None else np.where(table < model_size, table, -1)
+
     def offset(self, position: int | jax.Array, levels: range) -> int | jax.Array:
         """The offset at `position`, which is among `levels`. It is an int if they all have the same."""
         if len({self.offsets[level] for level in levels}) == 1:

@@ -84,9 +84,7 @@ def reason_first(
 
 def _end_token(answer: Constraint, placing: TokenLayout, given: int | None) -> int:
     """The answer's own end token in the model's vocabulary, or else the one given."""
-    table = np.add.outer(np.unique(placing.offsets), np.arange(answer.vocab_size))
-    if placing.table is not None:
-        table = np.asarray(placing.table)
+    table = placing.host_table(answer.vocab_size)
     if answer.end_token is None:
         if given is None or given in table:
             raise ValueError(

@@ -8,7 +8,6 @@ changes made since, and with the record of how it was made.
 from static_dist._index._contents import Contents, ItemId
 from static_dist._index._edge_arrays import (
     DEVICE_ARRAYS,
-    EDGE_ARRAYS,
     EDGE_SETS,
     LINKS,
     TOKENS,
@@ -53,7 +52,6 @@ __all__ = [
     "ADDRESS_BITS",
     "COUNT_BITS",
     "DEVICE_ARRAYS",
-    "EDGE_ARRAYS",
     "EDGE_SETS",
     "KIND_SHIFT",
     "LINKS",

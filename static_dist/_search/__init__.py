@@ -4,10 +4,9 @@ Constraints are known here only by their interface, and models only by their `st
 one step under a `Strategy`, and `_loop` runs those steps as one compiled program.
 """
 
-from static_dist._search._beam_search import beam_search
+from static_dist._search._beam_search import beam_search, beam_strategies
 from static_dist._search._beams import (
     MAX_BEAM_SIZE,
-    check_length_penalty,
     check_logits,
     check_normalize,
     extend,
@@ -41,7 +40,7 @@ __all__ = [
     "StepFunction",
     "Strategy",
     "beam_search",
-    "check_length_penalty",
+    "beam_strategies",
     "check_logits",
     "check_normalize",
     "check_sampling_options",

@@ -59,18 +59,26 @@ def beam_search(
         [batch, beams, count] and `logits` [batch, beams, count, model vocabulary] from `position` on.
     """
     packed = check_constraint(constraint)
-    normalize = check_normalize(normalize)
-    length_penalty = check_length_penalty(length_penalty, packed)
-    widths = per_level("beam_size", beam_size, packed.length, 1, MAX_BEAM_SIZE)
+    strategies = beam_strategies(packed, beam_size, normalize, length_penalty)
     return run_search(
         step,
         params,
         cache,
         packed,
         first_logits,
-        strategies=tuple(Strategy(width, normalize, length_penalty) for width in widths),
+        strategies=strategies,
         placing=TokenLayout.of(offsets, token_map, packed.length, packed.vocab_size),
         reorder=reorder,
         step_many=step_many,
         stop_early=bool(stop_early),
     )
+
+
+def beam_strategies(
+    constraint: Constraint, beam_size: int | Sequence[int], normalize: Normalize, length_penalty: float
+) -> tuple[Strategy, ...]:
+    """The checked options of `beam_search`, as a strategy for each level."""
+    normalize = check_normalize(normalize)
+    length_penalty = check_length_penalty(length_penalty, constraint)
+    widths = per_level("beam_size", beam_size, constraint.length, 1, MAX_BEAM_SIZE)
+    return tuple(Strategy(width, normalize, length_penalty) for width in widths)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from static_dist._base import per_level
+from static_dist._base import TokenLayout
 from static_dist._constraint import Constraint
 from static_dist._search._beam_search import beam_search
 from static_dist._search._loop import StepFunction
@@ -77,8 +77,7 @@ def search_prompts(
 
 def _without_unused_codes(model: Model, constraint: Constraint, needed_codes: int, columns: int) -> Model:
     """If the model lacks logits only for codes that are not needed, a token map says that they have no token."""
-    offsets = per_level("offsets", model.offsets, constraint.length, 0)
-    if not max(offsets) + needed_codes <= columns < max(offsets) + constraint.vocab_size:
+    layout = TokenLayout.of(model.offsets, None, constraint.length, constraint.vocab_size)
+    if not needed_codes <= columns - max(layout.offsets) < constraint.vocab_size:
         return model
-    tokens = np.add.outer(offsets if len(set(offsets)) > 1 else offsets[:1], np.arange(constraint.vocab_size))
-    return dataclasses.replace(model, offsets=0, token_map=np.where(tokens < columns, tokens, -1))
+    return dataclasses.replace(model, offsets=0, token_map=layout.host_table(constraint.vocab_size, columns))

@@ -20,15 +20,6 @@ class Others(enum.Enum):
     EACH = enum.auto()
 
 
-def token_table(layout: TokenLayout, vocab_size: int, model_size: int) -> np.ndarray:
-    """int [length or 1, vocab_size]: each code's token, or -1 if the model's `model_size` tokens lack it."""
-    if layout.table is not None:
-        return np.asarray(layout.table)
-    offsets = layout.offsets if len(set(layout.offsets)) > 1 else layout.offsets[:1]
-    table = np.add.outer(offsets, np.arange(vocab_size))
-    return np.where(table < model_size, table, -1)
-
-
 def check_model_size(constraint: PackedConstraint, layout: TokenLayout, model_size: int) -> None:
     shape = jax.ShapeDtypeStruct((model_size,), np.float32)
     check_logits("the model's logits", shape, (), constraint, layout, range(constraint.length))  # type: ignore[arg-type]
@@ -50,7 +41,7 @@ class Columns:
         every_column = cls(torch.arange(model_size), layout, Others.EACH)
         if others is Others.EACH or 2 * constraint.vocab_size > model_size:
             return every_column
-        table = token_table(layout, constraint.vocab_size, model_size)
+        table = layout.host_table(constraint.vocab_size, model_size)
         tokens = np.unique(table[table >= 0]).astype(np.int64)
         if not len(tokens):
             return every_column

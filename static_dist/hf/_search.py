@@ -7,16 +7,14 @@ import jax
 import torch
 from jax.typing import ArrayLike
 
-from static_dist._base import TokenLayout, per_level
+from static_dist._base import TokenLayout
 from static_dist._constraint import Constraint, PackedConstraint, check_constraint
 from static_dist._search import (
-    MAX_BEAM_SIZE,
     Normalize,
     SampleResult,
     SearchResult,
     Strategy,
-    check_length_penalty,
-    check_normalize,
+    beam_strategies,
     request_keys,
     sampling_strategy,
 )
@@ -62,9 +60,7 @@ def beam_search(
         its generation config, if it has one, as BART does; pass `[]` for none.
     """
     packed = check_constraint(constraint)
-    normalize = check_normalize(normalize)
-    length_penalty = check_length_penalty(length_penalty, packed)
-    widths = per_level("beam_size", beam_size, packed.length, 1, MAX_BEAM_SIZE)
+    strategies = beam_strategies(packed, beam_size, normalize, length_penalty)
     return _run(
         TorchModel(model),
         packed,
@@ -72,7 +68,7 @@ def beam_search(
         attention_mask,
         decoder_prefix=decoder_prefix,
         layout=TokenLayout.of(offsets, token_map, packed.length, packed.vocab_size),
-        strategies=tuple(Strategy(width, normalize, length_penalty) for width in widths),
+        strategies=strategies,
         others=Others.TOTAL if normalize == "vocab" else Others.NOTHING,
         stop_early=bool(stop_early),
     )

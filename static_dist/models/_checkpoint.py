@@ -5,7 +5,6 @@ import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import get_args
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from static_dist._base import TokenLayout, check_integer
 from static_dist._constraint import Constraint
 from static_dist._index import Index
-from static_dist._search import Model, Normalize
+from static_dist._search import Model, Normalize, check_normalize
 from static_dist.models import _llama
 from static_dist.models._config import read_config
 from static_dist.models._files import local_folder
@@ -68,8 +67,7 @@ class Checkpoint:
           normalize: the search's `normalize`. Under "level" and "allowed", the model computes only the logits
             of each level's codes.
         """
-        if normalize not in get_args(Normalize):
-            raise ValueError(f"normalize must be one of {', '.join(get_args(Normalize))}, not {normalize!r}")
+        check_normalize(normalize)
         if not isinstance(constraint, Constraint | Index):
             raise ValueError(f"constraint must be a constraint or an index, not {type(constraint).__name__}")
         layout = TokenLayout.of(offsets, token_map, constraint.length, constraint.vocab_size)

@@ -1,10 +1,10 @@
 """How answers are chosen: by beam search, or by sampling."""
 
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Any
 
 from static_dist._base import check_integer, per_level
-from static_dist._search import MAX_BEAM_SIZE, Normalize, check_sampling_options
+from static_dist._search import MAX_BEAM_SIZE, Normalize, check_normalize, check_sampling_options
 
 BEAM_DEFAULTS: dict[str, Any] = {"beam_size": 20, "stop_early": False, "length_penalty": 0}
 SAMPLING_DEFAULTS: dict[str, Any] = {
@@ -18,13 +18,12 @@ SAMPLING_DEFAULTS: dict[str, Any] = {
 }
 
 
-def search_options(options: Mapping[str, Any], normalize: str, length: int) -> dict[str, Any]:
+def search_options(options: Mapping[str, Any], normalize: Normalize, length: int) -> dict[str, Any]:
     """Checked keywords for `beam_search`; or, with a `seed` in place of the key, for `sample`.
 
     An option that is None was not given.
     """
-    if normalize not in get_args(Normalize):
-        raise ValueError(f"normalize must be one of {', '.join(get_args(Normalize))}, not {normalize!r}")
+    check_normalize(normalize)
     for_beams = {name: options[name] for name in BEAM_DEFAULTS if options[name] is not None}
     for_samples = {name: options[name] for name in SAMPLING_DEFAULTS if options[name] is not None}
     if for_beams and for_samples:
