@@ -114,6 +114,24 @@ class PackedConstraint(Constraint):
     def _tails(self, levels: range) -> Tails | None:
         return None
 
+    # Boosts: a number for each sequence, which beam search adds to its log-probability.
+
+    @property
+    def _is_boosted(self) -> bool:
+        return False
+
+    def _boost(self, state: State) -> jax.Array:
+        """float32 [B, K]: the largest boost that each live beam can still reach."""
+        return jnp.zeros(beam_shape(state), jnp.float32)
+
+    def _option_boosts(self, state: State, options: Options, levels: range) -> jax.Array:
+        """`_boost` after each of `options`: float32 [B, K, C] for candidates, and [B, K, V or more] for masks.
+
+        It may be anything for a token that is not allowed.
+        """
+        columns = options.tokens.shape[-1] if isinstance(options, Candidates) else self.vocab_size
+        return jnp.zeros((*beam_shape(state), columns), jnp.float32)
+
     # What only some constraints have.
 
     @property

@@ -7,7 +7,7 @@ import jax
 from jax.typing import ArrayLike
 
 from static_dist._base import TokenLayout, per_level
-from static_dist._constraint import Constraint, check_constraint
+from static_dist._constraint import Constraint, PackedConstraint, check_constraint
 from static_dist._search._beams import MAX_BEAM_SIZE, check_length_penalty, check_normalize
 from static_dist._search._logits import Normalize
 from static_dist._search._loop import StepFunction, run_search
@@ -31,6 +31,7 @@ def beam_search(
     stop_early: bool = False,
     token_map: ArrayLike | None = None,
     step_many: StepFunction | None = None,
+    token_log_probs: bool = False,
 ) -> SearchResult:
     """Beam search over the IDs that `constraint` allows. Ties go to the smaller ID.
 
@@ -52,14 +53,16 @@ def beam_search(
       reorder: `reorder(cache, parents) -> cache`, for a cache of any other layout; see `make_reorder`. It
         runs before each `step`, and may be skipped when no beam has moved.
       stop_early: stops calling the model once every beam has only one ID left to become. The IDs are the same,
-        given finite logits, but a request's scores cover only the steps before its own beams came to that.
+        given finite logits, but a request's scores cover only the steps before its own beams came to that. So
+        none is `certain`.
       token_map: in place of `offsets`, int [length, vocab_size]: each code's token in the model, or -1 for a code
         that has none and so is never chosen. One row may serve every level. See `make_token_map`.
       step_many: the model for several tokens at once, so that tails take one call. It is as `step`, with `tokens`
         [batch, beams, count] and `logits` [batch, beams, count, model vocabulary] from `position` on.
+      token_log_probs: whether the result gives each token's log-probability too.
     """
     packed = check_constraint(constraint)
-    strategies = beam_strategies(packed, beam_size, normalize, length_penalty)
+    strategies = beam_strategies(packed, beam_size, normalize, length_penalty, token_log_probs)
     return run_search(
         step,
         params,
@@ -75,10 +78,16 @@ def beam_search(
 
 
 def beam_strategies(
-    constraint: Constraint, beam_size: int | Sequence[int], normalize: Normalize, length_penalty: float
+    constraint: PackedConstraint,
+    beam_size: int | Sequence[int],
+    normalize: Normalize,
+    length_penalty: float,
+    token_log_probs: bool = False,
 ) -> tuple[Strategy, ...]:
     """The checked options of `beam_search`, as a strategy for each level."""
     normalize = check_normalize(normalize)
     length_penalty = check_length_penalty(length_penalty, constraint)
     widths = per_level("beam_size", beam_size, constraint.length, 1, MAX_BEAM_SIZE)
-    return tuple(Strategy(width, normalize, length_penalty) for width in widths)
+    return tuple(
+        Strategy(width, normalize, length_penalty, token_log_probs=bool(token_log_probs)) for width in widths
+    )

@@ -21,19 +21,18 @@ from static_dist._constraint import (
     levels_at,
     written,
 )
-from static_dist._search._logits import LevelLogits, Normalize
+from static_dist._search._logits import LevelLogits, Normalize, take_beams
 from static_dist._search._records import Beams, SearchResult, best_first, empty_beams
-from static_dist._search._select import take_beams
 from static_dist._search._strategy import Strategy
 
 MAX_BEAM_SIZE = 2**16
 MAX_LENGTH_PENALTY = 8
 
 
-def start_beams(constraint: Constraint, batch_size: int) -> Beams:
-    """One empty beam for each request."""
+def start_beams(constraint: Constraint, batch_size: int, *, token_log_probs: bool = False) -> Beams:
+    """One empty beam for each request. `token_log_probs` is as in `beam_search`."""
     packed = check_constraint(constraint)
-    return empty_beams(packed, packed.start(batch_size))
+    return empty_beams(packed, packed.start(batch_size), bool(token_log_probs))
 
 
 def extend_beams(
@@ -118,14 +117,19 @@ def _extend(
 
     choice = strategy.choose(constraint, beams, level, options, scorer)
     live = choice.scores > -jnp.inf
-    inherited = beams._codes, beams._state, options
+    inherited = beams._codes, beams._cutoffs, beams._token_log_probs, beams._state, options
     if choice.parents is None:
         parents = lax.broadcasted_iota(jnp.int32, live.shape, 1)
     else:
         parents = choice.parents
         inherited = jax.tree.map(lambda array: take_beams(array, parents), inherited)
-    history, state, options = inherited
+    history, cutoffs, token_log_probs, state, options = inherited
     codes = jnp.where(live, choice.codes, 0)
+    if cutoffs is not None and choice.ranked_by is not None:
+        cutoffs = written(cutoffs, choice.ranked_by.min(1, keepdims=True), position)
+    if token_log_probs is not None:
+        alone = dataclasses.replace(scorer, base=jnp.zeros_like(scorer.base))
+        token_log_probs = written(token_log_probs, level.scores_of(parents, codes, alone), position)
     return Beams(
         tokens=jnp.maximum(level.tokens(codes), 0),  # the model is fed a real token, even for an empty slot
         parents=parents,
@@ -135,16 +139,22 @@ def _extend(
         _saw_nan=jnp.broadcast_to((beams._saw_nan | scorer.saw_nan()).any(1, keepdims=True), live.shape),
         _draws=choice.draws,
         _length_penalty=strategy.length_penalty,
+        _cutoffs=cutoffs,
+        _token_log_probs=token_log_probs,
     )
 
 
-def check_length_penalty(penalty: object, constraint: Constraint) -> float:
+def check_length_penalty(penalty: object, constraint: PackedConstraint) -> float:
     if not isinstance(penalty, numbers.Real) or not abs(float(penalty)) <= MAX_LENGTH_PENALTY:
         raise ValueError(
             f"length_penalty must be a number from -{MAX_LENGTH_PENALTY} to {MAX_LENGTH_PENALTY}, not {penalty!r}"
         )
     if penalty and constraint.end_token is None:
         raise ValueError("length_penalty is for sequences of varying length, and these all have one")
+    if penalty and constraint._is_boosted:
+        raise ValueError(
+            "length_penalty cannot be combined with a boost; put the preference for a length in the boost"
+        )
     return float(penalty)
 
 

@@ -23,6 +23,16 @@ _Result = TypeVar("_Result")
 _CPU_LIBRARY_ELEMENTS = 4096
 
 
+def take_beams(array: jax.Array, parents: jax.Array) -> jax.Array:
+    """Gathers [B, K, ...] within each request, so that nothing crosses the devices that split the batch."""
+    return jax.vmap(lambda beams, chosen: beams.at[chosen].get(mode="clip"))(array, parents)
+
+
+def take_codes(array: jax.Array, parents: jax.Array, codes: jax.Array) -> jax.Array:
+    """[B, K, C]: the columns `codes` [B, K, C] of the beams `parents` [B, K] of `array`."""
+    return jax.vmap(lambda beams, *at: beams.at[at].get(mode="clip"))(array, parents[..., None], codes)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Scorer:
@@ -44,6 +54,10 @@ class Scorer:
         """Never NaN, and never less for a larger logit: the best logit of a group has its best score."""
         scores = self.base + ((logits.astype(jnp.float32) - self.peak) - self.log_total)
         return jnp.where(jnp.isnan(scores), -jnp.inf, scores)
+
+    def of_beams(self, beams: jax.Array) -> "Scorer":
+        """The scorer of the beams numbered `beams` [B, K]."""
+        return jax.tree.map(lambda field: take_beams(field, beams), self)
 
     def saw_nan(self) -> jax.Array:
         """bool [B, K]: live beams with NaN or +inf among their logits."""
@@ -109,8 +123,11 @@ class LevelLogits:
     def of_beams(self, beams: jax.Array, codes: jax.Array) -> jax.Array:
         """[B, K, C]: the logits of `codes` [B, K, C] after the beams numbered `beams` [B, K]."""
         tokens = self.tokens(codes)
-        gather = jax.vmap(lambda logits, *at: logits.at[at].get(mode="clip"))
-        return self._without_missing(gather(self.logits, beams[..., None], tokens), tokens)
+        return self._without_missing(take_codes(self.logits, beams, tokens), tokens)
+
+    def scores_of(self, beams: jax.Array, codes: jax.Array, scorer: Scorer) -> jax.Array:
+        """float32 [B, K]: the scores of `codes` [B, K] after the beams numbered `beams` [B, K]."""
+        return scorer.of_beams(beams)(self.of_beams(beams, codes[..., None]))[..., 0]
 
     def scorer(self, options: Options, scores: jax.Array, normalize: Normalize) -> Scorer:
         if normalize == "vocab":

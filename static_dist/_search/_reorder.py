@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from static_dist._base import is_integer
-from static_dist._search._select import take_beams
+from static_dist._search._logits import take_beams
 
 Reorder = Callable[[Any, jax.Array], Any]
 

@@ -7,7 +7,7 @@ from jax import lax
 
 from static_dist._base import WORD_BITS, Layout, unpack_bits
 from static_dist._constraint import Candidates, Options
-from static_dist._search._logits import LevelLogits, Scorer, masked
+from static_dist._search._logits import LevelLogits, Scorer, masked, take_beams, take_codes
 
 
 def _maxima(codes: jax.Array, masks: jax.Array) -> jax.Array:
@@ -21,26 +21,38 @@ def _maxima(codes: jax.Array, masks: jax.Array) -> jax.Array:
 
 
 def select(
-    level: LevelLogits, options: Options, scorer: Scorer, width: int, layout: Layout
+    level: LevelLogits,
+    options: Options,
+    scorer: Scorer,
+    width: int,
+    layout: Layout,
+    boosts: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The parents, codes and scores, each [B, width], of the best continuations, in ID order."""
+    """The parents, codes and scores, each [B, width], of the best continuations, in ID order.
+
+    `boosts`, from the constraint's `_option_boosts`, are added to the scores.
+    """
     if isinstance(options, Candidates):
-        return keep_best(scorer(level.listed(options)), options.tokens, width, layout)
+        scores = scorer(level.listed(options))
+        if boosts is not None:
+            scores = jnp.where(options.live, scores + boosts, -jnp.inf)
+        return keep_best(scores, options.tokens, width, layout)
+
     # The best `width` continuations lie in the `width` words of the masks with the best maxima.
-    maxima = scorer(level.over_codes(lambda codes: _maxima(codes, options)))
+    if boosts is None:
+        maxima = scorer(level.over_codes(lambda codes: _maxima(codes, options)))
+    else:
+        by_code = boosts[..., : level.vocab_size]
+        maxima = level.over_codes(lambda codes: _maxima(scorer(codes) + by_code, options))
     places = _best(maxima, min(width, maxima[0].size), layout)
     parents, words = jnp.divmod(places, options.shape[-1])
     codes = WORD_BITS * words[..., None] + jnp.arange(WORD_BITS, dtype=jnp.int32)[None, None]
-    logits = level.of_beams(parents, codes)
+    scores = scorer.of_beams(parents)(level.of_beams(parents, codes))
+    if boosts is not None:
+        scores += take_codes(boosts, parents, codes)
     live = unpack_bits(take_beams(options.reshape(len(options), -1), places))
-    scores = jax.tree.map(lambda field: take_beams(field, parents), scorer)(logits)
     groups, codes, scores = keep_best(jnp.where(live, scores, -jnp.inf), codes, width, layout)
     return take_beams(parents, groups), codes, scores
-
-
-def take_beams(array: jax.Array, parents: jax.Array) -> jax.Array:
-    """Gathers [B, K, ...] within each request, so that nothing crosses the devices that split the batch."""
-    return jax.vmap(lambda beams, chosen: beams.at[chosen].get(mode="clip"))(array, parents)
 
 
 def keep_best(

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from static_dist._constraint import Candidates, Options, PackedConstraint
-from static_dist._search._logits import LevelLogits, Normalize, Scorer
+from static_dist._search._logits import LevelLogits, Normalize, Scorer, take_beams
 from static_dist._search._records import Beams, Draws, SearchResult, best_first, count_tokens, empty_beams
-from static_dist._search._select import select, take_beams
+from static_dist._search._select import select
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Choice:
     codes: jax.Array
     scores: jax.Array
     draws: Draws | None = None
+    ranked_by: jax.Array | None = None  # if they were chosen as the best: their scores, with any boosts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,9 +30,10 @@ class Strategy:
     normalize: Normalize
     length_penalty: float = 0.0
     stop_early: bool = False  # a request whose beams are all settled keeps its scores
+    token_log_probs: bool = False
 
     def start(self, constraint: PackedConstraint, batch: int, keys: jax.Array | None) -> Beams:
-        return empty_beams(constraint, constraint.start(batch))
+        return empty_beams(constraint, constraint.start(batch), self.token_log_probs)
 
     def keeps_order(self, constraint: PackedConstraint, levels: range, width: int) -> bool:
         """Whether each of `width` beams is sure to stay in its slot."""
@@ -43,8 +45,14 @@ class Strategy:
         if self.keeps_order(constraint, level.levels, beams.scores.shape[1]):
             assert isinstance(options, Candidates)
             return Choice(None, options.tokens[..., 0], scorer(level.listed(options))[..., 0])
+        if constraint._is_boosted:
+            boosts = constraint._option_boosts(beams._state, options, level.levels)
+            parents, codes, boosted = select(level, options, scorer, self.width, constraint._layout, boosts)
+            scores = level.scores_of(parents, codes, scorer)
+            return Choice(parents, codes, jnp.where(boosted > -jnp.inf, scores, -jnp.inf), ranked_by=boosted)
         if not self.length_penalty:
-            return Choice(*select(level, options, scorer, self.width, constraint._layout))
+            parents, codes, scores = select(level, options, scorer, self.width, constraint._layout)
+            return Choice(parents, codes, scores, ranked_by=scores)
         # Beams that go on share one length, so only finished ones need scaling to be compared with them.
         finished = constraint._finished(beams._state)
         own_length = (count_tokens(constraint, beams._codes) + 1).astype(jnp.float32)
@@ -53,7 +61,8 @@ class Strategy:
         scorer = dataclasses.replace(scorer, base=scaled[..., None])
         parents, codes, scores = select(level, options, scorer, self.width, constraint._layout)
         kept = take_beams(finished, parents) & (scores > -jnp.inf)
-        return Choice(parents, codes, jnp.where(kept, take_beams(beams.scores, parents), scores))
+        unscaled = jnp.where(kept, take_beams(beams.scores, parents), scores)
+        return Choice(parents, codes, unscaled, ranked_by=scores)
 
     def finish(self, constraint: PackedConstraint, beams: Beams) -> SearchResult:
         return best_first(constraint, beams)

@@ -27,7 +27,8 @@ def spell_out(constraint: PackedConstraint, beams: Beams, position: jax.Array, l
 
     on_mesh = constraint._layout.partition(complete, *beams.scores.shape)
     codes, state = on_mesh(constraint, (position, beams._codes, beams._state))
-    return dataclasses.replace(beams, _codes=codes, _state=state)
+    # The scores now lack their last tokens, so they prove nothing.
+    return dataclasses.replace(beams, _codes=codes, _state=state, _cutoffs=None)
 
 
 def _spell(
