@@ -47,6 +47,7 @@ from static_dist._index.build._on_disk import build_index_on_disk
 from static_dist._index.changes._edits import SCOPE_SHIFT, EditedTrie, Overlay
 from static_dist._index.changes._stored import compact_index, update_index
 from static_dist._index.store._arrays import Array
+from static_dist._index.store._store import stored_digest
 
 __all__ = [
     "ADDRESS_BITS",
@@ -88,5 +89,6 @@ __all__ = [
     "load_index",
     "make_token_map",
     "nested",
+    "stored_digest",
     "update_index",
 ]

@@ -118,6 +118,7 @@ def test_items_numbered_past_32_bits(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("nothing_kept")
 def test_a_kill_at_any_point_leaves_the_old_index_and_a_rerun_finishes(tmp_path, forked):
     old = digest([[1, 2]])
     new = digest(IDS)

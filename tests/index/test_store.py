@@ -91,6 +91,7 @@ def test_a_newer_format_is_named(stored):
         sd.load_index(stored)
 
 
+@pytest.mark.usefixtures("nothing_kept")
 def test_a_save_that_fails_at_any_sync_leaves_one_whole_index(stored, monkeypatch):
     old = read_everything(stored)
     new = sd.build_index(IDS)

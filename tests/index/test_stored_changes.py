@@ -64,6 +64,7 @@ def test_updates_and_compactions_at_once_lose_nothing(tmp_path):
     assert {item for each in items for item in each} == {*range(18, 300), *range(1000, 1018)}
 
 
+@pytest.mark.usefixtures("nothing_kept")
 def test_an_update_writes_only_the_change(tmp_path):
     sd.build_index(IDS, 40).save(tmp_path)
     (links,) = tmp_path.glob("data-*/links.bin")

@@ -20,6 +20,7 @@ from static_dist._base import DamagedIndexError, write_synced
 from static_dist._index._format import Level, Outline
 from static_dist._index._provenance import VERSION, Provenance
 from static_dist._index.store._arrays import ArrayWriter, Entry, Sliceable, StoredArray
+from static_dist._index.store._replaced import mark_replaced, may_have_readers, seconds_to_keep
 
 FORMAT = "static_dist index"
 MANIFEST = "manifest.json"
@@ -45,6 +46,7 @@ class Stored:
 
 def prepare_folder(path: str | os.PathLike[str]) -> Path:
     """Makes the folder for an index, and refuses one that holds something else."""
+    seconds_to_keep()  # refuses a bad setting before any work is done
     folder = Path(path)
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file; an index is stored in a folder")
@@ -131,22 +133,41 @@ class Writer(contextlib.ExitStack):
             manifest["checksum"] = _checksum(manifest)
         write_synced(self._data / MANIFEST, json.dumps(manifest, indent=1).encode())
         _sync_folder(self._data)
+        self._mark_replaced_folders(still_used={self._data.name, *folders.values()})
         (self._data / MANIFEST).replace(self._folder / MANIFEST)
         _sync_folder(self._folder)
 
+    def _mark_replaced_folders(self, still_used: set[str]) -> None:
+        """Comes before the manifest is replaced, so that a kill cannot leave such a folder unmarked."""
+        used = _folders_in_use(self._folder)
+        for data in _data_folders(self._folder):
+            if data.name not in still_used and (used is None or data.name in used):
+                mark_replaced(data)
+
 
 def remove_unused(folder: Path) -> None:
-    """Removes the arrays of replaced indexes and of writes that failed."""
+    """Removes the arrays of writes that failed, and of indexes that were replaced long enough ago."""
     with locked(folder):
-        current = []
-        if (folder / MANIFEST).exists():
-            try:
-                current = list(_read_manifest(folder)["folders"].values())
-            except ValueError:  # which arrays a damaged or newer index uses is unknown: leave them all
-                return
-        for entry in folder.iterdir():
-            if _DATA_FOLDER.fullmatch(entry.name) and entry.name not in current:
-                shutil.rmtree(entry, ignore_errors=True)  # NFS keeps files that a reader has open
+        used = _folders_in_use(folder)
+        if used is None:
+            return
+        for data in _data_folders(folder):
+            if data.name not in used and not may_have_readers(data):
+                shutil.rmtree(data, ignore_errors=True)  # NFS keeps files that this host has open
+
+
+def _data_folders(folder: Path) -> list[Path]:
+    return [entry for entry in folder.iterdir() if _DATA_FOLDER.fullmatch(entry.name)]
+
+
+def _folders_in_use(folder: Path) -> set[str] | None:
+    """The data folders that the manifest names. None if that is unknown, for a damaged or newer index."""
+    if not (folder / MANIFEST).exists():
+        return set()
+    try:
+        return set(_read_manifest(folder)["folders"].values())
+    except ValueError:
+        return None
 
 
 def read(path: str | os.PathLike[str], *, keep_pages: bool = True) -> Stored:
@@ -179,6 +200,14 @@ def _pop_version_1_next_row(outline: Outline, arrays: dict[str, StoredArray]) ->
     if _VERSION_1_NEXT_ROW in arrays:
         return int(arrays.pop(_VERSION_1_NEXT_ROW)[:][0])
     return None if "item_lookup" in arrays else outline.origin + outline.num_items
+
+
+def stored_digest(path: str | os.PathLike[str]) -> str:
+    """The digest that the index in a folder would have if it were loaded now. Reads only the manifest.
+
+    The manifest is opened each time, because NFS may answer `stat` from a cache that is a minute old.
+    """
+    return str(_read_manifest(Path(path))["digest"])
 
 
 def stored_checksum(folder: Path) -> str:
