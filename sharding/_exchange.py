@@ -33,6 +33,11 @@ class MeshLayout(Layout):
     batch_axes: Axes
     beam_axes: Axes
 
+    @property
+    def on_gpu(self) -> bool:
+        device = self.mesh.abstract_device
+        return device is not None and device.platform in ("gpu", "cuda", "rocm")
+
     def splits_like(self, other: Layout) -> bool:
         if not isinstance(other, MeshLayout):
             return False
@@ -84,12 +89,12 @@ class MeshLayout(Layout):
                 return Layout.best(self, scores, count)
             # Each device's best, in device order: equal scores stay in ID order, so the merge is exact.
             flat = einops.rearrange(scores, "b k c -> b (k c)")
-            values, places = lax.top_k(flat, min(count, flat.shape[1]))
+            places = Layout.best(self, scores, min(count, flat.shape[1]))
+            values = jnp.take_along_axis(flat, places, axis=1)
             places += lax.axis_index(beam_axes) * flat.shape[1]
             values = lax.all_gather(values, beam_axes, axis=1, tiled=True)
             places = lax.all_gather(places, beam_axes, axis=1, tiled=True)
-            _, winners = lax.top_k(values, count)
-            return jnp.sort(jnp.take_along_axis(places, winners, axis=1))
+            return jnp.take_along_axis(places, Layout.best(self, values[:, None], count), axis=1)
 
         return _shard_map(on_device, _spec(batch_axes, beam_axes), _spec(batch_axes))(scores)
 

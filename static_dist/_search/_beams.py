@@ -109,7 +109,7 @@ def _extend(
     if strategy.stop_early:
         stopped = constraint._settled(beams._state).all(1)[:, None, None]
         logits = jnp.where(stopped, 0, logits)
-    level = LevelLogits(logits, placing, position, levels, constraint.vocab_size)
+    level = LevelLogits(logits, placing, position, levels, constraint.vocab_size, constraint._layout.on_gpu)
     options = constraint._options(beams._state, levels)
     scorer = level.scorer(options, beams.scores, strategy.normalize)
     if strategy.stop_early:

@@ -92,6 +92,7 @@ class LevelLogits:
     position: Position
     levels: range
     vocab_size: int
+    on_gpu: bool = False
 
     def tokens(self, codes: jax.Array) -> jax.Array:
         """Each code's token in the model, or -1."""
@@ -112,6 +113,9 @@ class LevelLogits:
         if len(offsets) == 1:
             return at(offsets[0])
         which = (jnp.asarray(offsets, jnp.int32) < self.placing.offset(self.position, self.levels)).sum()
+        if self.on_gpu:  # where the host would have to choose a branch
+            slices = [self.logits[..., offset : offset + self.vocab_size] for offset in offsets]
+            return function(lax.select_n(which, *slices))
         return lax.switch(which, [functools.partial(at, offset) for offset in offsets])
 
     def listed(self, candidates: Candidates) -> jax.Array:

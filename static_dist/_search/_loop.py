@@ -134,6 +134,8 @@ class _Search:
     def _loop_over(self, levels: range, progress: _Progress) -> _Progress:
         constraint = self.constraint
         tails = constraint._tails(levels)
+        if constraint._layout.on_gpu and not self._can_skip_calls(tails):
+            return self._every_level(levels, tails, progress)
         no_choice_left = (
             constraint._settled if self.stop_early else tails.reached if tails else constraint._ended
         )
@@ -142,6 +144,26 @@ class _Search:
         if self.stop_early:
             return progress._replace(beams=spell_out(constraint, progress.beams, progress.position, levels))
         return self._along_tails(tails, progress) if tails else progress
+
+    def _can_skip_calls(self, tails: Tails | None) -> bool:
+        takes_many = self.step_many is not None and tails is not None and len(tails.levels) > 1
+        return takes_many or self.stop_early or self.constraint.end_token is not None
+
+    def _every_level(self, levels: range, tails: Tails | None, progress: _Progress) -> _Progress:
+        """Loops whose lengths are fixed. To end one early, a GPU would have to wait for the host at each step."""
+
+        def step(phase: Phase, position: jax.Array, progress: _Progress) -> _Progress:
+            after = self._one_token(phase.view, phase.levels, self.strategies[-1], progress)
+            _check_steady(progress.cache, after.cache)
+            return after
+
+        phases = self.constraint._phases(levels) + ([Phase(tails.view, tails.levels)] if tails else [])
+        start = levels.start
+        for phase in phases:
+            if start < phase.levels.stop:
+                progress = lax.fori_loop(start, phase.levels.stop, functools.partial(step, phase), progress)
+                start = phase.levels.stop
+        return progress
 
     def _phase(self, phase: Phase, done: Callable[[State], jax.Array], progress: _Progress) -> _Progress:
         def over(state: State) -> jax.Array:
