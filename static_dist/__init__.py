@@ -1,4 +1,4 @@
-"""Sharded, exact constrained decoding for generative retrieval."""
+"""Sharded constrained decoding for generative retrieval."""
 
 from static_dist._base import DamagedIndexError
 from static_dist._catalog import Catalog, read_catalog
