@@ -30,6 +30,7 @@ def build_mesh(config: Config, devices: Sequence[jax.Device] | None = None) -> M
     """By default, the devices are those of the config's platform."""
     if devices is None:
         devices = select_platform(config, jax.process_count() if jax.distributed.is_initialized() else 1)
+    _check_slices(config, devices)
     try:
         shape = config.shape(len(devices))
     except ValueError as error:
@@ -41,6 +42,21 @@ def build_mesh(config: Config, devices: Sequence[jax.Device] | None = None) -> M
             f"the mesh has {needed} devices, but the processes have {len(devices)}; set an axis to -1"
         )
     return Mesh(arrange(devices[:needed], list(shape.values())), tuple(shape))
+
+
+def _check_slices(config: Config, devices: Sequence[jax.Device]) -> None:
+    """Slices that were not told of each other would each run the whole job."""
+    found = _count_slices(devices)
+    if config.platform == "tpu" and found < config.slices:
+        raise ValueError(
+            f"the config has {config.slices} slices, but the job's {len(devices)} devices are in {found}; "
+            "give tpu_slice.sh every slice's name, as NAME,NAME, or set MEGASCALE_COORDINATOR_ADDRESS, "
+            "MEGASCALE_NUM_SLICES and MEGASCALE_SLICE_ID on every host"
+        )
+
+
+def _count_slices(devices: Sequence[jax.Device]) -> int:
+    return len({getattr(device, "slice_index", 0) for device in devices})
 
 
 def select_platform(config: Config, processes: int) -> Sequence[jax.Device]:
@@ -63,7 +79,7 @@ def select_platform(config: Config, processes: int) -> Sequence[jax.Device]:
 
 def arrange(devices: Sequence[jax.Device], shape: list[int]) -> np.ndarray:
     """Lays the first axes across TPU slices or hosts, which keeps the last, `index` and `model`, on the fast links."""
-    one_slice = len({getattr(device, "slice_index", 0) for device in devices}) == 1
+    one_slice = _count_slices(devices) == 1
     if one_slice and devices[0].platform == "tpu":
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     # A group is the devices that share fast links. Each axis spans as many groups as it can of those left.

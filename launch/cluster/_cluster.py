@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import os
 import socket
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,6 +19,8 @@ from static_dist.sharding import _Config as Config
 LOOPBACK = "127.0.0.1"
 MAX_LOCAL_PROCESSES = 64
 _HEARTBEAT_SECONDS = 20
+_START_SECONDS_ON_ONE_HOST = 45
+_START_SECONDS_ACROSS_HOSTS = 300  # JAX's own default
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +31,11 @@ class Member:
     num_processes: int | None = None
     process_id: int | None = None
     detect: str | None = "deactivate"
+
+    @property
+    def on_loopback(self) -> bool:
+        """Whether the whole job is on this host."""
+        return (self.coordinator or "").rpartition(":")[0] in (LOOPBACK, "localhost")
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -40,7 +48,11 @@ def define_flags(values: flags.FlagValues) -> None:
     )
     integer("num_processes", None, "With --coordinator: how many processes there are.", lower_bound=1)
     integer("process_id", None, "With --coordinator: this one's number, from 0.", lower_bound=0)
-    integer("start_timeout", 45, "Seconds to wait for all processes to arrive.", lower_bound=1)
+    waiting = (
+        "Seconds to wait for all processes to arrive. The default is for a job on loopback; "
+        f"any other waits {_START_SECONDS_ACROSS_HOSTS}."
+    )
+    integer("start_timeout", _START_SECONDS_ON_ONE_HOST, waiting, lower_bound=1)
     flags.DEFINE_bool("detect_cluster", True, "Joins the other hosts of a TPU slice or a Slurm step.", values)
 
 
@@ -89,9 +101,15 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
+def start_seconds(values: flags.FlagValues, member: Member) -> int:
+    """How long to wait for the others. The hosts of a pod may be reached, and read their files, minutes apart."""
+    if values["start_timeout"].present or member.on_loopback:
+        return values.start_timeout
+    return _START_SECONDS_ACROSS_HOSTS
+
+
 def join(member: Member, start_timeout: int) -> None:
-    local = (member.coordinator or "").rpartition(":")[0] in (LOOPBACK, "localhost")
-    if local:
+    if member.on_loopback:
         _keep_gloo_on_loopback()
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     jax.distributed.initialize(
@@ -99,7 +117,7 @@ def join(member: Member, start_timeout: int) -> None:
         member.num_processes,
         member.process_id,
         cluster_detection_method=member.detect,
-        coordinator_bind_address=member.coordinator if local else None,
+        coordinator_bind_address=member.coordinator if member.on_loopback else None,
         initialization_timeout=start_timeout,
         heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
     )
@@ -115,12 +133,23 @@ def gather(values: np.ndarray) -> np.ndarray:
     """[processes, ...]: every process's `values`, even if their meshes differ."""
     if jax.process_count() == 1:
         return values[None]
-    leaders = {device.process_index: device for device in jax.devices()}
-    mesh = Mesh(np.array([leaders[number] for number in sorted(leaders)]), ("process",))
+    mesh = process_mesh(jax.devices())
     spread = jax.make_array_from_process_local_data(
         NamedSharding(mesh, PartitionSpec("process")), values[None]
     )
-    return np.asarray(jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))(spread))
+    return np.asarray(copy_to_all(mesh)(spread))
+
+
+def process_mesh(devices: Sequence[jax.Device]) -> Mesh:
+    """One device of each process, in the processes' order."""
+    leaders = {device.process_index: device for device in devices}
+    return Mesh(np.array([leaders[number] for number in sorted(leaders)]), ("process",))
+
+
+@functools.cache
+def copy_to_all(mesh: Mesh) -> jax.stages.Wrapped:
+    """The launcher's only collective: it gives every device of the mesh the whole of an array."""
+    return jax.jit(lambda array: array, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 
 def check_agreement(job: dict[str, str]) -> None:

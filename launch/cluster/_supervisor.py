@@ -68,22 +68,44 @@ class _Worker:
         )
 
 
-def supervise(arguments: Sequence[str], members: Sequence[Member]) -> None:
-    """Runs `static-dist <arguments>` once for each member, until all succeed or one fails."""
+def supervise(arguments: Sequence[str], members: Sequence[Member], *, stop_seconds: float = 0) -> None:
+    """Runs `static-dist <arguments>` once for each member, until all succeed or one fails.
+
+    After SIGTERM or Ctrl-C, workers are sent SIGTERM and get `stop_seconds` to finish. If all do, that is success.
+    """
     workers: list[_Worker] = []
     with contextlib.ExitStack() as stack:
         stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _terminated))
         try:
             workers.extend(_Worker.start(member, arguments, stack) for member in members)
-            while not any(statuses := [worker.process.poll() for worker in workers]) and None in statuses:
-                time.sleep(_POLL_SECONDS)
-            if any(statuses):
-                time.sleep(10 * _POLL_SECONDS)  # the worker at fault may be seen to end after its peers
-                _, message = min(worker.cause() for worker in workers if worker.process.poll())
-                raise ValueError(message)
+            _wait(workers)
+        except (KeyboardInterrupt, SystemExit):
+            if not (stop_seconds and _stop_gently(workers, stop_seconds)):
+                raise
         finally:
             for worker in workers:
                 worker.process.kill()
+
+
+def _wait(workers: Sequence[_Worker]) -> None:
+    while not any(statuses := [worker.process.poll() for worker in workers]) and None in statuses:
+        time.sleep(_POLL_SECONDS)
+    if any(statuses):
+        time.sleep(10 * _POLL_SECONDS)  # the worker at fault may be seen to end after its peers
+        _, message = min(worker.cause() for worker in workers if worker.process.poll())
+        raise ValueError(message)
+
+
+def _stop_gently(workers: Sequence[_Worker], seconds: float) -> bool:
+    """Whether every worker finished well, and in time."""
+    for worker in workers:
+        worker.process.terminate()
+    deadline = time.monotonic() + seconds
+    while not any(statuses := [worker.process.poll() for worker in workers]) and None in statuses:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
+    return not any(statuses)
 
 
 def _terminated(*_: object) -> NoReturn:

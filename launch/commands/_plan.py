@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -11,7 +12,7 @@ from static_dist import sharding
 from static_dist._base import MAX_LENGTH, format_size, parse_size
 from static_dist._index import load_index
 from static_dist._search import MAX_BEAM_SIZE
-from static_dist.launch import _compile
+from static_dist.launch import _absent, _compile, _program
 from static_dist.launch.commands.flags import _flags
 
 
@@ -30,7 +31,10 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "memory_budget", "4GB", "The most that the index may take of a device.", flag_values=values
     )
-    compiling = "Compiles the search for the config's TPU topology, with no TPU. Needs the tpu extra."
+    compiling = (
+        "Compiles the search for the config's TPU topology, or for H100s, with no such device. "
+        "Needs the tpu or the cuda-compiler extra."
+    )
     flags.DEFINE_bool("compile", False, compiling, flag_values=values)
     _flags.define_config(values, "cpu-8")
 
@@ -65,18 +69,29 @@ def run(values: flags.FlagValues) -> None:
     )
     plan._check_placeable()
     if values.compile:
-        compiled = _compile.compile_search(plan, _compile.absent_tpu_mesh(config), values.beam_size)
-        print(f"\nCompiled, not run, for {config.slices} × {config.topology}, with the bundled transformer:")
-        _print_compiled(compiled)
+        compiled = _compile.compile_search(plan, _absent.absent_mesh(config), values.beam_size)
+        print(f"\nCompiled, not run, for {_absent.describe(config)}, with the bundled transformer:")
+        _print_compiled(compiled, config.platform)
 
 
-def _print_compiled(compiled: jax.stages.Compiled) -> None:
+def _print_compiled(compiled: jax.stages.Compiled, platform: str) -> None:
     memory = compiled.memory_analysis()
     assert memory is not None
-    collectives = ", ".join(f"{count} {name}" for name, count in _compile.count_collectives(compiled).items())
+    counts = _program.count(compiled.as_text() or "")
+    sorts = [
+        f"{counts.sorts[shape]} of {list(shape)}"
+        for shape in sorted(counts.sorts, key=math.prod, reverse=True)
+    ]
     _print("arguments", _exact_size(memory.argument_size_in_bytes))
     _print("scratch", _exact_size(memory.temp_size_in_bytes))
-    _print("collectives", collectives or "none")
+    _print(
+        "collectives", ", ".join(f"{count} {name}" for name, count in counts.collectives.items()) or "none"
+    )
+    _print("sorts", ", ".join(sorts) or "none")
+    if platform == "gpu":  # a TPU runs the whole program, loops and all, without the host
+        _print("kernels", f"{counts.kernels:,}")
+        _print("loops", f"{counts.open_loops} whose end depends on the data")
+        _print("conditionals", str(counts.conditionals))
 
 
 def _print(label: str, text: str) -> None:

@@ -1,0 +1,5 @@
+# One GPU.
+platform: gpu
+mesh:
+  data: 1
+  index: 1

@@ -1,0 +1,98 @@
+"""Meshes of TPUs and GPUs that this machine does not have. A program can be compiled for them, but not run."""
+
+import importlib.util
+import math
+import os
+import tempfile
+
+import jax
+from jax.experimental import topologies
+from jax.sharding import Mesh
+
+from static_dist.sharding import _build_mesh as build_mesh, _Config as Config
+
+# With these, libtpu asks no metadata server and sends no telemetry.
+_TPU_OFFLINE = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+}
+_GPUS_A_HOST = 8
+# An H100 SXM, as the text of XLA's GpuTargetConfigProto. The limits on a grid are CUDA's, for every card.
+_H100 = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100"
+dnn_version_info { major: 9 minor: 10 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 minor: 0 }
+  clock_rate_ghz: 1.98
+  core_count: 132
+  fpus_per_core: 128
+
+  threads_per_core_limit: 2048
+  threads_per_block_limit: 1024
+  threads_per_warp: 32
+  registers_per_core_limit: 65536
+  registers_per_block_limit: 65536
+  block_dim_limit_x: 2147483647
+  block_dim_limit_y: 65535
+  block_dim_limit_z: 65535
+
+  device_memory_size: 84942979072
+  memory_bandwidth: 3350000000000
+  l2_cache_size: 52428800
+  shared_memory_per_core: 233472
+  shared_memory_per_block: 49152
+  shared_memory_per_block_optin: 232448
+}
+"""
+
+
+def absent_mesh(config: Config) -> Mesh:
+    """The config's mesh, of devices that only the compiler knows. JAX itself is kept to the CPU."""
+    if config.platform == "gpu":
+        return build_mesh(config, _absent_gpus(config))
+    if config.platform == "tpu" and config.topology is not None:
+        return build_mesh(config, _absent_tpus(config, config.topology))
+    raise ValueError(
+        "--compile needs a TPU config with a topology, such as tpu-v5e-16, or a GPU config, such as gpu-8"
+    )
+
+
+def describe(config: Config) -> str:
+    """The hardware that `absent_mesh` stands for."""
+    if config.platform == "gpu":
+        return f"{config.planned_devices} × H100"
+    return f"{config.slices} × {config.topology}"
+
+
+def _absent_tpus(config: Config, topology: str) -> list[jax.Device]:
+    if importlib.util.find_spec("libtpu") is None:
+        raise ValueError(
+            "--compile needs the TPU compiler: install the 'tpu' extra, in an environment of its own"
+        )
+    jax.config.update("jax_platforms", "cpu")
+    os.environ.update(_TPU_OFFLINE)
+    os.environ.setdefault("TPU_LOG_DIR", tempfile.gettempdir())
+    slices = {"num_slices": config.slices} if config.slices > 1 else {}
+    try:
+        return topologies.get_topology_desc(topology, "tpu", **slices).devices
+    except RuntimeError as error:
+        raise ValueError(f"the compiler does not know the topology {topology}: {error}") from None
+
+
+def _absent_gpus(config: Config) -> list[jax.Device]:
+    jax.config.update("jax_platforms", "cpu")  # which also keeps the plugin from looking for a driver
+    gpus_a_host = min(config.planned_devices, _GPUS_A_HOST)
+    hosts = math.ceil(config.planned_devices / gpus_a_host)
+    try:
+        return topologies.get_topology_desc(
+            platform="cuda", target_config=_H100, topology=f"1x{hosts}x{gpus_a_host}"
+        ).devices
+    except NotImplementedError:
+        raise ValueError(
+            "--compile needs the GPU compiler: install the 'cuda-compiler' extra, in an environment of its own"
+        ) from None

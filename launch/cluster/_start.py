@@ -1,0 +1,82 @@
+"""How the commands that run a model start: alone, or as one of a job's supervised workers."""
+
+import functools
+import os
+import socket
+import sys
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+import jax
+from absl import flags
+
+from static_dist._base import optional
+from static_dist.launch.cluster import _cluster, _supervisor
+from static_dist.sharding import _Config as Config, _select_platform as select_platform
+
+
+class Job(Protocol):
+    """All that a command can read and check before JAX starts."""
+
+    @property
+    def config(self) -> Config: ...
+
+
+JobT = TypeVar("JobT", bound=Job)
+
+
+def start(
+    command: str,
+    values: flags.FlagValues,
+    *,
+    read: Callable[[flags.FlagValues], JobT],
+    work: Callable[[JobT], str | None],
+    shared_files: tuple[str, ...] = (),
+    stop_seconds: float = 0,
+) -> None:
+    """Runs `work(read(values))` in every process of the job, once JAX has started on the config's platform.
+
+    Args:
+      command: the command's name, with which workers are started.
+      values: its flags, among them those of `_cluster` and of the model.
+      read: checks the input without starting JAX. A supervisor calls it too, so bad input starts no worker.
+      work: returns the closing message, or None in a process that has nothing to say.
+      shared_files: the flags that name a file which every process reads, and which therefore cannot be a pipe.
+      stop_seconds: how long workers get to finish after SIGTERM or Ctrl-C. Each is then sent SIGTERM.
+    """
+
+    def work_as(member: _cluster.Member) -> str | None:
+        job = read(values)
+        select_platform(job.config, member.num_processes or 1)
+        if not member.on_loopback:
+            _tell_where_the_output_is()
+        return work(job)
+
+    if member := _supervisor.assigned_member():
+        _supervisor.run_worker(
+            join=functools.partial(_cluster.join, member, _cluster.start_seconds(values, member)),
+            work=functools.partial(work_as, member),
+        )
+    job = read(values)
+    members = _cluster.members(values, job.config)
+    if not members:
+        if values.backend == "torch" and values.checkpoint is not None:
+            optional("static_dist.hf", "torch")  # before JAX starts, since it keeps JAX from filling the GPU
+        select_platform(job.config, 1)
+        if message := work(job):
+            print(message)
+        return
+    if values.backend == "torch" and any(member.num_processes != 1 for member in members):
+        raise ValueError("--backend=torch runs in one process; for several, use --backend=jax")
+    for name in shared_files:
+        if not os.path.isfile(values[name].value):
+            raise ValueError(f"--{name} must be a regular file, since every process reads it")
+    given = [values[name].serialize() for name in values if values[name].present]
+    _supervisor.supervise([command, *given], members, stop_seconds=stop_seconds)
+
+
+def _tell_where_the_output_is() -> None:
+    """On a TPU slice, the chips' wiring decides which host is process 0, and it need not be worker 0."""
+    if jax.process_index() == 0 and jax.process_count() > 1:
+        where = f"Process 0 of {jax.process_count()} is on the host {socket.gethostname()}."
+        print(where, "It writes the output, or takes a server's requests.", file=sys.stderr, flush=True)
