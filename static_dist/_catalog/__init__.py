@@ -1,7 +1,7 @@
 """Users' files to rows.
 
-`read_catalog` surveys the files, and then streams them as `Chunk`s: IDs, item ids and subsets. `read_strings` does
-the same for strings in memory. A `Reading` records how that was done, so that later rows are read alike.
+`read_catalog` surveys the files, and then streams them as `Chunk`s: IDs, item ids, subsets and fields. `read_strings`
+does the same for strings in memory. A `Reading` records how that was done, so that later rows are read alike.
 Tokenizers, which turn text into IDs, are loaded here too.
 
 Imports go one way: from this folder to `formats/`, which reads one file, to `rows/`, which holds rows in memory.
@@ -10,10 +10,19 @@ Imports go one way: from this folder to `formats/`, which reads one file, to `ro
 from static_dist._catalog._catalog import Catalog
 from static_dist._catalog._read import read_catalog, read_item_ids
 from static_dist._catalog._reading import HasReading, Reading, tokenizer_digest
-from static_dist._catalog._source import ChunkSource, as_one_chunk
+from static_dist._catalog._source import ChunkSource, as_one_chunk, with_given_fields
 from static_dist._catalog._strings import read_strings
 from static_dist._catalog._tokenizer import Tokenizer, find_tokenizer, load_tokenizer
 from static_dist._catalog.rows._chunks import Chunk, Subsets, as_chunks, join_chunks, sets_dtype
+from static_dist._catalog.rows._fields import (
+    Field,
+    Fields,
+    arrow,
+    arrow_type,
+    field_values,
+    fields_of,
+    find_field,
+)
 from static_dist._catalog.rows._item_ids import (
     conform_item_ids,
     item_id_dtype,
@@ -26,16 +35,23 @@ __all__ = [
     "Catalog",
     "Chunk",
     "ChunkSource",
+    "Field",
+    "Fields",
     "HasReading",
     "Ids",
     "Ragged",
     "Reading",
     "Subsets",
     "Tokenizer",
+    "arrow",
+    "arrow_type",
     "as_chunks",
     "as_one_chunk",
     "check_id_tokens",
     "conform_item_ids",
+    "field_values",
+    "fields_of",
+    "find_field",
     "find_tokenizer",
     "id_columns",
     "item_id_dtype",
@@ -49,4 +65,5 @@ __all__ = [
     "sets_dtype",
     "take_ids",
     "tokenizer_digest",
+    "with_given_fields",
 ]

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from static_dist._catalog._reading import Reading
 from static_dist._catalog.rows._chunks import Chunk, as_chunks, join_chunks
+from static_dist._catalog.rows._fields import Fields
 
 
 class ChunkSource(abc.ABC):
@@ -15,6 +16,7 @@ class ChunkSource(abc.ABC):
     vocab_size: int
     end_token: int | None
     reading: Reading | None = None
+    _fields: Fields = ()  # as they were read from files
     numbered_by_row: bool = False  # if so, any item ids in the chunks are row numbers, counted from 0
 
     @abc.abstractmethod
@@ -27,6 +29,15 @@ class ChunkSource(abc.ABC):
         subset of the same name.
         """
         return self
+
+
+def with_given_fields(catalog: Chunk, fields: object) -> Chunk:
+    """The catalog, with the fields that a caller gave beside it, if any."""
+    if fields is None:
+        return catalog
+    if catalog.fields is not None:
+        raise ValueError("this catalog brings its own fields from its files, so leave out fields")
+    return catalog.with_fields(fields)
 
 
 def as_one_chunk(

@@ -1,8 +1,8 @@
 """The index on the host.
 
 `_format` defines how the trie is encoded, and `_edge_arrays` lists its arrays. `build/` makes it in memory or on
-disk, `store/` keeps it in a folder, and `changes/` adds and removes items. `Index` joins the built trie with the
-changes made since, and with the record of how it was made.
+disk, `store/` keeps it in a folder, and `changes/` adds and removes items. `fields/` holds the items'
+values. `Index` joins the built trie with the changes made since, and with the record of how it was made.
 """
 
 from static_dist._index._contents import Contents, ItemId
@@ -34,8 +34,10 @@ from static_dist._index._format import (
 from static_dist._index._host_trie import Trie
 from static_dist._index._index import (
     CatalogLike,
+    FieldValues,
     Index,
     ItemIds,
+    NewValues,
     build_index,
     flatten_ids,
     load_index,
@@ -71,11 +73,13 @@ __all__ = [
     "Contents",
     "EdgeArray",
     "EditedTrie",
+    "FieldValues",
     "Index",
     "IndexSummary",
     "ItemId",
     "ItemIds",
     "Level",
+    "NewValues",
     "Outline",
     "Overlay",
     "Packing",

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from static_dist._base import spans
-from static_dist._catalog import Chunk
+from static_dist._catalog import Chunk, arrow, find_field
 from static_dist._index import _codes, _format, _item_table
 from static_dist._index._edge_arrays import LINKS
 from static_dist._index._format import Outline
@@ -18,8 +19,13 @@ from static_dist._index._provenance import LAST_ROW, IdRange, Provenance, joined
 from static_dist._index.build._in_memory import build_trie
 from static_dist._index.changes._additions import Additions
 from static_dist._index.changes._edits import SCOPE_SHIFT, EditedTrie, Overlay
+from static_dist._index.fields import _column
+from static_dist._index.fields._edited import EditedColumn
 from static_dist._index.store._arrays import Array
 from static_dist._index.store._store import Stored
+
+if TYPE_CHECKING:
+    import pyarrow  # type: ignore[import-untyped]
 
 ItemId = int | str
 
@@ -28,6 +34,7 @@ _CHUNK_ROWS = 2**16
 _CHUNK_TOKENS = 2**19
 _VERSION_1_LAST_ROW = 2**62  # that version stopped counting here, though its item ids went on
 _CHANGE = "change_"  # begins the names of the stored arrays that hold pending changes
+_NEW_VALUES = "new_"  # comes next, for the values that have been set in a field
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,12 +42,17 @@ class Contents:
     built: EditedTrie
     provenance: Provenance
     added: Additions | None = None
+    built_fields: Mapping[str, EditedColumn] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, trie: Trie, provenance: Provenance | None = None) -> "Contents":
         """The contents of a trie that has just been built."""
+        provenance = (provenance or Provenance()).after_build(trie.id_range(), trie.has_item_ids)
+        columns = _column.columns_in(trie.arrays, provenance.fields)
         return cls(
-            EditedTrie(trie), (provenance or Provenance()).after_build(trie.id_range(), trie.has_item_ids)
+            EditedTrie(trie),
+            provenance,
+            built_fields={name: EditedColumn(column) for name, column in columns.items()},
         )
 
     @property
@@ -76,7 +88,8 @@ class Contents:
 
     @property
     def pending(self) -> bool:
-        return self.added is not None or len(self.built.items.keys) > 0
+        has_new_values = any(len(column.positions) for column in self.built_fields.values())
+        return self.added is not None or len(self.built.items.keys) > 0 or has_new_values
 
     @property
     def num_items(self) -> int:
@@ -107,6 +120,52 @@ class Contents:
             length=self.outline.length,
         )
         return self.built, EditedTrie(trie)
+
+    @property
+    def field_types(self) -> dict[str, str]:
+        return {field.name: field.type for field in self.provenance.fields}
+
+    def check_fields(self, names: Iterable[object]) -> list[str]:
+        """The names as the index spells them. One that is no field's is refused."""
+        return [find_field(self.provenance.fields, name).name for name in names]
+
+    def field_table(self, trie_number: int, names: Sequence[str]) -> "pyarrow.Table":
+        """Row p is the item at position p of that trie, removed or not. Built values that stand are not copied."""
+        return arrow().table({name: self._field(trie_number, name).whole for name in names})
+
+    def field_version(self, trie_number: int, name: str) -> str:
+        """Changes when that column of `field_table` does. It is the same for each load of a stored index."""
+        return self._field(trie_number, name).version
+
+    def field_rows(self, item_ids: np.ndarray, names: Sequence[str]) -> tuple[np.ndarray, "pyarrow.Table"]:
+        """The fields of each row of these items, with its place in `item_ids`. An item's rows are in ID order."""
+        all_places = []
+        tables = []
+        for number, part in enumerate(self.tries):
+            places, positions = part.present(item_ids)
+            order = np.argsort(positions)
+            all_places.append(places[order])
+            tables.append(
+                arrow().table({name: self._field(number, name).take(positions[order]) for name in names})
+            )
+        return np.concatenate(all_places), arrow().concat_tables(tables)
+
+    def _field(self, trie_number: int, name: str) -> EditedColumn:
+        [name] = self.check_fields([name])
+        if trie_number == 0:
+            return self.built_fields[name]
+        assert self.added is not None
+        if name not in self._added_fields:
+            column = self.added.columns[name]
+            rows = self.tries[trie_number].trie.rows(np.arange(len(column)))
+            in_id_order = column.read(0, len(column)).take(rows)
+            self._added_fields[name] = EditedColumn(_column.Column.of(column.type, in_id_order))
+        return self._added_fields[name]
+
+    @functools.cached_property
+    def _added_fields(self) -> dict[str, EditedColumn]:
+        """Those that have been asked for so far, in the order of the added items' trie."""
+        return {}
 
     def items(
         self,
@@ -174,13 +233,23 @@ class Contents:
         end_token = self.outline.end_token
         for positions, sets in self._remaining_positions():
             ids = trie.ids(positions)
-            for group in _item_table.bounded_groups(trie.arrays, trie.rows(positions)):
-                item_ids = trie.item_ids(positions[group])
-                yield Chunk(ids[group], item_ids, subsets=self.outline.subsets, sets=sets[group]).ending_in(
-                    end_token
-                )
+            for group in self._bounded_groups(positions):
+                yield Chunk(
+                    ids[group],
+                    trie.item_ids(positions[group]),
+                    subsets=self.outline.subsets,
+                    sets=sets[group],
+                    fields=_column.read_rows(self.built_fields, positions[group]),
+                ).ending_in(end_token)
         if self.added:
             yield from (chunk.ending_in(end_token) for chunk in self.added.chunks(self._chunk_rows))
+
+    def _bounded_groups(self, positions: np.ndarray) -> Iterator[slice]:
+        """Splits ascending positions so that the item ids and the fields of each group take little memory."""
+        trie = self.built.trie
+        for group in _item_table.bounded_groups(trie.arrays, trie.rows(positions)):
+            for part in _column.bounded_groups(self.built_fields, positions[group]):
+                yield slice(group.start + part.start, group.start + part.stop)
 
     @property
     def _chunk_rows(self) -> int:
@@ -200,6 +269,8 @@ class Contents:
         if len(self.built.items.keys):
             for name, overlay in (("items", self.built.items), ("edges", self.built.edges)):
                 changes |= {name: overlay.keys, f"{name}_sets": overlay.words}
+        for number, column in enumerate(self.built_fields.values()):
+            changes |= _column.with_prefix(_NEW_VALUES + _column.field_prefix(number), column.change_arrays())
         # As plain arrays, they are always written anew, so that the folder of the previous changes can go.
         return {**self.built.trie.arrays, **{_CHANGE + name: array[:] for name, array in changes.items()}}
 
@@ -218,7 +289,21 @@ class Contents:
         edited = EditedTrie(
             Trie(stored.outline, built), overlays.get("items", Overlay()), overlays.get("edges", Overlay())
         )
-        contents = cls(edited, stored.provenance, Additions(stored.outline, changes) if changes else None)
+        fields = stored.provenance.fields
+        new_values = _column.without_prefix(_NEW_VALUES, changes)
+        built_fields = {
+            name: EditedColumn.from_stored(
+                column, _column.without_prefix(_column.field_prefix(number), new_values)
+            )
+            for number, (name, column) in enumerate(_column.columns_in(built, fields).items())
+        }
+        added = {name: array for name, array in changes.items() if not name.startswith(_NEW_VALUES)}
+        contents = cls(
+            edited,
+            stored.provenance,
+            Additions(stored.outline, added, fields) if added else None,
+            built_fields,
+        )
         if (
             stored.provenance.version == 1
             and stored.provenance.next_row == _VERSION_1_LAST_ROW

@@ -16,6 +16,7 @@ from static_dist._catalog import (
     join_chunks,
     possible_item_ids,
     read_strings,
+    with_given_fields,
 )
 from static_dist._index import _codes
 from static_dist._index._contents import Contents, ItemId
@@ -24,10 +25,13 @@ from static_dist._index._provenance import Provenance
 from static_dist._index._summary import IndexSummary, summarize, verify_checksums
 from static_dist._index.build._in_memory import build_trie
 from static_dist._index.changes import _update
+from static_dist._index.fields._json import json_values
 from static_dist._index.store import _store
 
 CatalogLike = ArrayLike | Sequence[str] | Sequence[Sequence[int]] | ChunkSource
 ItemIds = Collection[ItemId] | np.ndarray
+FieldValues = Mapping[str, ArrayLike | Sequence[Any]]
+NewValues = Mapping[str, Mapping[Any, Any]]  # by field, and then by item id
 
 
 class Index:
@@ -67,6 +71,11 @@ class Index:
     def subsets(self) -> tuple[str, ...]:
         """The subsets' names."""
         return tuple(name for name, _ in self._outline.subsets)
+
+    @property
+    def fields(self) -> dict[str, str]:
+        """The type of each field, as DuckDB names it: `{"price": "DOUBLE", "tags": "VARCHAR[]"}`."""
+        return self._contents.field_types
 
     def __len__(self) -> int:
         """The number of distinct IDs."""
@@ -132,6 +141,18 @@ class Index:
         given = np.asarray(item_ids).tolist() if hasattr(item_ids, "__array__") else item_ids
         return [found.get(str(item_id), []) for item_id in given]
 
+    def _fields_of(self, item_ids: ItemIds, names: Sequence[str]) -> list[dict[str, Any]]:
+        """Each item's values, ready for JSON: those of its lowest ID if it has several, and None if it is unknown."""
+        given = np.asarray(item_ids).tolist() if hasattr(item_ids, "__array__") else list(item_ids)
+        found: dict[str, dict[str, Any]] = {}
+        if names:
+            possible = possible_item_ids("item_ids", given, self._contents.item_id_dtype)
+            places, table = self._contents.field_rows(possible, names)
+            columns = [json_values(table[name].combine_chunks()) for name in names]
+            for item_id, *values in zip(possible[places].tolist(), *columns, strict=True):
+                found.setdefault(str(item_id), dict(zip(names, values, strict=True)))
+        return [dict(found.get(str(item_id)) or dict.fromkeys(names)) for item_id in given]
+
     def _codes_in_use(self) -> np.ndarray:
         """bool [length, vocab_size]: the codes that items use. A removed item's may count until compaction."""
         return _codes.codes_table(self._contents.codes_in_use, self._outline.coding, self.length)
@@ -142,7 +163,9 @@ class Index:
         add: CatalogLike | None = None,
         item_ids: ItemIds | None = None,
         subsets: Mapping[str, ArrayLike] | None = None,
+        fields: FieldValues | None = None,
         remove: ItemIds = (),
+        set_fields: NewValues | None = None,
         join: Mapping[str, ItemIds] | None = None,
         leave: Mapping[str, ItemIds] | None = None,
     ) -> "Index":
@@ -152,17 +175,33 @@ class Index:
           remove: item ids, which must be in the index.
           add: IDs, in any form that `build_index` takes. Files and strings are read as the index's own catalog
             was, with its tokenizer, prefix, offsets, columns and subsets' conditions. Integers are taken as codes.
-          item_ids: the added items' ids. One that is already in the index loses its old ID and subsets. In an
-            index that is numbered by row, items without ids get the next numbers.
+          item_ids: the added items' ids. One that is already in the index loses its old ID, subsets and
+            fields. In an index that is numbered by row, items without ids get the next numbers.
           subsets: for a subset's name, booleans that say which of the added items are in it.
+          fields: for each of the index's fields, the added items' values. Files bring their own.
+          set_fields: for a field's name, the new value of each item id that changes: `{"price": {"A-1": 9.5}}`.
+            IDs stay as they are, and no spare room is used. A subset whose condition uses the field follows it.
           join: for a subset's name, the item ids that enter it.
           leave: the same, for those that leave it.
         """
         if add is None and (item_ids is not None or subsets):
             raise ValueError("item_ids and subsets describe added items, so they need add")
-        added = None if add is None else _update.read_additions(self._contents, add, item_ids, subsets)
+        if add is None and fields:
+            raise ValueError(
+                "fields describes added items, so it needs add; set_fields changes items that are there"
+            )
+        added = (
+            None if add is None else _update.read_additions(self._contents, add, item_ids, subsets, fields)
+        )
         return Index(
-            _update.updated(self._contents, add=added, remove=remove, join=join or {}, leave=leave or {})
+            _update.updated(
+                self._contents,
+                add=added,
+                remove=remove,
+                set_fields=set_fields or {},
+                join=join or {},
+                leave=leave or {},
+            )
         )
 
     def compact(self) -> "Index":
@@ -179,6 +218,7 @@ def build_index(
     *,
     item_ids: ItemIds | None = None,
     subsets: Mapping[str, ArrayLike] | None = None,
+    fields: FieldValues | None = None,
     end_token: int | None = None,
     max_length: int | None = None,
     dense_levels: int | None = None,
@@ -194,6 +234,8 @@ def build_index(
       vocab_size: codes a level; by default, the largest token plus one.
       item_ids: a string or a 64-bit integer for each row; by default, the row numbers.
       subsets: for each subset's name, booleans [items] that say which rows are in it.
+      fields: for each field's name, a value for each row: numbers, booleans, text, dates, timestamps, or lists of
+        them, with None or NaN where one is missing. Requests can filter and boost by them. Needs the `tables` extra.
       end_token: lets IDs vary in length. They are then lists of tokens, and this one is put after each.
       max_length: with an end token, the most tokens before it in an ID that is added later; by default, as
         many as in the longest now.
@@ -214,19 +256,21 @@ def build_index(
         allow_unknown=allow_unknown,
     )
     if strings is not None:
-        return build_index(strings, vocab_size, max_length=max_length, dense_levels=dense_levels)
+        return build_index(
+            strings, vocab_size, fields=fields, max_length=max_length, dense_levels=dense_levels
+        )
     if isinstance(ids, ChunkSource):
         end_token = ids.end_token if end_token is None else end_token
         vocab_size = ids.vocab_size if vocab_size is None else vocab_size
     end_token = check_end_token(end_token)
-    catalog = as_one_chunk(ids, item_ids, subsets, end_token)
+    catalog = with_given_fields(as_one_chunk(ids, item_ids, subsets, end_token), fields)
     coding = Coding(check_id_tokens(catalog.ids, vocab_size, catalog.name), end_token)
     longest = catalog.ids.shape[1]
     length = check_max_length(max_length, end_token, least=longest - 1) or longest
     if dense_levels is not None:
         dense_levels = check_integer("dense_levels", dense_levels, 0, length)
     trie = build_trie(catalog, coding, dense_levels, length=length)
-    return Index(Contents.of(trie, Provenance.of_catalog(ids)))
+    return Index(Contents.of(trie, Provenance.of_catalog(ids, catalog.fields)))
 
 
 def load_index(path: str | os.PathLike[str]) -> Index:

@@ -1,9 +1,12 @@
 """How an index was made. Updates follow this record, so that they give what a rebuild would."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from static_dist._catalog import ChunkSource, Reading
+from static_dist._catalog import ChunkSource, Field, Fields, Reading, fields_of
+
+if TYPE_CHECKING:
+    import pyarrow  # type: ignore[import-untyped]
 
 VERSION = 2  # of the stored format
 LAST_ROW = 2**63 - 1  # row numbers stay below it, so that the next one is an int64 too
@@ -19,20 +22,25 @@ class Provenance:
     reading: Reading | None = None  # None if the index was built from arrays
     next_row: int | None = None  # the next added item's number, if items are numbered by row
     id_range: IdRange | None = None  # of the built items, if their ids are integers
+    fields: Fields = ()
 
     @classmethod
-    def of_catalog(cls, catalog: object) -> "Provenance":
-        """What is known before the build, from the argument that a caller gave as the catalog."""
+    def of_catalog(cls, catalog: object, fields: "pyarrow.Table | None") -> "Provenance":
+        """What is known before the build, from what a caller gave as the catalog, and some rows' fields."""
         if not isinstance(catalog, ChunkSource):
-            return cls()
-        return cls(reading=catalog.reading, next_row=catalog.num_rows if catalog.numbered_by_row else None)
+            return cls(fields=fields_of(fields))
+        return cls(
+            reading=catalog.reading,
+            next_row=catalog.num_rows if catalog.numbered_by_row else None,
+            fields=catalog._fields or fields_of(fields),
+        )
 
     def after_build(self, id_range: IdRange | None, has_item_ids: bool) -> "Provenance":
         """The record for a trie that has just been built, or rebuilt."""
         next_row = self.next_row
         if id_range and not has_item_ids:
             next_row = id_range[1] + 1
-        return Provenance(reading=self.reading, next_row=next_row, id_range=id_range)
+        return Provenance(reading=self.reading, next_row=next_row, id_range=id_range, fields=self.fields)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -43,13 +51,24 @@ class Provenance:
             "reading": None if self.reading is None else self.reading.to_json(),
         }
 
+    def fields_to_json(self) -> dict[str, Any]:
+        """The manifest has the fields under a key of their own."""
+        return {
+            field.name: {"number": number, "type": field.type, "expression": field.expression or None}
+            for number, field in enumerate(self.fields)
+        }
+
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Provenance":
+    def from_json(cls, stored: dict[str, Any], fields: dict[str, Any]) -> "Provenance":
+        names = sorted(fields, key=lambda name: fields[name]["number"])
         id_range = stored["item_id_range"]
         return cls(
             reading=None if stored["reading"] is None else Reading.from_json(stored["reading"]),
             next_row=stored["next_row"],
             id_range=None if id_range is None else (id_range[0], id_range[1]),
+            fields=tuple(
+                Field(name, fields[name]["type"], fields[name]["expression"] or "") for name in names
+            ),
         )
 
 

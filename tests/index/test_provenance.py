@@ -146,11 +146,3 @@ def test_the_record_is_under_the_checksum(tmp_path, edit):
     (tmp_path / "manifest.json").write_text(json.dumps(manifest(tmp_path) | edit))
     with pytest.raises(sd.DamagedIndexError, match=r"manifest\.json fails its checksum"):
         sd.load_index(tmp_path)
-
-
-def test_fields_of_a_later_release_are_not_dropped_in_silence(tmp_path):
-    sd.build_index([[1]]).save(tmp_path)
-    later = manifest(tmp_path) | {"fields": {"price": {}}}
-    (tmp_path / "manifest.json").write_text(json.dumps(later | {"checksum": _store._checksum(later)}))
-    with pytest.raises(ValueError, match=r"per-item fields.*upgrade"):
-        sd.compact_index(tmp_path)

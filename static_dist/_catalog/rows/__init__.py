@@ -1,1 +1,1 @@
-"""A catalog's rows in memory: IDs, item ids and subsets. Nothing here knows of files or tokenizers."""
+"""A catalog's rows in memory: IDs, item ids, subsets and fields. Nothing here knows of files or tokenizers."""

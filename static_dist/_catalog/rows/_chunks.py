@@ -3,14 +3,18 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from static_dist._base import RowName, as_table, check_subset_names, row_number
+from static_dist._catalog.rows._fields import Fields, arrow, field_table, fields_of
 from static_dist._catalog.rows._item_ids import check_item_ids, join_item_ids
 from static_dist._catalog.rows._ragged import Ragged
+
+if TYPE_CHECKING:
+    import pyarrow  # type: ignore[import-untyped]
 
 Subsets = tuple[tuple[str, str], ...]  # each name, with the SQL condition that it came from or ""
 
@@ -22,6 +26,7 @@ class Chunk:
     name: RowName = row_number
     subsets: Subsets = ()
     sets: np.ndarray | None = None  # an integer a row: bit 0 is always set, and bit n for the n-th subset
+    fields: "pyarrow.Table | None" = None
 
     @classmethod
     def of(
@@ -29,6 +34,7 @@ class Chunk:
         ids: object,
         item_ids: object = None,
         subsets: Mapping[str, ArrayLike] | None = None,
+        fields: object = None,
         *,
         name: RowName = row_number,
         end_token: int | None = None,
@@ -36,7 +42,11 @@ class Chunk:
         """From a caller's arrays or lists, whose shapes and types are checked."""
         table = as_table(ids, name) if end_token is None else Ragged.of(ids, end_token, name)
         chunk = cls(table, None if item_ids is None else check_item_ids(item_ids, len(table), name), name)
-        return chunk if subsets is None else chunk.within(subsets)
+        return (chunk if subsets is None else chunk.within(subsets)).with_fields(fields)
+
+    def with_fields(self, fields: object, like: Fields | None = None) -> "Chunk":
+        """This chunk, with a caller's values for each field. With `like`, they must be just those fields."""
+        return dataclasses.replace(self, fields=field_table(fields, len(self.ids), self.name, like))
 
     def ending_in(self, end_token: int | None) -> "Chunk":
         """This chunk, with IDs of varying length if there is an end token."""
@@ -65,12 +75,16 @@ class Chunk:
 
     def part(self, rows: range | np.ndarray) -> "Chunk":
         chosen = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+        fields = self.fields
+        if fields is not None:
+            fields = fields[chosen] if isinstance(rows, range) else fields.take(rows)
         return Chunk(
             ids=self.ids[chosen],
             item_ids=None if self.item_ids is None else self.item_ids[chosen],
             name=name_among(self.name, rows),
             subsets=self.subsets,
             sets=None if self.sets is None else self.sets[chosen],
+            fields=fields,
         )
 
     def describe(self) -> str:
@@ -78,7 +92,10 @@ class Chunk:
         kind = "no" if self.item_ids is None else "string" if self.item_ids.dtype == object else "integer"
         subsets = f", in the subsets {', '.join(name for name, _ in self.subsets)}" if self.subsets else ""
         length = "varying" if isinstance(self.ids, Ragged) else self.ids.shape[1]
-        return f"{length} tokens and {kind} item ids{subsets}"
+        fields = (
+            "" if self.fields is None else f", with the fields {', '.join(sorted(self.fields.column_names))}"
+        )
+        return f"{length} tokens and {kind} item ids{subsets}{fields}"
 
 
 def name_among(name: RowName, rows: range | np.ndarray) -> RowName:
@@ -94,6 +111,7 @@ def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
     ids = [chunk.ids for chunk in chunks]
     item_ids = [chunk.item_ids for chunk in chunks if chunk.item_ids is not None]
     sets = [chunk.sets for chunk in chunks if chunk.sets is not None]
+    fields = [chunk.fields for chunk in chunks if chunk.fields is not None]
     names = [chunk.name for chunk in chunks]
     starts = np.cumsum([0, *map(len, ids)])
 
@@ -107,17 +125,22 @@ def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
         name=name,
         subsets=chunks[0].subsets,
         sets=np.concatenate(sets) if sets else None,
+        fields=arrow().concat_tables(fields) if fields else None,
     )
 
 
 def as_chunks(chunks: Iterable[object], end_token: int | None = None) -> Iterator[Chunk]:
-    """The chunks that have rows. They must agree in the length of IDs, the kind of item ids and the subsets."""
+    """The chunks that have rows. They must agree in the length of IDs, the kind of item ids and the subsets.
+
+    They must have the same fields too, whose types the first chunk decides.
+    """
     if isinstance(chunks, np.ndarray):
         chunks = [chunks]
     expected = None
+    fields = None
     for number, chunk in enumerate(chunks):
         if not isinstance(chunk, Chunk):
-            parts = chunk if isinstance(chunk, tuple) and len(chunk) in (2, 3) else (chunk,)
+            parts = chunk if isinstance(chunk, tuple) and len(chunk) in (2, 3, 4) else (chunk,)
             chunk = Chunk.of(*parts, name=f"chunk {number}, row {{}}".format, end_token=end_token)
         elif end_token is not None:
             chunk = chunk.ending_in(end_token)
@@ -125,7 +148,8 @@ def as_chunks(chunks: Iterable[object], end_token: int | None = None) -> Iterato
             expected = expected or chunk.describe()
             if chunk.describe() != expected:
                 raise ValueError(f"{chunk.name(0)}: has {chunk.describe()}, but earlier rows have {expected}")
-            yield chunk
+            fields = fields or fields_of(chunk.fields)
+            yield chunk.with_fields(chunk.fields, fields) if fields else chunk
 
 
 def sets_dtype(subsets: int) -> np.dtype:

@@ -4,14 +4,19 @@ import dataclasses
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from static_dist._catalog import Chunk, Ids, Ragged, check_id_tokens
+from static_dist._catalog import Chunk, Ids, Ragged, arrow, check_id_tokens
 from static_dist._index import _item_table
 from static_dist._index._edge_arrays import item_values
 from static_dist._index._format import Coding
 from static_dist._index.build._budget import Budget
+from static_dist._index.fields import _column
+
+if TYPE_CHECKING:
+    import pyarrow  # type: ignore[import-untyped]
 
 _BLOCK_ROWS = 2**15
 _BLOCK_TOKENS = 2**19
@@ -24,6 +29,7 @@ class Batch:
     ids: Ids  # if Ragged, its tokens are just those of its rows, in order
     item_ids: dict[str, np.ndarray]  # as `_item_table.encode` gives them
     item_values: dict[str, np.ndarray]
+    fields: "pyarrow.Table | None" = None
 
     @classmethod
     def of(cls, chunk: Chunk, coding: Coding) -> "Batch":
@@ -33,7 +39,8 @@ class Batch:
             ids = ragged(tokens, chunk.ids.sizes.astype(np.int64), chunk.ids.end_token)
         else:
             ids = chunk.ids.astype(coding.dtype, order="C")
-        return cls(ids, _item_table.encode(chunk.item_ids), item_values(chunk))
+        fields = None if chunk.fields is None else chunk.fields.take(np.arange(len(ids)))
+        return cls(ids, _item_table.encode(chunk.item_ids), item_values(chunk), fields)
 
     @classmethod
     def joined(cls, parts: Sequence["Batch"]) -> "Batch":
@@ -44,12 +51,14 @@ class Batch:
                 name: np.concatenate([part.item_values[name] for part in parts])
                 for name in parts[0].item_values
             },
+            None if parts[0].fields is None else arrow().concat_tables([part.fields for part in parts]),
         )
 
     def digest(self) -> str:
         ids = [self.ids.tokens, self.ids.sizes] if isinstance(self.ids, Ragged) else [self.ids]
         digest = hashlib.sha256()
-        for array in [*ids, *self.item_ids.values(), *self.item_values.values()]:
+        fields = _column.encode(self.fields)
+        for array in [*ids, *self.item_ids.values(), *self.item_values.values(), *fields.values()]:
             digest.update(f"{array.dtype.str}{array.shape}".encode())
             digest.update(array.data)
         return digest.hexdigest()[:32]
@@ -69,7 +78,7 @@ def batches(chunks: Iterable[Chunk], coding: Coding, budget: Budget, length: int
         return batch
 
     for block in _checked_blocks(chunks, coding, length):
-        costs = budget.row_bytes(block.ids, block.item_ids)
+        costs = budget.row_bytes(block)
         while len(costs):
             count = int(costs.cumsum().searchsorted(room, "right"))
             if count == 0 and parts:

@@ -9,11 +9,13 @@ from static_dist._catalog import Chunk, Ids, Ragged
 from static_dist._index import _item_table
 from static_dist._index._edge_arrays import item_values, position_dtype
 from static_dist._index._format import LINK_BYTES, Coding
+from static_dist._index.fields import _column
 
 MIN_MEMORY = 500_000_000
 MAX_STRETCHES = 2048
 _PROCESS_BYTES = 350_000_000  # Python, JAX and the blocks in flight
 _MAX_RUN_ROWS = 2**25  # longer runs sort no faster, and share out worse
+_FIELD_COPIES = 5  # as read, joined, sorted and encoded, and what Arrow's allocator keeps
 _TYPICAL_LENGTH = 8  # of IDs whose lengths vary
 
 
@@ -41,14 +43,22 @@ class Budget:
             return self.per_row + self.per_token * ids.sizes.astype(np.int64)
         return np.broadcast_to(self.per_row + self.per_token * ids.shape[1], len(ids))
 
-    def row_bytes(self, ids: Ids, item_ids: np.ndarray | None) -> np.ndarray:
-        """The same with its item id, which is held twice while a batch is joined."""
-        if item_ids is None:
-            return self.id_bytes(ids)
-        if item_ids.dtype != object:
-            return self.id_bytes(ids) + 32
-        sizes = np.fromiter(map(len, map(str.encode, item_ids)), np.int64, len(item_ids))
-        return self.id_bytes(ids) + 32 + 2 * sizes
+    def row_bytes(self, chunk: Chunk) -> np.ndarray:
+        """The same with its fields, and with its item id, which is held twice while a batch is joined."""
+        costs = self.id_bytes(chunk.ids)
+        if chunk.fields is not None:
+            costs = costs + _FIELD_COPIES * _column.row_bytes(chunk.fields)
+        if chunk.item_ids is None:
+            return costs
+        if chunk.item_ids.dtype != object:
+            return costs + 32
+        sizes = np.fromiter(map(len, map(str.encode, chunk.item_ids)), np.int64, len(chunk.item_ids))
+        return costs + 32 + 2 * sizes
+
+    @property
+    def field_bytes(self) -> int:
+        """Of fields, to put in ID order at once."""
+        return max(1, self.capacity // (2 * _FIELD_COPIES))
 
 
 def check_memory_limit(memory_limit: int | str) -> int:
@@ -72,4 +82,6 @@ def disk_bytes(coding: Coding, sample: Chunk, items: int) -> int:
         extras += 8
     if encoded := _item_table.encode(sample.item_ids):
         extras += 12 + 2 * sum(array.nbytes for array in encoded.values()) // len(sample.ids)
+    if sample.fields is not None:
+        extras += 8 + 2 * int(_column.row_bytes(sample.fields).mean())
     return int(items * (index + 6 + max(index, length * token) + extras))

@@ -12,6 +12,7 @@ from static_dist._index._host_trie import Trie
 from static_dist._index.build._assemble import assemble
 from static_dist._index.build._edges import find_edges
 from static_dist._index.build._sort import inverse, sort_order
+from static_dist._index.fields import _column
 
 
 def build_trie(
@@ -43,6 +44,7 @@ def build_trie(
         hashes = _item_table.hashes(encoded)
         blocks["item_lookup"] += _item_table.lookup_blocks(lambda start, stop: hashes[start:stop], count)
     arrays |= {name: np.concatenate(blocks.pop(name)) for name in list(blocks)}
+    arrays |= _column.encode(catalog.fields, order)
     arrays["positions"] = inverse(order, origin, dtype)
     arrays["rows"] = order.astype(dtype, copy=False)
     arrays["rows"] += origin

@@ -27,6 +27,7 @@ from static_dist._index.build import _merge
 from static_dist._index.build._assemble import Joined, assemble
 from static_dist._index.build._batches import batches
 from static_dist._index.build._budget import MAX_STRETCHES, Budget, disk_bytes
+from static_dist._index.build._fields import write_fields
 from static_dist._index.build._runs import Run, sort_batch
 from static_dist._index.build._scratch import ArrayFile, Scratch, open_scratch
 from static_dist._index.store import _store
@@ -54,8 +55,9 @@ def build_index_on_disk(
     arguments and a common file system, share the work.
 
     Args:
-      chunks: what `read_catalog` gives; or arrays [rows, length], or tuples `(ids, item_ids)` or `(ids, item_ids,
-        subsets)`, as in `build_index`. Without item ids, rows are numbered through.
+      chunks: what `read_catalog` gives; or arrays [rows, length], or tuples `(ids, item_ids)`, `(ids, item_ids,
+        subsets)` or `(ids, item_ids, subsets, fields)`, as in `build_index`. Without item ids, rows are numbered
+        through. The first chunk decides the fields' types.
       path: the folder for the index. One already there stays whole until this one is.
       vocab_size: codes a level. Only a catalog from `read_catalog` knows its own.
       memory_limit: for the whole process, apart from the chunk in hand: bytes, or a size such as "2GB".
@@ -84,7 +86,7 @@ def build_index_on_disk(
         length=length,
         budget=Budget.within(memory_limit, coding, length),
         dense_levels=dense_levels,
-        provenance=Provenance.of_catalog(chunks),
+        provenance=Provenance.of_catalog(chunks, first.fields),
         progress=progress,
     )
     stream = itertools.chain(iter([first]), stream)
@@ -230,11 +232,27 @@ class DiskBuild:
                 writer.copy(name, piece[name])
             writer.append(_codes.CODES_IN_USE, _codes.join_codes(run[_codes.CODES_IN_USE][:] for run in runs))
             _copy_positions(runs, pieces, writer)
+            if self.provenance.fields:
+                self._write_fields(runs, pieces, writer)
             has_item_ids = "item_hashes" in runs[0]
             row_numbers = (self.origin, self.origin + count - 1)
             id_range = _copy_item_ids(runs, count, writer) if has_item_ids else row_numbers
             writer.commit(outline, self.provenance.after_build(id_range, has_item_ids))
             return {"checksum": np.frombuffer(_store.stored_checksum(folder).encode(), np.uint8)}
+
+    def _write_fields(self, runs: Sequence[Files], pieces: Sequence[Files], writer: _store.Writer) -> None:
+        rows = [piece["rows"] for piece in pieces]
+        steps = write_fields(
+            self.provenance.fields,
+            runs,
+            rows,
+            writer.append,
+            origin=self.origin,
+            most_bytes=self.budget.field_bytes,
+        )
+        with progress_bar(self.progress, "writing fields", sum(map(len, rows))) as bar:
+            for count in steps:
+                bar.update(count)
 
 
 def _copy_positions(runs: Sequence[Files], pieces: Sequence[Files], writer: _store.Writer) -> None:

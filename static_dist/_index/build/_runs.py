@@ -12,8 +12,10 @@ from static_dist._index import _codes, _item_table
 from static_dist._index._format import Coding
 from static_dist._index.build._batches import Batch, flat_tokens, ragged
 from static_dist._index.build._budget import Budget
+from static_dist._index.build._fields import FIELD_BYTES
 from static_dist._index.build._scratch import ArrayFile
 from static_dist._index.build._sort import sort_order
+from static_dist._index.fields import _column
 
 
 def sort_batch(batch: Batch, coding: Coding) -> dict[str, np.ndarray]:
@@ -33,6 +35,9 @@ def sort_batch(batch: Batch, coding: Coding) -> dict[str, np.ndarray]:
         run["ids"] = batch.ids.take(order, axis=0)
     if batch.item_ids:
         run["item_hashes"] = _item_table.hashes(batch.item_ids)
+    if batch.fields is not None:
+        run[FIELD_BYTES] = _column.row_bytes(batch.fields)[order]
+        run |= _column.encode(batch.fields, order)
     return run | {name: values[order] for name, values in batch.item_values.items()}
 
 

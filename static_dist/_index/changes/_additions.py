@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from static_dist._catalog import Chunk
+from static_dist._catalog import Chunk, Fields, fields_of
 from static_dist._index import _item_table
 from static_dist._index._format import Outline
 from static_dist._index._provenance import IdRange
+from static_dist._index.fields import _column
 from static_dist._index.store._arrays import Array
 
 
@@ -17,18 +18,19 @@ from static_dist._index.store._arrays import Array
 class Additions:
     """At least one item, kept as it is stored, so that a compaction need not hold them all in memory.
 
-    The arrays are `ids` (flat, each padded to the full length), `sets`, and the item ids as in `_item_table`.
+    The arrays are `ids` (flat, each padded to the full length), `sets`, the item ids as in `_item_table`, and the
+    fields as in `_column`.
     """
 
     outline: Outline  # of the built trie
     arrays: Mapping[str, Array]
+    fields: Fields = ()
 
     @classmethod
     def of(cls, outline: Outline, chunk: Chunk) -> "Additions":
         assert chunk.sets is not None
-        return cls(
-            outline, {"ids": chunk.ids.ravel(), "sets": chunk.sets, **_item_table.encode(chunk.item_ids)}
-        )
+        arrays = {"ids": chunk.ids.ravel(), "sets": chunk.sets, **_item_table.encode(chunk.item_ids)}
+        return cls(outline, arrays | _column.encode(chunk.fields), fields_of(chunk.fields))
 
     def __len__(self) -> int:
         return len(self.arrays["sets"])
@@ -43,14 +45,27 @@ class Additions:
         return self.arrays["ids"][:].reshape(-1, self.outline.length)
 
     @functools.cached_property
+    def columns(self) -> dict[str, _column.Column]:
+        return _column.columns_in(self.arrays, self.fields)
+
+    @functools.cached_property
     def whole(self) -> Chunk:
+        """Without the fields, which a search does not need."""
         return self._chunk(np.arange(len(self)))
+
+    @property
+    def whole_with_fields(self) -> Chunk:
+        return dataclasses.replace(self.whole, fields=_column.read_rows(self.columns, np.arange(len(self))))
 
     def chunks(self, most_rows: int) -> Iterator[Chunk]:
         for start in range(0, len(self), most_rows):
             rows = np.arange(start, min(len(self), start + most_rows))
             for group in _item_table.bounded_groups(self.arrays, rows):
-                yield self._chunk(rows[group])
+                for part in _column.bounded_groups(self.columns, rows[group]):
+                    chosen = rows[group][part]
+                    yield dataclasses.replace(
+                        self._chunk(chosen), fields=_column.read_rows(self.columns, chosen)
+                    )
 
     def _chunk(self, rows: np.ndarray) -> Chunk:
         consecutive = slice(rows[0] * self.outline.length, (rows[-1] + 1) * self.outline.length)

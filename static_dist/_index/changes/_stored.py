@@ -8,7 +8,15 @@ from numpy.typing import ArrayLike
 
 from static_dist._catalog import Chunk
 from static_dist._index._contents import Contents
-from static_dist._index._index import CatalogLike, Index, ItemIds, check_not_empty, load_index
+from static_dist._index._index import (
+    CatalogLike,
+    FieldValues,
+    Index,
+    ItemIds,
+    NewValues,
+    check_not_empty,
+    load_index,
+)
 from static_dist._index._provenance import VERSION
 from static_dist._index.build._budget import Budget
 from static_dist._index.build._on_disk import DiskBuild
@@ -22,7 +30,9 @@ def update_index(
     add: CatalogLike | None = None,
     item_ids: ItemIds | None = None,
     subsets: Mapping[str, ArrayLike] | None = None,
+    fields: FieldValues | None = None,
     remove: ItemIds = (),
+    set_fields: NewValues | None = None,
     join: Mapping[str, ItemIds] | None = None,
     leave: Mapping[str, ItemIds] | None = None,
 ) -> Index:
@@ -31,18 +41,27 @@ def update_index(
     Args:
       path: the index's folder.
       add: IDs to add, in any form that `build_index` takes.
-      item_ids: the added items' ids. One that is already in the index loses its old ID and subsets.
+      item_ids: the added items' ids. One that is already in the index loses its old ID, subsets and fields.
       subsets: for a subset's name, booleans that say which of the added items are in it.
+      fields: for each of the index's fields, the added items' values. Files bring their own.
       remove: item ids, which must be in the index.
+      set_fields: for a field's name, the new value of each item id that changes.
       join: for a subset's name, the item ids that enter it.
       leave: the same, for those that leave it.
     """
     load_index(path)  # refuses a wrong path before a lock is made there
     with _store.locked(path):
-        index = load_index(path)
-        index.update(add=add, item_ids=item_ids, subsets=subsets, remove=remove, join=join, leave=leave).save(
-            path
+        updated = load_index(path).update(
+            add=add,
+            item_ids=item_ids,
+            subsets=subsets,
+            fields=fields,
+            remove=remove,
+            set_fields=set_fields,
+            join=join,
+            leave=leave,
         )
+        updated.save(path)
         return load_index(path)
 
 

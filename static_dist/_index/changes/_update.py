@@ -1,4 +1,4 @@
-"""Adds and removes items, and moves them between subsets. Each step gives new contents, and changes none."""
+"""Adds and removes items, sets their fields, and moves them between subsets. Each step gives new contents."""
 
 import dataclasses
 import functools
@@ -16,17 +16,26 @@ from static_dist._catalog import (
     id_columns,
     join_chunks,
     read_strings,
+    with_given_fields,
 )
 from static_dist._index import _format, _item_table
 from static_dist._index._contents import Contents
 from static_dist._index._provenance import LAST_ROW, fits_64_bits, joined_range
 from static_dist._index.changes._additions import Additions
+from static_dist._index.changes._set_fields import refuse_missing, with_new_values
 
 
 def read_additions(
-    contents: Contents, add: object, item_ids: object, subsets: Mapping[str, ArrayLike] | None
+    contents: Contents, add: object, item_ids: object, subsets: Mapping[str, ArrayLike] | None, fields: object
 ) -> Chunk:
     """What a caller gave as `add`, read as the index's own catalog was. Rows to be numbered have no item ids."""
+    chunk = with_given_fields(_read_rows(contents, add, item_ids, subsets), fields)
+    return chunk.with_fields(chunk.fields, like=contents.provenance.fields) if len(chunk.ids) else chunk
+
+
+def _read_rows(
+    contents: Contents, add: object, item_ids: object, subsets: Mapping[str, ArrayLike] | None
+) -> Chunk:
     reading = contents.provenance.reading
     end_token = contents.outline.end_token
     if isinstance(add, ChunkSource):
@@ -44,12 +53,14 @@ def updated(
     *,
     add: Chunk | None,
     remove: object,
+    set_fields: object,
     join: Mapping[str, object],
     leave: Mapping[str, object],
 ) -> Contents:
     contents = _edited(contents, "remove", remove, np.zeros_like)
     if add is not None and len(add.ids):
         contents = _with_added(contents, add)
+    contents = with_new_values(contents, set_fields)
     for argument, moves, change in (("join", join, _with_bit), ("leave", leave, _without_bit)):
         if not isinstance(moves, Mapping):
             raise ValueError(f"{argument} must map subset names to lists of item ids, not {moves!r:.60}")
@@ -90,14 +101,11 @@ def _edited(
         if named.any():
             missing -= set(chunk.item_ids[named].tolist())
             sets = np.where(named, change(chunk.sets), chunk.sets)
-            kept = dataclasses.replace(chunk, sets=sets).part(np.flatnonzero(sets))
+            kept = dataclasses.replace(added.whole_with_fields, sets=sets).part(np.flatnonzero(sets))
             added = Additions.of(contents.outline, kept) if sets.any() else None
-    if missing and required:
-        others = f", nor are {len(missing) - 1:,} more" if len(missing) > 1 else ""
-        raise ValueError(
-            f"{argument}: the item {min(missing)!r:.60} is not in the index{others}; nothing was changed"
-        )
-    return Contents(built, contents.provenance, added)
+    if required:
+        refuse_missing(argument, missing)
+    return dataclasses.replace(contents, built=built, added=added)
 
 
 def _with_added(contents: Contents, add: Chunk) -> Contents:
@@ -118,13 +126,15 @@ def _with_added(contents: Contents, add: Chunk) -> Contents:
         assert add.sets is not None
         sets |= (add.sets >> bit & 1).astype(np.uint32) << outline.subset_bit(name)
     ids = id_columns(add.ids.astype(outline.coding.dtype), 0, outline.length)
-    new = Chunk(ids, item_ids, subsets=outline.subsets, sets=sets)
-    added = Additions.of(outline, join_chunks([contents.added.whole, new] if contents.added else [new]))
+    new = Chunk(ids, item_ids, subsets=outline.subsets, sets=sets, fields=add.fields)
+    added = Additions.of(
+        outline, join_chunks([contents.added.whole_with_fields, new] if contents.added else [new])
+    )
     provenance = contents.provenance
     if (next_row := contents.provenance.next_row) is not None:  # a number is never used again
         next_row = min(LAST_ROW, max(next_row, int(item_ids.max()) + 1))
         provenance = dataclasses.replace(provenance, next_row=next_row)
-    return Contents(contents.built, provenance, added)
+    return dataclasses.replace(contents, provenance=provenance, added=added)
 
 
 def _check_ids(outline: _format.Outline, add: Chunk) -> None:

@@ -15,7 +15,7 @@ from static_dist._base import DamagedIndexError, spans, write_synced
 
 BLOCK_BYTES = 2**16
 _WINDOW_BYTES = 2**24  # of a file, resident at once where memory is limited
-_DTYPES = ("|u1", "<u2", "<u4", "<u8", "<i8", "<f4")
+_DTYPES = ("|u1", "<u2", "<u4", "<u8", "<i4", "<i8", "<f4", "<f8")
 
 
 class Sliceable(Protocol):
@@ -157,6 +157,15 @@ class StoredArray:
 
 
 Array = np.ndarray | StoredArray
+
+
+def checksums_of(array: Array) -> str:
+    """`Entry.checksums`, which an array in memory would have if it were stored."""
+    if isinstance(array, StoredArray):
+        return array.entry.checksums
+    data = np.ascontiguousarray(array).view(np.uint8).data
+    checksums = [zlib.crc32(data[start : start + BLOCK_BYTES]) for start in range(0, len(data), BLOCK_BYTES)]
+    return hashlib.sha256(np.array(checksums, "<u4").tobytes()).hexdigest()
 
 
 def take_texts(array: Array, begins: np.ndarray, ends: np.ndarray) -> np.ndarray:

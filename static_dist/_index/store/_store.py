@@ -127,9 +127,9 @@ class Writer(contextlib.ExitStack):
             "arrays": arrays,
             "folders": folders,
         }
-        manifest["digest"] = _digest(manifest)
+        manifest["digest"] = _digest(manifest | {"fields": provenance.fields_to_json()})
         if provenance.version > 1:
-            manifest |= {"provenance": provenance.to_json(), "fields": {}}
+            manifest |= {"provenance": provenance.to_json(), "fields": provenance.fields_to_json()}
             manifest["checksum"] = _checksum(manifest)
         write_synced(self._data / MANIFEST, json.dumps(manifest, indent=1).encode())
         _sync_folder(self._data)
@@ -192,7 +192,7 @@ def read(path: str | os.PathLike[str], *, keep_pages: bool = True) -> Stored:
         if manifest["version"] == 1:
             provenance = Provenance(version=1, next_row=_pop_version_1_next_row(outline, arrays))
         else:
-            provenance = Provenance.from_json(manifest["provenance"])
+            provenance = Provenance.from_json(manifest["provenance"], manifest["fields"])
         return Stored(outline, arrays, provenance, manifest["digest"])
 
 
@@ -236,10 +236,6 @@ def _read_manifest(folder: Path) -> Manifest:
         )
     if not _is_intact(manifest):
         raise DamagedIndexError(path, "fails its checksum")
-    if manifest.get("fields"):  # an update or a compaction here would lose them
-        raise ValueError(
-            f"the index at {folder} has per-item fields, which this release cannot keep; upgrade static-dist"
-        )
     return manifest
 
 
@@ -256,7 +252,9 @@ def _is_intact(manifest: Manifest) -> bool:
 
 
 def _digest(manifest: Manifest) -> str:
-    return _sha256(manifest, ("outline", "arrays"))
+    return _sha256(
+        manifest, ("outline", "arrays", "fields") if manifest.get("fields") else ("outline", "arrays")
+    )
 
 
 def _checksum(manifest: Manifest) -> str:

@@ -1,0 +1,272 @@
+"""Fields: the values that an index keeps for each row. In memory they are an Arrow table of a few types."""
+
+import bisect
+import dataclasses
+import datetime
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from static_dist._base import RowName, optional
+
+if TYPE_CHECKING:
+    import pyarrow  # type: ignore[import-untyped]
+
+# A type is named as DuckDB names it. Each "[]" after the name makes a list of it.
+TEXT = "VARCHAR"
+ZONED = "TIMESTAMP WITH TIME ZONE"
+NO_VALUES = "NULL"  # the type of a column that has only NULLs so far
+NUMBERS = ("BIGINT", "UBIGINT", "FLOAT", "DOUBLE")  # each gives way to a later one
+TIMES = ("DATE", "TIMESTAMP", ZONED)  # the same
+MAX_FIELDS = 256
+
+_STORABLE = "numbers, booleans, text, dates, timestamps, or lists of them"
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    name: str
+    type: str = ""  # empty while it is left to the values
+    expression: str = ""  # SQL over a file's columns; empty for the column of this name
+
+
+Fields = tuple[Field, ...]
+
+
+def arrow() -> Any:
+    optional("pyarrow.compute", "tables")
+    return optional("pyarrow", "tables")
+
+
+def check_field_names(names: Iterable[object]) -> None:
+    """SQL does not tell capitals from small letters in a name."""
+    seen: set[str] = set()
+    for name in names:
+        if not isinstance(name, str) or not name.isprintable() or not name or name != name.strip():
+            raise ValueError(f"a field's name must be text with no spaces around it, not {name!r:.60}")
+        if name.casefold() in seen:
+            raise ValueError(f"the field {name!r} is given twice")
+        seen.add(name.casefold())
+    if len(seen) > MAX_FIELDS:
+        raise ValueError(f"an index can have at most {MAX_FIELDS} fields, not {len(seen):,}")
+
+
+def find_field(fields: Fields, name: object) -> Field:
+    """The field of this name, in any case of letters."""
+    for field in fields:
+        if isinstance(name, str) and field.name.casefold() == name.casefold():
+            return field
+    known = ", ".join(field.name for field in fields) or "none: build it with fields (--fields)"
+    raise ValueError(f"unknown field {name!r:.60}; the index has {known}")
+
+
+def arrow_type(kind: str) -> "pyarrow.DataType":
+    pa = arrow()
+    if kind.endswith("[]"):
+        return pa.large_list(arrow_type(kind.removesuffix("[]")))
+    return {
+        NO_VALUES: pa.null(),
+        "BOOLEAN": pa.bool_(),
+        "BIGINT": pa.int64(),
+        "UBIGINT": pa.uint64(),
+        "FLOAT": pa.float32(),
+        "DOUBLE": pa.float64(),
+        TEXT: pa.large_string(),
+        "DATE": pa.date32(),
+        "TIMESTAMP": pa.timestamp("us"),
+        ZONED: pa.timestamp("us", "UTC"),
+    }[kind]
+
+
+def type_name(given: "pyarrow.DataType") -> str | None:
+    """The type of field that holds values of this Arrow type; None if there is none."""
+    types = arrow().types
+    if types.is_dictionary(given):
+        return type_name(given.value_type)
+    if types.is_list(given) or types.is_large_list(given) or types.is_fixed_size_list(given):
+        entry = type_name(given.value_type)
+        return entry and f"{entry}[]"
+    if types.is_timestamp(given):
+        return ZONED if given.tz else "TIMESTAMP"
+    if types.is_decimal(given):
+        return "DOUBLE" if given.scale else "BIGINT"
+    tests = (
+        (types.is_null, NO_VALUES),
+        (types.is_boolean, "BOOLEAN"),
+        (types.is_uint64, "UBIGINT"),
+        (types.is_integer, "BIGINT"),
+        (types.is_float64, "DOUBLE"),
+        (types.is_floating, "FLOAT"),
+        (types.is_string, TEXT),
+        (types.is_large_string, TEXT),
+        (types.is_string_view, TEXT),
+        (types.is_date, "DATE"),
+    )
+    return next((kind for test, kind in tests if test(given)), None)
+
+
+def common_type(first: str, second: str) -> str | None:
+    """The type that holds the values of both; None if there is none."""
+    if NO_VALUES in (first, second) or first == second:
+        return second if first == NO_VALUES else first
+    if first.endswith("[]") and second.endswith("[]"):
+        entry = common_type(first.removesuffix("[]"), second.removesuffix("[]"))
+        return entry and f"{entry}[]"
+    if first in NUMBERS and second in NUMBERS:
+        return "UBIGINT" if {first, second} == {"BIGINT", "UBIGINT"} else "DOUBLE"
+    if first in TIMES and second in TIMES:
+        return max(first, second, key=TIMES.index)
+    return None
+
+
+def settled_type(kind: str) -> str:
+    """A field that has no value at all is taken for text."""
+    return kind.replace(NO_VALUES, TEXT)
+
+
+def fields_of(table: "pyarrow.Table | None") -> Fields:
+    """The names and types of a table from `field_table`."""
+    if table is None:
+        return ()
+    return tuple(Field(column.name, settled_type(type_name(column.type) or "")) for column in table.schema)
+
+
+def field_table(
+    given: object, count: int, name: RowName, like: Fields | None = None
+) -> "pyarrow.Table | None":
+    """A caller's fields as a table of `count` rows. With `like`, it must have just those, and gets their types."""
+    if hasattr(given, "column_names"):  # an Arrow table
+        given = dict(zip(given.column_names, getattr(given, "columns", ()), strict=True))
+    if given is not None and not isinstance(given, Mapping):
+        raise ValueError(f"fields must map each field's name to its values, not {given!r:.60}")
+    columns = dict(given or {})
+    check_field_names(columns)
+    if like is None:
+        like = tuple(map(Field, columns))
+    columns = {find_field(like, key).name: values for key, values in columns.items()}
+    if missing := [field.name for field in like if field.name not in columns]:
+        raise ValueError(
+            f"fields has no values for {', '.join(missing)}; give one for each row, with None where it is unknown"
+        )
+    table = {field.name: field_values(field, columns[field.name], name) for field in like}
+    for key, values in table.items():
+        if len(values) != count:
+            raise ValueError(f"the field {key} has {len(values):,} values for {count:,} rows")
+    return arrow().table(table) if table else None
+
+
+def field_values(field: Field, given: Any, name: RowName) -> "pyarrow.Array":
+    """A list or an array, in the field's type if it has one. NaN becomes NULL."""
+    pa = arrow()
+    if isinstance(given, pa.ChunkedArray):
+        given = given.chunk(0) if given.num_chunks == 1 else given.combine_chunks()
+    values = given if isinstance(given, pa.Array) else _from_python(field, given, name)
+    if (kind := type_name(values.type)) is None:
+        raise ValueError(f"the field {field.name} holds {values.type!s:.80}, but a field holds {_STORABLE}")
+    try:
+        return _converted(values, field.type or kind)
+    except pa.ArrowException:
+        row = _first_failure(
+            lambda count: _converted(values[:count], field.type or kind), len(values), (pa.ArrowException,)
+        )
+        raise ValueError(
+            f"{name(row)}: {values[row]!s:.60} does not fit the field {field.name}, which is {field.type or kind}"
+            + ("; to change a field's type, build the index again" if field.type else "")
+        ) from None
+
+
+def _from_python(field: Field, given: Any, name: RowName) -> "pyarrow.Array":
+    pa = arrow()
+    if hasattr(given, "__array__") and not hasattr(given, "isna") and not np.ma.isMaskedArray(given):
+        given = np.asarray(given)  # a pandas column and a masked array know their own missing values
+    is_array = getattr(given, "ndim", 0) > 0
+    if not is_array and (isinstance(given, str | bytes) or not isinstance(given, Sequence)):
+        raise ValueError(f"the field {field.name} must be a list or an array of values, not {given!r:.60}")
+    if is_array and (given.ndim > 1 or given.dtype.kind in "UT"):  # Arrow would cut a text at a NUL
+        given = given.tolist()
+    if is_array and isinstance(given, np.ndarray) and given.dtype.kind == "M":
+        whole_days = np.datetime_data(given.dtype)[0] in "YMWD"
+        given = given.astype("datetime64[D]" if whole_days else "datetime64[us]")
+    failures = (pa.ArrowException, OverflowError, TypeError, ValueError)
+
+    def convert(values: Any) -> "pyarrow.Array":
+        try:
+            converted = pa.array(values, from_pandas=True)
+        except OverflowError:
+            return pa.array(values, pa.uint64(), from_pandas=True)
+        if (type_name(converted.type) or "").startswith("DATE") and _has_time_of_day(values):
+            raise TypeError("Arrow would drop the times that come after a date")
+        return converted
+
+    try:
+        values = convert(given)
+    except failures:
+        row = _first_failure(lambda count: convert(given[:count]), len(given), failures)
+        raise ValueError(
+            f"{name(row)}: {next(iter(given[row:]))!r:.60} cannot be a value of the field {field.name}; "
+            f"its values must be of one kind: {_STORABLE}"
+        ) from None
+    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+
+
+def _has_time_of_day(value: object) -> bool:
+    if isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.dtype(object):
+        return any(map(_has_time_of_day, cast(Iterable[object], value)))
+    return isinstance(value, datetime.datetime)
+
+
+def _first_failure(
+    convert: Callable[[int], object], count: int, failures: tuple[type[Exception], ...]
+) -> int:
+    """The row at which `convert`, which takes a number of leading rows, begins to fail."""
+
+    def fails(row: int) -> bool:
+        try:
+            convert(row + 1)
+        except failures:
+            return True
+        return False
+
+    return min(count - 1, bisect.bisect_left(range(count), True, key=fails))
+
+
+def _converted(values: "pyarrow.Array", kind: str) -> "pyarrow.Array":
+    """Raises Arrow's error if a value is of another kind, or would change by more than a float's rounding."""
+    pa = arrow()
+    target = arrow_type(kind)
+    if values.null_count == len(values):
+        return pa.nulls(len(values), target)
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    source = type_name(values.type) or ""
+    if kind.endswith("[]") and source.endswith("[]"):
+        sizes = values.value_lengths().fill_null(0).to_numpy()
+        entries = _converted(values.flatten(), kind.removesuffix("[]"))
+        bounds = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+        return pa.LargeListArray.from_arrays(bounds, entries, mask=values.is_null())
+    if pa.types.is_floating(values.type):
+        values = values.cast(arrow_type(source))
+        if pa.compute.any(is_nan := values.is_nan()).as_py():
+            return _converted(pa.compute.if_else(is_nan, None, values), kind)
+    if source == TEXT and kind in TIMES:
+        return _converted(pa.array([_parsed_time(text) for text in values.to_pylist()]), kind)
+    if common_type(source, kind) is None:
+        raise pa.ArrowInvalid(f"{source} is not {kind}")
+    if pa.types.is_decimal(values.type) and source == "DOUBLE":  # the direct cast does not round correctly
+        values = values.cast(pa.large_string()).cast(pa.float64())
+    if source in TIMES:
+        values = values.cast(arrow_type(source), safe=False)  # which drops nanoseconds
+        values = values.cast(pa.timestamp("us"))  # in UTC
+        if kind == "DATE" and not values.cast(target).cast(values.type).equals(values):
+            raise pa.ArrowInvalid("a date has no time of day")
+    return values.cast(target, safe=kind not in ("FLOAT", "DOUBLE"))
+
+
+def _parsed_time(text: str | None) -> datetime.datetime | None:
+    """In UTC."""
+    try:
+        time = None if text is None else datetime.datetime.fromisoformat(text)
+    except ValueError:
+        raise arrow().ArrowInvalid("not a date") from None
+    return time.astimezone(datetime.UTC).replace(tzinfo=None) if time and time.tzinfo else time
