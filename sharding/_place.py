@@ -6,7 +6,7 @@ from typing import TypeVar, overload
 
 from jax.sharding import Mesh
 
-from static_dist._base import Layout, check_integer
+from static_dist._base import Layout, check_integer, parse_size
 from static_dist._constraint import Constraint, PackedConstraint, check_constraint
 from static_dist._index import MAX_ADDED, Index, Outline
 from static_dist._trie import DeviceIndex, HostIndex, IndexConstraint, RequestFilters
@@ -34,6 +34,7 @@ def place(
     copy_bytes: int = COPY_BYTES,
     spare: int | None = None,
     headroom: float = 0,
+    rule_bytes: int | str | None = None,
 ) -> IndexConstraint: ...
 
 
@@ -67,6 +68,7 @@ def place(
     copy_bytes: int = COPY_BYTES,
     spare: int | None = None,
     headroom: float = 0,
+    rule_bytes: int | str | None = None,
 ) -> Constraint:
     """Puts an index on devices, and returns it as a constraint to search with.
 
@@ -85,10 +87,15 @@ def place(
       spare: lets `update` change the constraint, with room for this many added items. With 0, `update` can only
         remove items and move them between subsets.
       headroom: by how much an index given to `swap` may be larger, such as 0.2 for a fifth.
+      rule_bytes: the most that each device spends on recent filters and boosts, in bytes or as text such as
+        "256MB". It limits how many different ones a batch can have. By default there is room for at least 16
+        filters and 8 boosts, where that takes at most 1GB for each kind. Nothing is spent until one is used.
     """
     if isinstance(index, Constraint):
         if spare is not None or headroom:
             raise ValueError("spare and headroom apply to an index only")
+        if rule_bytes is not None:
+            raise ValueError("rule_bytes applies to an index only")
         layout = Layout() if mesh is None else _mesh_layout(mesh, (), batch_axes, beam_axes)
         return check_constraint(index)._placed(layout, Devices(mesh).put)
 
@@ -118,6 +125,7 @@ def place(
         ),
         added_shape=TrieShape.for_additions(outline, spare) if spare else None,
         spare=spare,
+        rule_bytes=None if rule_bytes is None else parse_size("rule_bytes", rule_bytes),
     )
     return IndexConstraint._joining(placement.send(index), HostIndex(index, placement))
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from static_dist._base import Layout
 from static_dist._index import Contents, EditedTrie, Index, Trie
-from static_dist._trie import DeviceIndex, DeviceTrie, RequestFilters, Segment
+from static_dist._trie import BatchRules, DeviceIndex, DeviceTrie, RequestFilters, RuleCapacity, Segment
 from static_dist.sharding import _shards
 from static_dist.sharding._devices import Devices
+from static_dist.sharding._rule_tables import RuleTables, Tables
 from static_dist.sharding._segment_shape import OWNED_SHAPE, SegmentShape
 from static_dist.sharding._trie_shape import TrieShape
 
@@ -25,6 +26,17 @@ class Placement:
     built_shape: TrieShape
     added_shape: TrieShape | None = None
     spare: int | None = None  # None if the constraint is not live
+    rule_bytes: int | None = None  # None for the default
+
+    @property
+    def rule_capacity(self) -> RuleCapacity:
+        return self._rule_tables.capacity
+
+    @functools.cached_property
+    def _rule_tables(self) -> RuleTables:
+        """They serve every index that is sent, since a rule's key says for which it is."""
+        shapes = [self.built_shape, *([self.added_shape] if self.added_shape else [])]
+        return RuleTables(self.devices, shapes, self.rule_bytes)
 
     def put(self, array: np.ndarray) -> jax.Array:
         return self.devices.put(array)
@@ -48,9 +60,54 @@ class Placement:
         # This runs even with no edits, so that the first update compiles nothing.
         tries = [self._patched(built, shape, applied, contents.built)]
         if self.added_shape is not None:
-            tries.append(self._send_additions(self.added_shape, contents))
+            added = contents.tries[1].trie if contents.added else None
+            tries.append(self.send_trie(self._fit_additions(self.added_shape, contents), added))
         not_removed = self.put(np.zeros((), np.int32))  # an edge's bit 0 says that some item lies below it
         return DeviceIndex(tuple(tries), RequestFilters(subset_bits=not_removed))
+
+    def send_rules(self, index: Index, on_devices: DeviceIndex, rules: BatchRules) -> DeviceIndex:
+        """`on_devices`, which holds `index` and has no rules, with those of one batch."""
+        contents = index._contents
+        shapes = [self.built_shape.fit(contents.outline)] if rules.filters or rules.boosts else []
+        if shapes and self.added_shape is not None:
+            shapes.append(self._fit_additions(self.added_shape, contents))
+        filter_slots = None
+        boost_slots = None
+        root_boosts = None
+        filter_tables: Tables = {}
+        boost_tables: Tables = {}
+        if rules.filters is not None:
+            filter_slots, filter_tables = self._rule_tables.filters.holding(rules.filters, shapes)
+        if rules.boosts is not None:
+            boost_slots, boost_tables = self._rule_tables.boosts.holding(rules.boosts, shapes)
+            root_boosts = rules.root_boosts(contents, len(shapes))
+
+        tries = []
+        for number, trie in enumerate(on_devices._tries):
+            segments = tuple(
+                dataclasses.replace(
+                    segment,
+                    filters=filter_tables.get((number, place)),
+                    boosts=boost_tables.get((number, place)),
+                )
+                for place, segment in enumerate(trie.segments)
+            )
+            tries.append(dataclasses.replace(trie, segments=segments))
+
+        def put(array: np.ndarray | None) -> jax.Array | None:
+            return None if array is None else self.put(array)
+
+        names_subsets = rules.subset_bits is not None and self.built_shape.bitmaps > 0
+        filters = RequestFilters(
+            subset_bits=put(rules.subset_bits) if names_subsets else on_devices._filters.subset_bits,
+            filter_slots=put(filter_slots),
+            closed_rows=put(rules.closed_rows),
+            closed_edges=put(rules.closed_edges),
+            boost_slots=put(boost_slots),
+            root_boosts=put(root_boosts),
+            lowered=None if rules.lowered is None else rules.lowered.sent(self.put),
+        )
+        return DeviceIndex(tuple(tries), filters)
 
     def send_trie(self, shape: TrieShape, trie: Trie | None) -> DeviceTrie:
         """Without a trie, the result allows nothing."""
@@ -73,17 +130,16 @@ class Placement:
         owned = self.devices.make(OWNED_SHAPE, segment.shards, read)
         return Segment(owned, arrays, levels=segment.levels, sharded=segment.shards > 1)
 
-    def _send_additions(self, shape: TrieShape, contents: Contents) -> DeviceTrie:
+    def _fit_additions(self, shape: TrieShape, contents: Contents) -> TrieShape:
         if not contents.added:
-            return self.send_trie(shape, None)
-        trie = contents.tries[1].trie
+            return shape
+        outline = contents.tries[1].trie.outline
         try:
-            shape = shape.fit(trie.outline)
+            return shape.fit(outline)
         except ValueError:
             raise ValueError(
                 f"the pending additions are too long for spare={self.spare}; {_MAKE_ROOM}"
             ) from None
-        return self.send_trie(shape, trie)
 
     def _patched(
         self, trie: DeviceTrie, shape: TrieShape, applied: EditedTrie, edited: EditedTrie

@@ -72,6 +72,11 @@ class TrieShape:
         kinds = tuple(_kinds_up_to(outline, level, widest=coding.mask_slots + 1) for level in range(length))
         return cls(coding, dense_levels, tuple(segments), kinds)
 
+    @property
+    def bitmaps(self) -> int:
+        """The bits of `EDGE_SETS` that each edge has room for."""
+        return self.segments[0].slot_bits.get(EDGE_SETS, 0)
+
     def fit(self, outline: Outline) -> "TrieShape":
         """The same shapes, divided for another trie. A ValueError says what does not fit."""
         self._check_sizes(outline)
@@ -90,11 +95,10 @@ class TrieShape:
                 raise ValueError(
                     f"the index has {name}={new}, but the constraint was placed for {name}={placed}"
                 )
-        bitmaps = self.segments[0].slot_bits.get(EDGE_SETS, 0)
-        if outline.bits_per_edge > bitmaps:
+        if outline.bits_per_edge > self.bitmaps:
             raise ValueError(
                 f"the index has outgrown the constraint's shapes: it has {len(outline.subsets)} subsets, and there "
-                f"is room for {max(0, bitmaps - 1)}; place it anew"
+                f"is room for {max(0, self.bitmaps - 1)}; place it anew"
             )
 
     def _check_kinds(self, outline: Outline) -> None:

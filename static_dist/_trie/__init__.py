@@ -6,21 +6,30 @@ filters. `HostIndex` is what stays on the host, for looking items up, restrictin
 as one `IndexConstraint`.
 """
 
+from static_dist._trie._batch_rules import BatchRules, EdgeValues, LoweredBoosts, RuleCapacity, RuleValues
 from static_dist._trie._device_index import DeviceIndex
-from static_dist._trie._device_trie import DeviceTrie, RequestFilters
+from static_dist._trie._device_trie import DeviceTrie
 from static_dist._trie._host_index import HostIndex
 from static_dist._trie._index_constraint import IndexConstraint
+from static_dist._trie._request_filters import NO_RULE, RequestFilters
 from static_dist._trie._restriction import check_request_rules
-from static_dist._trie._segment import LinkKinds, Segment, bitmap_words
+from static_dist._trie._segment import LinkKinds, Segment, bitmap_words, boost_words
 
 __all__ = [
+    "NO_RULE",
+    "BatchRules",
     "DeviceIndex",
     "DeviceTrie",
+    "EdgeValues",
     "HostIndex",
     "IndexConstraint",
     "LinkKinds",
+    "LoweredBoosts",
     "RequestFilters",
+    "RuleCapacity",
+    "RuleValues",
     "Segment",
     "bitmap_words",
+    "boost_words",
     "check_request_rules",
 ]

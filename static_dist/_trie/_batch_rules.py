@@ -1,9 +1,13 @@
 """A batch's rules as the host has worked them out, ready for `Placement.send_rules`."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
+import jax
 import numpy as np
+
+from static_dist._index import Contents
+from static_dist._trie._request_filters import LoweredEdges
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,8 +33,11 @@ class LoweredBoosts:
 
     rows: np.ndarray  # uint64 [B, capacity]: the link to the edge's row
     ranks: np.ndarray  # int32 [B, capacity]: its place in that row
-    tokens: np.ndarray  # int32 [B, capacity]
     boosts: np.ndarray  # float32 [B, capacity]: -inf if no item is left below it
+
+    def sent(self, put: Callable[[np.ndarray], jax.Array]) -> LoweredEdges:
+        links = self.rows[..., None].view(np.uint32)
+        return LoweredEdges(rows=put(links), ranks=put(self.ranks), boosts=put(self.boosts))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,6 +55,23 @@ class BatchRules:
     filters: Sequence[RuleValues | None] | None = None  # for each request; None allows every edge
     boosts: Sequence[RuleValues | None] | None = None  # for each request; None gives every edge 0
     lowered: LoweredBoosts | None = None
+
+    def root_boosts(self, contents: Contents, tries: int) -> np.ndarray:
+        """float32 [B, tries]: each request's largest boost in each trie, or 0 if it has none."""
+        assert self.boosts is not None
+        largest = np.zeros((len(self.boosts), tries), np.float32)
+        for number, edited in enumerate(contents.tries):
+            root = np.array([edited.trie.outline.root], np.uint64)
+            (begin,), (end,) = edited.trie.edge_bounds(root, level=0)
+            for request, rule in enumerate(self.boosts):
+                if rule is None:
+                    continue
+                boosts = rule[number].values[begin:end].copy()
+                if self.lowered is not None:
+                    at_root = self.lowered.rows[request] == root
+                    boosts[self.lowered.ranks[request, at_root]] = self.lowered.boosts[request, at_root]
+                largest[request, number] = boosts.max()
+        return largest
 
 
 @dataclasses.dataclass(frozen=True)

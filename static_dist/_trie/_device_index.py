@@ -9,10 +9,11 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from static_dist._base import Layout
+from static_dist._base import U32, Layout
 from static_dist._constraint import Candidates, Options, PackedConstraint, Phase, Sizes, Tails
 from static_dist._trie import _links
-from static_dist._trie._device_trie import DeviceTrie, RequestFilters
+from static_dist._trie._device_trie import DeviceTrie
+from static_dist._trie._request_filters import RequestFilters
 from static_dist._trie._segment import LinkKinds
 
 
@@ -22,7 +23,8 @@ class DeviceIndex(PackedConstraint):
     """The trie that was built and, if there is room for additions, a second trie that holds them.
 
     A beam's state is a link into each trie, side by side: uint32 [B, K, 2] or [B, K, 4]. It allows a token if
-    either link does.
+    either link does. In a boosted batch one more word for each trie follows, with the bits of the largest boost below
+    that link. So a beam on a tail knows its boost without reading the index.
     """
 
     _tries: tuple[DeviceTrie, ...]
@@ -39,6 +41,10 @@ class DeviceIndex(PackedConstraint):
     def _with_links(self, state: jax.Array) -> list[tuple[DeviceTrie, jax.Array]]:
         """Each trie, and the beams' links into it."""
         return [(trie, state[..., 2 * number : 2 * number + 2]) for number, trie in enumerate(self._tries)]
+
+    def _boosts_by_trie(self, state: jax.Array) -> list[jax.Array]:
+        """float32 [B, K] for each trie."""
+        return list(jnp.unstack(state[..., 2 * len(self._tries) :].view(jnp.float32), axis=-1))
 
     def _kinds_at(self, levels: range) -> LinkKinds:
         return functools.reduce(operator.or_, (trie.kinds_at(levels) for trie in self._tries))
@@ -61,19 +67,66 @@ class DeviceIndex(PackedConstraint):
 
     def _start(self, batch: int, beams: int) -> jax.Array:
         roots = jnp.concatenate([trie.root for trie in self._tries])
-        return jnp.broadcast_to(roots, (batch, beams, len(roots)))
+        links = jnp.broadcast_to(roots, (batch, beams, len(roots)))
+        if self._filters.root_boosts is None:
+            return links
+        boosts = jnp.broadcast_to(self._filters.root_boosts[:, None], (batch, beams, len(self._tries)))
+        return jnp.concatenate([links, boosts.view(U32)], axis=-1)
 
     def _masks(self, state: jax.Array, levels: range) -> jax.Array:
         masks = (trie.masks(links, levels, self._filters) for trie, links in self._with_links(state))
         return functools.reduce(operator.or_, masks)
 
     def _follow(self, state: jax.Array, tokens: jax.Array, levels: range) -> jax.Array:
-        below = [trie.follow(links, tokens, levels, self._filters) for trie, links in self._with_links(state)]
-        return jnp.concatenate(below, axis=-1)
+        boosts = self._boosts_by_trie(state) if self._is_boosted else [None] * len(self._tries)
+        below = [
+            trie.follow(links, boost, tokens, levels, self._filters)
+            for (trie, links), boost in zip(self._with_links(state), boosts, strict=True)
+        ]
+        boost_words = [boost[..., None].view(U32) for _, boost in below if boost is not None]
+        return jnp.concatenate([links for links, _ in below] + boost_words, axis=-1)
 
     def _finished(self, state: jax.Array) -> jax.Array:
         finished = (_links.is_finished(links) for _, links in self._with_links(state))
         return functools.reduce(operator.or_, finished)
+
+    # Boosts.
+
+    @property
+    def _is_boosted(self) -> bool:
+        return self._filters.root_boosts is not None
+
+    def _boost(self, state: jax.Array) -> jax.Array:
+        if not self._is_boosted:
+            return super()._boost(state)
+        of_live_links = (
+            jnp.where(_links.is_dead(links), -jnp.inf, boosts)
+            for (_, links), boosts in zip(self._with_links(state), self._boosts_by_trie(state), strict=True)
+        )
+        return jnp.where(self._dead(state), 0, functools.reduce(jnp.maximum, of_live_links))
+
+    def _option_boosts(self, state: jax.Array, options: Options, levels: range) -> jax.Array:
+        if not self._is_boosted:
+            return super()._option_boosts(state, options, levels)
+        if not self._branches(levels):
+            return self._boost(state)[..., None]
+        links = [own for _, own in self._with_links(state)]
+        boosts = self._boosts_by_trie(state)
+        if not isinstance(options, Candidates):
+            by_token = (
+                trie.boosts_by_token(links[number], boosts[number], levels, self._filters)
+                for number, trie in enumerate(self._tries)
+            )
+            return functools.reduce(jnp.maximum, by_token)
+        listed = self._built.listed_boosts(links[0], boosts[0], levels, self._filters)
+        if not self._takes_additions:
+            return listed
+        # `_options` has put the added trie's one token among the built trie's.
+        added = self._tries[1].only_option(links[1], levels)
+        is_added = added.live & (options.tokens == added.tokens)
+        return jnp.maximum(
+            _with_gap(listed, options, added.tokens), jnp.where(is_added, boosts[1][..., None], -jnp.inf)
+        )
 
     # Shortcuts for one step.
 
@@ -98,10 +151,12 @@ class DeviceIndex(PackedConstraint):
         return functools.reduce(either, options)
 
     def _take(self, state: jax.Array, tokens: jax.Array, options: Options, levels: range) -> jax.Array:
-        # A token's place among the options is its edge's rank only if they are one whole row.
-        if self._takes_additions or not self._filters.is_empty:
+        if self._takes_additions:  # the token may be allowed in one trie only
             return self._follow(state, tokens, levels)
-        return self._built.take(state, tokens, options, levels)
+        # A token's place among the options is its edge's rank only if they are one whole row.
+        if self._filters.is_empty:
+            return self._built.take(state, tokens, options, levels)
+        return DeviceIndex(self._tries, self._filters.only_boosts())._follow(state, tokens, levels)
 
     def _branches(self, levels: range) -> bool:
         if self._takes_additions:
@@ -148,8 +203,18 @@ class DeviceIndex(PackedConstraint):
         with_tails = [level for level in levels if self._kinds_at(range(level, level + 1)).has_tails]
         if not with_tails:
             return None
-        narrowed = DeviceIndex(tuple(trie.for_tails() for trie in self._tries), RequestFilters())
+        narrowed = DeviceIndex(tuple(trie.for_tails() for trie in self._tries), self._filters.only_boosts())
         return Tails(narrowed, range(with_tails[0], levels.stop), self._on_tails)
+
+
+def _with_gap(values: jax.Array, options: Candidates, inserted: jax.Array) -> jax.Array:
+    """`values` [B, K, C - 1], with -inf at the place where `Candidates.including` gave `options` one more token."""
+    columns = jnp.arange(options.tokens.shape[-1], dtype=jnp.int32)[None, None]
+    place = jnp.where(options.live & (options.tokens < inserted), columns + 1, 0).max(-1, keepdims=True)
+    gap = jnp.full_like(values[..., :1], -jnp.inf)
+    before = jnp.concatenate([values, gap], -1)
+    after = jnp.concatenate([gap, values], -1)
+    return jnp.where(columns < place, before, jnp.where(columns == place, gap, after))
 
 
 def _has_one_added_id_at_most(state: jax.Array) -> jax.Array:

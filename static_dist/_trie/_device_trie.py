@@ -8,56 +8,16 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from static_dist._base import Layout, Read, static
 from static_dist._constraint import Candidates, Options
 from static_dist._index import Coding
-from static_dist._trie._local_trie import BeamFilters, LocalTrie
+from static_dist._trie import _links
+from static_dist._trie._local_trie import LocalTrie
+from static_dist._trie._request_filters import BeamFilters, RequestFilters
 from static_dist._trie._segment import LinkKinds, Segment
 
 _Result = TypeVar("_Result")
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class RequestFilters:
-    """Which edges each request may take. What is None costs nothing.
-
-    Attributes:
-      subset_bits: int32 [B], or [] for all requests alike: the bit of `EDGE_SETS` that an edge must have.
-      closed_rows: uint32 [B, capacity, 2]: links to the rows in which a request's exclusions have closed edges.
-      closed_edges: uint32 [B, capacity, W]: for each of those rows, a bit for each closed edge, by its rank.
-    """
-
-    subset_bits: jax.Array | None = None
-    closed_rows: jax.Array | None = None
-    closed_edges: jax.Array | None = None
-
-    @property
-    def is_empty(self) -> bool:
-        return not jax.tree.leaves(self)
-
-    @property
-    def batch_size(self) -> int | None:
-        """None if all requests are treated alike."""
-        return next((len(array) for array in jax.tree.leaves(self) if array.ndim), None)
-
-    def for_beams(self, links: jax.Array, words: int) -> BeamFilters:
-        """The filters of each of `links`, with the first `words` words of its row's closed edges."""
-        subset_bits = None
-        if self.subset_bits is not None:
-            subset_bits = jnp.broadcast_to(self.subset_bits[..., None], links.shape[:2])
-        if self.closed_rows is None or self.closed_edges is None:
-            return BeamFilters(subset_bits)
-
-        def look_up(table: jax.Array, entries: jax.Array) -> jax.Array:
-            return table.at[entries, :words].get(mode="clip")
-
-        matches = (links[:, :, None] == self.closed_rows[:, None]).all(-1)
-        entries = jnp.where(matches, lax.broadcasted_iota(jnp.int32, matches.shape, 2), -1).max(-1)
-        closed_edges = jax.vmap(look_up)(self.closed_edges, jnp.maximum(entries, 0))
-        return BeamFilters(subset_bits, jnp.where(entries[..., None] >= 0, closed_edges, 0))
 
 
 @jax.tree_util.register_dataclass
@@ -89,9 +49,41 @@ class DeviceTrie:
         return self.for_single_ids()._run(LocalTrie.only_option, levels, links)
 
     def follow(
-        self, links: jax.Array, tokens: jax.Array, levels: range, filters: RequestFilters
+        self,
+        links: jax.Array,
+        boosts: jax.Array | None,
+        tokens: jax.Array,
+        levels: range,
+        filters: RequestFilters,
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """The links after `tokens` and, if the beams have `boosts` [B, K], those too: 0 for a dead link."""
+        beam_filters = self._beam_filters(filters, links, levels)
+        followed = self._run(LocalTrie.follow, levels, links, tokens, beam_filters)
+        if boosts is None:
+            return followed.links, None
+        if followed.ranks is not None and followed.boosts is not None:
+            of_edges = followed.boosts
+            if filters.lowered is not None:
+                of_edges = filters.lowered.over_edges(links, followed.ranks, of_edges)
+            boosts = jnp.where(_links.is_row(links), of_edges, boosts)
+        return followed.links, jnp.where(_links.is_dead(followed.links), 0, boosts)
+
+    def listed_boosts(
+        self, links: jax.Array, boosts: jax.Array, levels: range, filters: RequestFilters
     ) -> jax.Array:
-        return self._run(LocalTrie.follow, levels, links, tokens, self._beam_filters(filters, links, levels))
+        """float32 [B, K, C]: the boost after each of the links' `options`, where those are candidates."""
+        by_rank = self._boosts_by_rank(links, levels, filters)
+        if by_rank is None:
+            return boosts[..., None]
+        return jnp.where(_links.is_row(links)[..., None], by_rank, boosts[..., None])
+
+    def boosts_by_token(
+        self, links: jax.Array, boosts: jax.Array, levels: range, filters: RequestFilters
+    ) -> jax.Array:
+        """float32 [B, K, 32 W]: the boost after each token, or -inf if the link has no such token."""
+        by_rank = self._boosts_by_rank(links, levels, filters)
+        beam_filters = self._beam_filters(filters, links, levels)
+        return self._run(LocalTrie.boosts_by_token, levels, links, boosts, by_rank, beam_filters)
 
     def take(self, links: jax.Array, tokens: jax.Array, options: Options, levels: range) -> jax.Array:
         return self._run(LocalTrie.take, levels, links, tokens, options)
@@ -113,6 +105,13 @@ class DeviceTrie:
             dataclasses.replace(kinds, widest_list=0, has_masks=False) for kinds in self.level_kinds
         )
         return dataclasses.replace(self, segments=pools, level_kinds=narrowed)
+
+    def _boosts_by_rank(self, links: jax.Array, levels: range, filters: RequestFilters) -> jax.Array | None:
+        if not self.kinds_at(levels).has_rows:
+            return None
+        beam_filters = self._beam_filters(filters.only_boosts(), links, levels)
+        boosts = self._run(LocalTrie.boosts_by_rank, levels, links, beam_filters)
+        return boosts if filters.lowered is None else filters.lowered.over_rows(links, boosts)
 
     def _beam_filters(self, filters: RequestFilters, links: jax.Array, levels: range) -> BeamFilters:
         return filters.for_beams(links, self.kinds_at(levels).edge_bit_words(self.coding))

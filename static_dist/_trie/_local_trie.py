@@ -4,23 +4,36 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
+import einops
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from static_dist._base import WORD_BITS, Read, count_bits_below, deposit_bits, first_bits, pack_bits
+from static_dist._base import (
+    U32,
+    WORD_BITS,
+    Read,
+    count_bits_below,
+    deposit_bits,
+    first_bits,
+    pack_bits,
+    unpack_bits,
+)
 from static_dist._constraint import Candidates, Options, first_option
 from static_dist._index import LIST, MASK, POOL, Coding
 from static_dist._trie import _links, _vntk
+from static_dist._trie._request_filters import BeamFilters
 from static_dist._trie._segment import LinkKinds, Segment
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class BeamFilters:
-    """Which edges of its row each beam may take. What is None costs nothing."""
+class Followed:
+    """Where tokens lead. The last two fields are for boosted beams, and mean something only below a row."""
 
-    subset_bits: jax.Array | None = None  # int32 [N]: the bit of `EDGE_SETS` that an edge must have
-    closed_edges: jax.Array | None = None  # uint32 [N, words]: by rank, the edges that exclusions have closed
+    links: jax.Array  # uint32 [N, 2]
+    ranks: jax.Array | None = None  # int32 [N]: of the edges that were taken
+    boosts: jax.Array | None = None  # float32 [N]: of those edges, before any exclusions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,31 +47,25 @@ class LocalTrie:
 
     def options(self, links: jax.Array, filters: BeamFilters) -> Options:
         """What each link allows: candidates if no row here is a mask, and otherwise masks."""
-        coding = self.coding
         kinds = self.kinds
         tail_token, on_tail = (array[:, None] for array in self._tail_tokens(links))
         if not kinds.has_rows:
             return Candidates(tail_token, on_tail)
 
         token_words, open_edges = self._rows(links, filters)
-        link_kind = _links.kind(links)[:, None]
-        if kinds.widest_list:
-            listed = _vntk.unpack_tokens(token_words, coding, kinds.widest_list)
-            counts = jnp.where(link_kind == LIST, _links.count(links)[:, None], 0)
-            ranks = jnp.arange(kinds.widest_list, dtype=jnp.int32)[None]
-            live = ranks < counts
+        if not kinds.has_masks:
+            listed = self._lists(links, token_words)
+            live = listed.live
             if open_edges is not None:
                 live &= first_bits(open_edges, kinds.widest_list)
-            if not kinds.has_masks:
-                return Candidates(jnp.where(on_tail, tail_token, listed), live | (on_tail & (ranks == 0)))
+            is_first = jnp.arange(kinds.widest_list, dtype=jnp.int32)[None] == 0
+            return Candidates(jnp.where(on_tail, tail_token, listed.tokens), live | (on_tail & is_first))
 
-        is_mask = link_kind == MASK
-        allowed = token_words if open_edges is None else deposit_bits(open_edges, token_words)
-        masks = jnp.where(is_mask, allowed, 0)
-        if kinds.widest_list:
-            masks |= pack_bits(listed, live, coding.mask_words)
+        masks = self._row_masks(links, token_words)
+        if open_edges is not None:
+            masks = deposit_bits(open_edges, masks)
         if kinds.has_tails:
-            masks |= pack_bits(tail_token, on_tail, coding.mask_words)
+            masks |= pack_bits(tail_token, on_tail, self.coding.mask_words)
         return masks
 
     def masks(self, links: jax.Array, filters: BeamFilters) -> jax.Array:
@@ -72,14 +79,15 @@ class LocalTrie:
         options = self.options(links, BeamFilters())
         return options if isinstance(options, Candidates) else first_option(options, self.coding.vocab_size)
 
-    def follow(self, links: jax.Array, tokens: jax.Array, filters: BeamFilters) -> jax.Array:
+    def follow(self, links: jax.Array, tokens: jax.Array, filters: BeamFilters) -> Followed:
         """The link after each token, which is dead if the token is not allowed."""
         tail_token, on_tail = self._tail_tokens(links)
         along_tail = self._after_tail_token(links)
-        below_row = jnp.zeros_like(links)
+        below_row = Followed(jnp.zeros_like(links))
         if self.kinds.has_rows:
             below_row = self._follow_rows(links, tokens, filters)
-        return jnp.where((on_tail & (tail_token == tokens))[:, None], along_tail, below_row)
+        below = jnp.where((on_tail & (tail_token == tokens))[:, None], along_tail, below_row.links)
+        return dataclasses.replace(below_row, links=below)
 
     def take(self, links: jax.Array, tokens: jax.Array, options: Options) -> jax.Array:
         """`follow`, for tokens among the links' unfiltered `options`. Those give the rank, so no row is read again."""
@@ -89,42 +97,90 @@ class LocalTrie:
             ranks = (options.live & (options.tokens < tokens[:, None])).sum(-1, dtype=jnp.int32)
         else:
             ranks = count_bits_below(options, tokens)
-        below_row = self._ask_rows(functools.partial(_vntk.read_edge, coding=self.coding), links, ranks)
+        below_row = self._ask_rows(_vntk.read_edge, {"links": links, "ranks": ranks})
         return jnp.where(_links.is_row(links)[:, None], below_row, self._after_tail_token(links))
+
+    # Boosts.
+
+    def boosts_by_rank(self, links: jax.Array, filters: BeamFilters) -> jax.Array:
+        """float32 [N, edges]: the boosts of each row's edges, and anything after them."""
+        queries = {"links": links, "boost_slots": filters.boost_slots}
+        return self._ask_rows(_vntk.read_boosts, queries, kinds=self.kinds).view(jnp.float32)
+
+    def boosts_by_token(
+        self, links: jax.Array, tail_boosts: jax.Array, by_rank: jax.Array | None, filters: BeamFilters
+    ) -> jax.Array:
+        """float32 [N, 32 W]: the boost after each token, or -inf if the link has no such token."""
+        tail_token, on_tail = self._tail_tokens(links)
+        tokens = jnp.arange(WORD_BITS * self.coding.mask_words, dtype=jnp.int32)[None]
+        is_next = tokens == jnp.where(on_tail, tail_token, -1)[:, None]
+        boosts = jnp.where(is_next, tail_boosts[:, None], -jnp.inf)
+        if by_rank is None:
+            return boosts
+        # The filters are not needed. With them this is the very read that `options` makes, so XLA makes one.
+        token_words, _ = self._rows(links, filters)
+        return jnp.maximum(boosts, _spread(by_rank, self._row_masks(links, token_words)))
 
     # Rows.
 
-    def _ask_rows(self, kernel: Callable[..., jax.Array], *queries: jax.Array | None) -> jax.Array:
-        """At most one segment holds a beam's row, and the others give zeros."""
-        given = [query for query in queries if query is not None]
-        answers = (self.read(segment, kernel, *given) for segment in self.segments if not segment.is_pool)
-        return jnp.asarray(sum(answers))
+    def _ask_rows(
+        self, kernel: Callable[..., jax.Array], queries: dict[str, jax.Array | None], **settings: object
+    ) -> jax.Array:
+        """`kernel`, with the `queries` that are not None. At most one segment holds a beam's row; others give zeros."""
+        given = {name: query for name, query in queries.items() if query is not None}
+
+        def by_name(segment: Segment, *arrays: jax.Array) -> jax.Array:
+            return kernel(segment, **dict(zip(given, arrays, strict=True)), coding=self.coding, **settings)
+
+        rows = (segment for segment in self.segments if not segment.is_pool)
+        return jnp.asarray(sum(self.read(segment, by_name, *given.values()) for segment in rows))
 
     def _rows(self, links: jax.Array, filters: BeamFilters) -> tuple[jax.Array, jax.Array | None]:
         """Each row's tokens and, if there are filters, a bit for each of its edges that passes them."""
-        kernel = functools.partial(_vntk.read_rows, coding=self.coding, kinds=self.kinds)
-        words = self._ask_rows(kernel, links, filters.subset_bits)
-        token_words, in_subset = jnp.split(words, [self.kinds.token_words(self.coding)], 1)
+        queries = {"links": links, "subset_bits": filters.subset_bits, "filter_slots": filters.filter_slots}
+        words = self._ask_rows(_vntk.read_rows, queries, kinds=self.kinds)
+        token_words, passing = jnp.split(words, [self.kinds.token_words(self.coding)], 1)
         if filters.closed_edges is None:
-            return token_words, None if filters.subset_bits is None else in_subset
-        if filters.subset_bits is None:
-            return token_words, ~filters.closed_edges
-        return token_words, in_subset & ~filters.closed_edges
+            return token_words, passing if passing.size else None
+        return token_words, passing & ~filters.closed_edges if passing.size else ~filters.closed_edges
 
-    def _follow_rows(self, links: jax.Array, tokens: jax.Array, filters: BeamFilters) -> jax.Array:
+    def _lists(self, links: jax.Array, token_words: jax.Array) -> Candidates:
+        """All the tokens of the rows that are lists."""
+        counts = jnp.where(_links.kind(links) == LIST, _links.count(links), 0)
+        ranks = jnp.arange(self.kinds.widest_list, dtype=jnp.int32)
+        tokens = _vntk.unpack_tokens(token_words, self.coding, self.kinds.widest_list)
+        return Candidates(tokens, ranks[None] < counts[:, None])
+
+    def _row_masks(self, links: jax.Array, token_words: jax.Array) -> jax.Array:
+        """uint32 [N, W]: all the tokens of the rows of either kind."""
+        masks = jnp.zeros((len(links), self.coding.mask_words), U32)
+        if self.kinds.has_masks:
+            masks = jnp.where(_links.kind(links)[:, None] == MASK, token_words, 0)
+        if self.kinds.widest_list:
+            listed = self._lists(links, token_words)
+            masks |= pack_bits(listed.tokens, listed.live, self.coding.mask_words)
+        return masks
+
+    def _follow_rows(self, links: jax.Array, tokens: jax.Array, filters: BeamFilters) -> Followed:
         closed_edges = filters.closed_edges
-        kernel = functools.partial(
-            _vntk.follow, coding=self.coding, kinds=self.kinds, with_rank=closed_edges is not None
-        )
-        answers = self._ask_rows(kernel, links, tokens, filters.subset_bits)
-        if closed_edges is None:
-            return answers
+        with_rank = closed_edges is not None or filters.boost_slots is not None
+        queries = {
+            "links": links,
+            "tokens": tokens,
+            "subset_bits": filters.subset_bits,
+            "filter_slots": filters.filter_slots,
+            "boost_slots": filters.boost_slots,
+        }
+        answers = self._ask_rows(_vntk.follow, queries, kinds=self.kinds, with_rank=with_rank)
         below = answers[:, :2]
-        ranks = answers[:, 2:]
-        words = (ranks >> _vntk.WORD_SHIFT).astype(jnp.int32)
-        closed = jnp.take_along_axis(closed_edges, words, axis=1, mode="clip")
-        is_closed = closed >> (ranks & (WORD_BITS - 1)) & 1 == 1
-        return jnp.where(is_closed, 0, below)
+        if closed_edges is not None:
+            ranks = answers[:, 2:3]
+            words = (ranks >> _vntk.WORD_SHIFT).astype(jnp.int32)
+            closed = jnp.take_along_axis(closed_edges, words, axis=1, mode="clip")
+            below = jnp.where(closed >> (ranks & (WORD_BITS - 1)) & 1 == 1, 0, below)
+        if filters.boost_slots is None:
+            return Followed(below)
+        return Followed(below, ranks=answers[:, 2].astype(jnp.int32), boosts=answers[:, 3].view(jnp.float32))
 
     # Tails. With an end token, a finished beam is on a tail that repeats that token.
 
@@ -150,3 +206,16 @@ class LocalTrie:
         if self.coding.end_token is not None:
             rest = jnp.where(_links.is_finished(links)[:, None], links, rest)
         return rest
+
+
+def _spread(by_rank: jax.Array, masks: jax.Array) -> jax.Array:
+    """float32 [N, 32 W]: each row's n-th entry at the n-th set bit of `masks` [N, W], and -inf at the others."""
+    counts = lax.population_count(masks).astype(jnp.int32)
+    row_starts = by_rank.shape[1] * lax.broadcasted_iota(jnp.int32, masks.shape, 0)
+    word_starts = row_starts + counts.cumsum(1) - counts
+    lower_bits = (U32(1) << jnp.arange(WORD_BITS, dtype=U32)) - 1
+    places = word_starts[..., None] + lax.population_count(masks[..., None] & lower_bits[None, None]).astype(
+        jnp.int32
+    )
+    spread = by_rank.ravel().at[places].get(mode="clip", wrap_negative_indices=False)
+    return einops.rearrange(jnp.where(unpack_bits(masks), spread, -jnp.inf), "n w bit -> n (w bit)")

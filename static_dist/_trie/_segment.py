@@ -20,12 +20,16 @@ class Segment:
         there it answers for. It holds a few more, to finish its last row.
       arrays: by name, the per-edge arrays of `DEVICE_ARRAYS` that these levels have, each as uint32 words in its
         `Packing`. Dense levels have no tokens, and the pool has nothing else.
+      filters: in a batch with filters, the slots of their table end to end. Each is a bitmap over the edges.
+      boosts: the same for boosts. Each slot has the bits of a float32 for every edge.
     """
 
     owned: jax.Array
     arrays: OrderedDict[str, jax.Array]
     levels: range = static()
     sharded: bool = static()
+    filters: jax.Array | None = None
+    boosts: jax.Array | None = None
 
     def __getitem__(self, array: EdgeArray) -> jax.Array:
         return self.arrays[array.name]
@@ -46,6 +50,11 @@ class Segment:
 def bitmap_words(slots: int, coding: Coding) -> int:
     """The words in one bitmap of a segment, with padding to read a whole row's bits from the last slot."""
     return slots // WORD_BITS + coding.mask_words + 2
+
+
+def boost_words(slots: int, coding: Coding) -> int:
+    """The words of one boost in a segment, with padding to read a whole row's from the last slot."""
+    return slots + WORD_BITS * coding.mask_words
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +81,10 @@ class LinkKinds:
     def token_words(self, coding: Coding) -> int:
         """Words that hold any row's tokens, as a mask or as a packed list."""
         return coding.mask_words if self.has_masks else math.ceil(self.widest_list / coding.per_word)
+
+    def most_edges(self, coding: Coding) -> int:
+        """A bound on the edges of any row."""
+        return WORD_BITS * coding.mask_words if self.has_masks else self.widest_list
 
     def edge_bit_words(self, coding: Coding) -> int:
         """Words that hold a bit for each edge of any row."""

@@ -33,7 +33,8 @@ from jax import lax
 from static_dist._base import U32, WORD_BITS, shifted_bits
 from static_dist._index import EDGE_SETS, LINKS, MASK, TOKENS, Coding
 from static_dist._trie import _links
-from static_dist._trie._segment import LinkKinds, Segment, bitmap_words
+from static_dist._trie._request_filters import NO_RULE
+from static_dist._trie._segment import LinkKinds, Segment, bitmap_words, boost_words
 
 WORD_SHIFT = 5  # a bit's number >> WORD_SHIFT is its word's
 
@@ -42,21 +43,33 @@ def read_rows(
     segment: Segment,
     links: jax.Array,
     subset_bits: jax.Array | None = None,
+    filter_slots: jax.Array | None = None,
     *,
     coding: Coding,
     kinds: LinkKinds,
 ) -> jax.Array:
     """uint32 [N, words]: each row's tokens, as a mask or as a packed list and whatever lies after it.
 
-    With `subset_bits` [N], more words follow: a bit for each edge, set if an item of that subset lies below it.
+    With `subset_bits` or `filter_slots` [N], more words follow: a bit for each edge, set if it passes them.
     """
     slots, owned = _locate(segment, links)
     words = _token_words(segment, slots, coding, kinds)
-    if subset_bits is not None:
-        edges = _first_edges(segment, slots, coding)
-        in_subset = _edge_bits(segment, subset_bits, edges, coding, words=kinds.edge_bit_words(coding))
-        words = jnp.concatenate([words, in_subset], 1)
+    edges = _first_edges(segment, slots, coding)
+    passing = _passing(segment, edges, subset_bits, filter_slots, coding, words=kinds.edge_bit_words(coding))
+    if passing is not None:
+        words = jnp.concatenate([words, passing], 1)
     return jnp.where(owned[:, None], words, 0)
+
+
+def read_boosts(
+    segment: Segment, links: jax.Array, boost_slots: jax.Array, *, coding: Coding, kinds: LinkKinds
+) -> jax.Array:
+    """uint32 [N, edges]: the bits of the boosts of each row's edges, by rank, and whatever lies after them."""
+    slots, owned = _locate(segment, links)
+    edges = _first_edges(segment, slots, coding)
+    return jnp.where(
+        owned[:, None], _boosts(segment, edges, boost_slots, coding, kinds.most_edges(coding)), 0
+    )
 
 
 def read_pool(segment: Segment, links: jax.Array, *, coding: Coding) -> jax.Array:
@@ -71,14 +84,17 @@ def follow(
     links: jax.Array,
     tokens: jax.Array,
     subset_bits: jax.Array | None = None,
+    filter_slots: jax.Array | None = None,
+    boost_slots: jax.Array | None = None,
     *,
     coding: Coding,
     kinds: LinkKinds,
     with_rank: bool,
 ) -> jax.Array:
-    """uint32 [N, 2]: the link of each row's edge for `tokens`. `with_rank` adds a column with the edge's rank.
+    """uint32 [N, 2]: the link of each row's edge for `tokens`.
 
-    The link is dead where the row has no such edge, or where no item of the beam's subset lies below it.
+    The link is dead where the row has no such edge, or where that does not pass the beam's subset and filter.
+    `with_rank` adds a column with the edge's rank, and `boost_slots` a last one with the bits of its boost.
     """
     slots, owned = _locate(segment, links)
     words = _token_words(segment, slots, coding, kinds)
@@ -93,11 +109,14 @@ def follow(
         ranks = jnp.where(is_mask, (tally >> 1).astype(jnp.int32), ranks)
         found = jnp.where(is_mask, tally & 1 == 1, found)
     edges = _first_edges(segment, slots, coding) + jnp.where(found, ranks, 0)
-    if subset_bits is not None:
-        found &= _edge_bits(segment, subset_bits, edges, coding, words=1)[:, 0] & 1 == 1
+    passing = _passing(segment, edges, subset_bits, filter_slots, coding, words=1)
+    if passing is not None:
+        found &= passing[:, 0] & 1 == 1
     below = segment[LINKS].at[edges].get(mode="clip")
     if with_rank:
         below = jnp.concatenate([below, ranks.astype(U32)[:, None]], 1)
+    if boost_slots is not None:
+        below = jnp.concatenate([below, _boosts(segment, edges, boost_slots, coding, count=1)], 1)
     return jnp.where((owned & found)[:, None], below, 0)
 
 
@@ -161,13 +180,37 @@ def _first_edges(segment: Segment, slots: jax.Array, coding: Coding) -> jax.Arra
     return slots + coding.header_slots if segment.is_dense else slots
 
 
-def _edge_bits(
-    segment: Segment, subset_bits: jax.Array, edges: jax.Array, coding: Coding, words: int
+def _passing(
+    segment: Segment,
+    edges: jax.Array,
+    subset_bits: jax.Array | None,
+    filter_slots: jax.Array | None,
+    coding: Coding,
+    words: int,
+) -> jax.Array | None:
+    """uint32 [N, words]: from these edges on, a bit for each that is in the link's subset and passes its filter."""
+
+    def read(bitmaps: jax.Array, numbers: jax.Array) -> jax.Array:
+        starts = numbers * bitmap_words(len(segment[LINKS]), coding) + (edges >> WORD_SHIFT)
+        unshifted = _gather(bitmaps, starts, words + 1)
+        return shifted_bits(unshifted[:, :-1], unshifted[:, 1:], edges[:, None] & (WORD_BITS - 1))
+
+    in_subset = None if subset_bits is None else read(segment[EDGE_SETS], subset_bits)
+    if filter_slots is None:
+        return in_subset
+    assert segment.filters is not None
+    in_filter = read(segment.filters, jnp.maximum(filter_slots, 0))
+    in_filter = jnp.where(filter_slots[:, None] == NO_RULE, ~U32(0), in_filter)
+    return in_filter if in_subset is None else in_filter & in_subset
+
+
+def _boosts(
+    segment: Segment, edges: jax.Array, boost_slots: jax.Array, coding: Coding, count: int
 ) -> jax.Array:
-    """uint32 [N, words]: the bitmap of each link's subset, from these edges on."""
-    bitmap_starts = subset_bits * bitmap_words(len(segment[LINKS]), coding)
-    read = _gather(segment[EDGE_SETS], bitmap_starts + (edges >> WORD_SHIFT), words + 1)
-    return shifted_bits(read[:, :-1], read[:, 1:], edges[:, None] & (WORD_BITS - 1))
+    """uint32 [N, count]: the bits of each link's boosts, from these edges on. Those of 0.0 are zeros."""
+    assert segment.boosts is not None
+    starts = jnp.maximum(boost_slots, 0) * boost_words(len(segment[LINKS]), coding) + edges
+    return jnp.where(boost_slots[:, None] == NO_RULE, 0, _gather(segment.boosts, starts, count))
 
 
 def _gather(table: jax.Array, starts: jax.Array, count: int) -> jax.Array:

@@ -1,0 +1,121 @@
+"""The devices' side of filters and boosts, given values for the edges that are worked out here, item by item."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import static_dist as sd
+from static_dist._trie import BatchRules, EdgeValues, LoweredBoosts
+from tests import reference, support
+
+BEAMS = 5
+
+
+def edges_of(trie):
+    """(slot, link to its row, rank, items below) for each edge."""
+    below = {}
+    positions = np.arange(trie.outline.num_items)
+    for taken in trie.paths(positions):
+        for item, *edge in zip(
+            trie.item_ids(taken.queries), taken.slots, taken.parents, taken.ranks, strict=True
+        ):
+            below.setdefault(tuple(edge), []).append(item)
+    return [(*edge, items) for edge, items in below.items()]
+
+
+def rule_values(index, boosts):
+    """The filter and the boost that give each item its entry of `boosts`."""
+    filters = []
+    largest = []
+    for edited in index._contents.tries:
+        outline = edited.trie.outline
+        values = np.full(-(-outline.slots(range(outline.length)) // 32) * 32, -np.inf, np.float32)
+        for slot, _, _, items in edges_of(edited.trie):
+            values[slot] = boosts[items].max()
+        bits = np.packbits(values > -np.inf, bitorder="little").view(np.uint32)
+        filters.append(EdgeValues(bits.tobytes(), bits))
+        largest.append(EdgeValues(values.tobytes(), values))
+    return tuple(filters), tuple(largest)
+
+
+def lowered_edges(index, before, after, capacity=512):
+    columns = [np.zeros((len(before), capacity), dtype) for dtype in (np.uint64, np.int32, np.float32)]
+    edges = [edge for edited in index._contents.tries for edge in edges_of(edited.trie)]
+    for request, (old, new) in enumerate(zip(before, after, strict=True)):
+        changed = [
+            (row, rank, new[items].max())
+            for _, row, rank, items in edges
+            if new[items].max() < old[items].max()
+        ]
+        for column, values in zip(columns, zip(*changed, strict=True), strict=False):
+            column[request, : len(values)] = values
+    return LoweredBoosts(rows=columns[0], ranks=columns[1], boosts=columns[2])
+
+
+def send(constraint, **rules):
+    return constraint._host.placement.send_rules(constraint.index, constraint, BatchRules(**rules))
+
+
+def boosted_search(ids, boosts, logits_after):
+    ahead = {}
+    for row, boost in zip(ids.tolist(), boosts.tolist(), strict=True):
+        for depth in range(1, len(row) + 1):
+            ahead[tuple(row[:depth])] = max(boost, ahead.get(tuple(row[:depth]), -np.inf))
+    trie = reference.children(ids[boosts > -np.inf])
+    beams = [((), 0.0)]
+    for _ in range(ids.shape[1]):
+        grown = []
+        for prefix, score in beams:
+            steps = reference.log_softmax(logits_after(prefix))
+            grown += [((*prefix, code), score + steps[code]) for code in trie[prefix]]
+        beams = sorted(grown, key=lambda beam: (-beam[1] - ahead[beam[0]], beam[0]))[:BEAMS]
+    return [(prefix, score + ahead[prefix]) for prefix, score in beams]
+
+
+@pytest.mark.parametrize(
+    "case", [(None, 0, 40), *support.slow((None, 60, 40), ((2, 4), 60, 300), ((1, 3), 0, 300))], ids=str
+)
+def test_boosts_steer_the_beams(case):
+    mesh, added, vocab_size = case
+    ids = support.catalog("skewed", 5, vocab_size, 900)
+    index = sd.build_index(ids[: len(ids) - added], vocab_size)
+    constraint = support.place(index, mesh, spare=added or None)
+    if added:
+        constraint = constraint.update(add=ids[-added:])
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        model = support.PathModel(vocab_size, 4, seed)
+        boosts = rng.normal(0, 3, (4, len(ids))).astype(np.float32)
+        boosts[rng.random(boosts.shape) < np.array([[0], [0.5], [0.99], [0]])] = -np.inf
+        lowered = np.where(rng.random(boosts.shape) < 0.1, boosts - 4, boosts)
+        boosts[3] = lowered[3] = 0
+        filters, largest = zip(*(rule_values(constraint.index, each) for each in boosts[:3]), strict=True)
+        restricted = send(
+            constraint,
+            filters=[None, *filters[1:], None],
+            boosts=[*largest, None],
+            lowered=lowered_edges(constraint.index, boosts, lowered),
+        )
+        np.testing.assert_array_equal(restricted._boost(restricted.start(4))[:, 0], lowered.max(1))
+        result = model.search(restricted, beam_size=BEAMS)
+        for request in range(4):
+            expected = boosted_search(ids, lowered[request], model.logits_after(request))
+            support.assert_found(result, expected, request)
+
+
+def test_a_held_constraint_outlives_its_slots():
+    ids = np.arange(64)[:, None]
+    constraint = support.place(sd.build_index(ids, 64), None, rule_bytes=80)
+    capacity = constraint._host.placement.rule_capacity
+    assert dataclasses.astuple(capacity) == (3, 0)
+
+    def only(item):
+        return rule_values(constraint.index, np.where(np.arange(64) == item, 0, -np.inf))[0]
+
+    batches = [(0, 1, 1), (2, 3, 0), (0, 4, 5), (1, 2, 3), (3, 3, 9)]
+    held = [send(constraint, filters=[only(item) for item in batch]) for batch in batches]
+    for batch, each in zip(batches, held, strict=True):
+        assert np.nonzero(each.mask(each.start(3))[:, 0])[1].tolist() == list(batch)
+    with pytest.raises(ValueError, match=r"4 different filters.*room for 3.*rule_bytes"):
+        send(constraint, filters=[only(item) for item in range(4)])
