@@ -39,10 +39,14 @@ def _print_items(summary: IndexSummary) -> None:
     for name, size in summary.subset_sizes.items():
         condition = summary.subset_conditions.get(name)
         print(f"subset      {name}: {size:,} items{f' where {condition}' if condition else ''}")
-    if summary.num_added or summary.num_removed or summary.num_moved:
+    for name, kind in summary.field_types.items():
+        expression = summary.field_expressions.get(name)
+        print(f"field       {name}: {kind}{f' from {expression}' if expression else ''}")
+    if summary.num_added or summary.num_removed or summary.num_moved or summary.num_set:
+        new_values = f", {summary.num_set:,} new values of fields" if summary.field_types else ""
         print(
             f"pending     {summary.num_added:,} added, {summary.num_removed:,} removed, "
-            f"{summary.num_moved:,} with new subsets"
+            f"{summary.num_moved:,} with new subsets{new_values}"
         )
 
 

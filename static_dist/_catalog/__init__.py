@@ -8,11 +8,13 @@ Imports go one way: from this folder to `formats/`, which reads one file, to `ro
 """
 
 from static_dist._catalog._catalog import Catalog
+from static_dist._catalog._changes import Changes, read_changes
 from static_dist._catalog._read import read_catalog, read_item_ids
 from static_dist._catalog._reading import HasReading, Reading, tokenizer_digest
 from static_dist._catalog._source import ChunkSource, as_one_chunk, with_given_fields
 from static_dist._catalog._strings import read_strings
 from static_dist._catalog._tokenizer import Tokenizer, find_tokenizer, load_tokenizer
+from static_dist._catalog.formats import column_names, compares_rows, field_columns, rows_meeting
 from static_dist._catalog.rows._chunks import Chunk, Subsets, as_chunks, join_chunks, sets_dtype
 from static_dist._catalog.rows._fields import (
     Field,
@@ -33,6 +35,7 @@ from static_dist._catalog.rows._ragged import Ids, Ragged, check_id_tokens, id_c
 
 __all__ = [
     "Catalog",
+    "Changes",
     "Chunk",
     "ChunkSource",
     "Field",
@@ -48,7 +51,10 @@ __all__ = [
     "as_chunks",
     "as_one_chunk",
     "check_id_tokens",
+    "column_names",
+    "compares_rows",
     "conform_item_ids",
+    "field_columns",
     "field_values",
     "fields_of",
     "find_field",
@@ -60,8 +66,10 @@ __all__ = [
     "load_tokenizer",
     "possible_item_ids",
     "read_catalog",
+    "read_changes",
     "read_item_ids",
     "read_strings",
+    "rows_meeting",
     "sets_dtype",
     "take_ids",
     "tokenizer_digest",

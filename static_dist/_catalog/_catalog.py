@@ -12,6 +12,7 @@ from static_dist._catalog._source import ChunkSource
 from static_dist._catalog._survey import Survey
 from static_dist._catalog.formats import CatalogFile, Options, Rows, compares_rows, read_file
 from static_dist._catalog.rows._chunks import Chunk
+from static_dist._catalog.rows._fields import Fields, like_fields
 from static_dist._catalog.rows._item_ids import as_integers
 
 
@@ -42,7 +43,7 @@ class Catalog(ChunkSource):
     ):
         if drop_padding and conversion.settings.end_token is not None:
             raise ValueError("level_offsets, codebook_sizes and drop_padding are for IDs of one length")
-        for condition in filter(compares_rows, options.conditions if len(files) > 1 else ()):
+        for condition in filter(compares_rows, options.expressions if len(files) > 1 else ()):
             raise ValueError(f"the rule {condition!r} compares rows, which needs the catalog in one file")
         self._files = files
         self._given_options = options
@@ -62,6 +63,8 @@ class Catalog(ChunkSource):
         self.end_token = conversion.settings.end_token
         self.numbered_by_row = not self._survey.has_item_ids
         self.reading = self._survey.reading()
+        types = self._survey.field_types
+        self._fields = tuple(dataclasses.replace(field, type=types[field.name]) for field in options.fields)
 
     def __str__(self) -> str:
         return str(self._survey)
@@ -80,16 +83,19 @@ class Catalog(ChunkSource):
                         f"{chunk.name(0)}: the file has changed since read_catalog; read it again"
                     )
                 chunk = dataclasses.replace(chunk, item_ids=integers)
-            yield chunk
+            yield chunk.with_fields(chunk.fields, self._fields) if self._fields else chunk
 
-    def read_like(self, reading: Reading | None, rules: Mapping[str, str] | None = None) -> "Catalog":
+    def read_like(
+        self, reading: Reading | None, rules: Mapping[str, str] | None = None, fields: Fields = ()
+    ) -> "Catalog":
         conversion = self._conversion
         if reading is not None and reading != conversion.like:
             conversion = conversion.given.resolve(reading)
         subsets = dict(sorted({**(rules or {}), **self._given_options.subsets}.items()))
-        if conversion is self._conversion and subsets == self._given_options.subsets:
+        fields = like_fields(self._given_options.fields, fields) if fields else self._given_options.fields
+        options = dataclasses.replace(self._given_options, subsets=subsets, fields=fields)
+        if conversion is self._conversion and options == self._given_options:
             return self
-        options = dataclasses.replace(self._given_options, subsets=subsets)
         return Catalog(self._files, options, conversion, drop_padding=self._drop_padding, progress=False)
 
     def _read(self, options: Options) -> Iterator[tuple[Rows, bool]]:

@@ -8,6 +8,7 @@ from static_dist._catalog._catalog import Catalog
 from static_dist._catalog._reading import HasReading, Reading
 from static_dist._catalog._settings import Settings
 from static_dist._catalog.formats import FileLayout, Options, Paths, find_files, item_ids_in
+from static_dist._catalog.rows._fields import as_fields, like_fields
 
 
 def read_catalog(
@@ -21,6 +22,7 @@ def read_catalog(
     drop_padding: bool = False,
     where: str | None = None,
     subsets: Mapping[str, str] | None = None,
+    fields: Sequence[str] | Mapping[str, str] | None = None,
     header: bool | None = None,
     skip_lines: int | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
@@ -43,6 +45,9 @@ def read_catalog(
       drop_padding: drops the first row, whose tokens must all be equal.
       where: an SQL condition that rows must meet.
       subsets: for each subset's name, the SQL condition for being in it.
+      fields: the columns to store with the index, for requests to filter and boost by. Or, for each field's name,
+        its column or an SQL expression: `{"price": "price", "tags": "string_split(tags, '|')"}`. With `like`, the
+        index's other fields are read too, unless this is empty.
       header: whether a CSV file's first line names its columns; by default, detected.
       skip_lines: lines above that one; by default, detected.
       tokenizer: makes IDs from texts, or from lists of token strings. It is a model's name on the Hugging Face
@@ -58,6 +63,10 @@ def read_catalog(
       The catalog, which has been read once already, so that any bad row has been reported with its file and line.
     """
     subsets = {name: (subsets or {})[name] for name in check_subset_names(subsets or {})}
+    reading = _reading_of(like)
+    wanted = as_fields(() if fields is None else fields)
+    if like is not None and (wanted or fields is None):
+        wanted = like_fields(wanted, like._stored_fields)
     options = Options(
         id_columns=(id_columns,) if isinstance(id_columns, str) else tuple(id_columns),
         item_column=item_column,
@@ -66,6 +75,7 @@ def read_catalog(
         skip_lines=_check_skip_lines(skip_lines),
         where=where,
         subsets=subsets,
+        fields=wanted,
     )
     files = find_files(paths)
     for condition in options.conditions:
@@ -79,9 +89,7 @@ def read_catalog(
         level_offsets=level_offsets,
         codebook_sizes=codebook_sizes,
     )
-    return Catalog(
-        files, options, settings.resolve(_reading_of(like)), drop_padding=drop_padding, progress=progress
-    )
+    return Catalog(files, options, settings.resolve(reading), drop_padding=drop_padding, progress=progress)
 
 
 def read_item_ids(

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from static_dist._catalog._tokenizer import Tokenizer, load_tokenizer
 from static_dist._catalog.formats import FileLayout
+from static_dist._catalog.rows._fields import Fields
 
 # Shows the effect of a tokenizer's normalizer and pre-tokenizer, whose saved form varies with the library's version.
 _PROBES = ("The QUICK  fox's 12345 fishes,\tok?", " Zu\u0308rich \ufb01n \xc9t\xe9 \u6771\u4eac <a_1>-x\n")
@@ -84,6 +85,9 @@ class HasReading(Protocol):
 
     @property
     def _reading(self) -> Reading | None: ...
+
+    @property
+    def _stored_fields(self) -> Fields: ...
 
 
 def tokenizer_source(source: str | os.PathLike[str]) -> str:

@@ -22,11 +22,13 @@ class ChunkSource(abc.ABC):
     @abc.abstractmethod
     def __iter__(self) -> Iterator[Chunk]: ...
 
-    def read_like(self, reading: Reading | None, rules: Mapping[str, str] | None = None) -> "ChunkSource":
+    def read_like(
+        self, reading: Reading | None, rules: Mapping[str, str] | None = None, fields: Fields = ()
+    ) -> "ChunkSource":
         """This catalog, read as an index's was wherever the caller made no choice.
 
         `rules` are the conditions of the index's subsets. Each applies to a catalog in files, unless that has a
-        subset of the same name.
+        subset of the same name. The same goes for the index's `fields`.
         """
         return self
 

@@ -14,6 +14,7 @@ from static_dist._catalog._source import ChunkSource
 from static_dist._catalog._survey import Survey
 from static_dist._catalog.formats import Options, rows_of_entries
 from static_dist._catalog.rows._chunks import Chunk
+from static_dist._catalog.rows._fields import Fields
 
 
 def read_strings(
@@ -73,7 +74,9 @@ class _Strings(ChunkSource):
     def __iter__(self) -> Iterator[Chunk]:
         yield self._chunk
 
-    def read_like(self, reading: Reading | None, rules: Mapping[str, str] | None = None) -> ChunkSource:
+    def read_like(
+        self, reading: Reading | None, rules: Mapping[str, str] | None = None, fields: Fields = ()
+    ) -> ChunkSource:
         if reading is None or reading == self._conversion.like:
             return self
         return _Strings(*self._arguments, self._conversion.given.resolve(reading))

@@ -10,6 +10,7 @@ from static_dist._catalog._settings import Conversion
 from static_dist._catalog._spelling import Spelling
 from static_dist._catalog.formats import FileLayout, Rows
 from static_dist._catalog.rows._chunks import Chunk
+from static_dist._catalog.rows._fields import NO_VALUES, common_type, settled_type, type_name
 from static_dist._catalog.rows._item_ids import as_integers
 from static_dist._catalog.rows._ragged import check_id_tokens
 
@@ -29,6 +30,8 @@ class Survey:
         self._layout: FileLayout | None = None
         self._spelling = Spelling()
         self._members: collections.Counter[str] = collections.Counter()
+        self._field_types: dict[str, str] = {}
+        self._missing: collections.Counter[str] = collections.Counter()  # values, in each field
         self._longest = 0  # if IDs vary in length
         self._lowest = np.zeros(0, np.int32)  # at each level, if they do not
         self._highest = np.zeros(0, np.int32)
@@ -53,6 +56,7 @@ class Survey:
         for bit, (name, _) in enumerate(chunk.subsets, 1):
             assert chunk.sets is not None
             self._members[name] += int(np.count_nonzero(chunk.sets & 1 << bit))
+        self._add_fields(chunk)
         if len(chunk.ids) == 0:
             return
         if chunk.item_ids is not None and chunk.item_ids.dtype == object and self.texts_are_integers:
@@ -62,6 +66,26 @@ class Survey:
             self._add_ranges(chunk)
         else:
             self._longest = max(self._longest, chunk.ids.shape[1] - 1)
+
+    @property
+    def field_types(self) -> dict[str, str]:
+        """The type of each field that holds its values in all the files."""
+        return {name: settled_type(kind) for name, kind in self._field_types.items()}
+
+    def _add_fields(self, chunk: Chunk) -> None:
+        if chunk.fields is None:
+            return
+        for name, values in zip(chunk.fields.column_names, chunk.fields.columns, strict=True):
+            earlier = self._field_types.setdefault(name, NO_VALUES)
+            here = type_name(values.type) or NO_VALUES
+            if kind := common_type(earlier, here):
+                self._field_types[name] = kind
+            elif values.null_count < len(values):
+                raise ValueError(
+                    f"{chunk.name(0)}: the field {name} is {here}, but in earlier files it is {earlier}; give it one "
+                    f"type with an expression (--field={name}=EXPRESSION), such as CAST({name} AS VARCHAR)"
+                )
+            self._missing[name] += values.null_count
 
     def _add_ranges(self, chunk: Chunk) -> None:
         levels = np.ascontiguousarray(chunk.ids.T, np.int32)
@@ -104,4 +128,7 @@ class Survey:
         if self.num_items < self.num_rows:
             lines.append(f"Kept {self.num_items:,} of {self.num_rows:,} rows.")
         lines += [f"Subset {name}: {count:,} rows." for name, count in self._members.items()]
+        for name, kind in self.field_types.items():
+            missing = f", missing in {self._missing[name]:,} rows" if self._missing[name] else ""
+            lines.append(f"Field {name}: {kind}{missing}.")
         return "\n".join(lines)

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from static_dist._base import MAX_LENGTH, check_end_token, check_integer, check_vocab_size
 from static_dist._catalog import (
     ChunkSource,
+    Fields,
     Reading,
     as_one_chunk,
     check_id_tokens,
@@ -45,6 +46,10 @@ class Index:
     def _reading(self) -> Reading | None:
         """How the catalog was read; None for an index that was built from arrays, or in format version 1."""
         return self._contents.provenance.reading
+
+    @property
+    def _stored_fields(self) -> Fields:
+        return self._contents.provenance.fields
 
     @property
     def _outline(self) -> Outline:
@@ -97,7 +102,7 @@ class Index:
             writer.commit(self._outline, self._contents.provenance)
 
     def summary(self, *, verify: bool = False, progress: bool = False) -> IndexSummary:
-        """What `static-dist inspect` shows: counts, sizes, subsets, pending changes and the trie's levels.
+        """What `static-dist inspect` shows: counts, sizes, subsets, fields, pending changes and the trie's levels.
 
         Args:
           verify: whether to read every block of a stored index first. A bad one raises `DamagedIndexError`.

@@ -48,10 +48,13 @@ class IndexSummary:
       examples: a few item ids, each with its ID.
       subset_sizes: the items in each subset.
       subset_conditions: the SQL condition of each subset that was made from one.
+      field_types: the type of each field.
+      field_expressions: the SQL expression of each field that was made from one.
       reading: the options of `read_catalog` that the index remembers, where they are not the defaults.
       num_added: pending additions.
       num_removed: pending removals.
       num_moved: items whose subsets have changed since the index was built.
+      num_set: pending new values of fields.
       device_bytes: one whole copy of what the search reads, without pending changes.
       disk_bytes: the stored arrays, without pending changes.
       format_version: of the stored form.
@@ -79,6 +82,9 @@ class IndexSummary:
     digest: str
     levels: tuple[LevelSummary, ...]
     long_tail_tokens: int
+    field_types: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    field_expressions: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    num_set: int = 0
 
 
 def summarize(contents: Contents, digest: str) -> IndexSummary:
@@ -108,10 +114,15 @@ def summarize(contents: Contents, digest: str) -> IndexSummary:
         examples=_examples(contents),
         subset_sizes={name: size for (name, _), size in zip(outline.subsets, sizes, strict=True)},
         subset_conditions={name: condition for name, condition in outline.subsets if condition},
+        field_types=contents.field_types,
+        field_expressions={
+            field.name: field.expression for field in contents.provenance.fields if field.expression
+        },
         reading=_reading_options(contents),
         num_added=contents.num_added,
         num_removed=contents.num_removed,
         num_moved=len(contents.built.items.keys) - contents.num_removed,
+        num_set=sum(len(column.positions) for column in contents.built_fields.values()),
         device_bytes=outline.device_bytes(),
         disk_bytes=sum(len(array) * array.dtype.itemsize for array in contents.built.trie.arrays.values()),
         format_version=contents.provenance.version,

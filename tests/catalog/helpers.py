@@ -22,7 +22,8 @@ def rows(path, **options):
 
 def index_of(path, **options):
     """As much of an index as `like=` looks at."""
-    return types.SimpleNamespace(_reading=sd.read_catalog(path, **options).reading)
+    catalog = sd.read_catalog(path, **options)
+    return types.SimpleNamespace(_reading=catalog.reading, _stored_fields=catalog._fields)
 
 
 def short(value):

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -33,12 +34,16 @@ VARYING = {"end_token": 0, "max_length": 4}
 MOST_ITEMS = 48
 
 CODES = st.lists(st.integers(1, 4), min_size=3, max_size=3)
+PRICES = st.sampled_from([0.5, 3.0, 19.99, None])
+TAGS = st.none() | st.lists(st.sampled_from(["vegan", "é,'"]), max_size=2)
 ROW = st.fixed_dictionaries(
     {
         "codes": CODES,
         "size": st.integers(1, 3),  # how many of the codes count, if lengths vary
         "fresh": st.booleans(),
         "in_stock": st.booleans(),
+        "price": PRICES,
+        "tags": TAGS,
         "replaces": st.none() | st.integers(0, 99),
     }
 )
@@ -54,6 +59,7 @@ class Style:
 
     ids: str
     items: str
+    has_fields: bool
 
     @property
     def varying(self):
@@ -74,11 +80,23 @@ class Style:
         return " ".join(map(str, np.add(codes, OFFSETS) if self.ids == "offsets" else codes))
 
 
+def values_of(row):
+    """Its fields. The subset "fresh" follows from the age."""
+    return {"age": 1 if row["fresh"] else 30, "price": row["price"], "tags": row["tags"]}
+
+
+def as_cells(values):
+    tags = "" if values["tags"] is None else '"' + json.dumps(values["tags"]).replace('"', '""') + '"'
+    return f"{values['age']},{values['price'] or ''},{tags}"
+
+
 def as_flags(options):
     flags = []
     for name, value in options.items():
         if name == "subsets":
             flags += [f"--subset={subset}={condition}" for subset, condition in value.items()]
+        elif name == "fields":
+            flags += [f"--field={field}={expression}" for field, expression in value.items()]
         else:
             flags.append(f"--{name}={','.join(map(str, value)) if isinstance(value, list) else value}")
     return flags
@@ -109,6 +127,7 @@ class Lifecycle(RuleBasedStateMachine):
         tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
         tokenizer.save(str(self.tokenizer))
         self.items = {}  # for each item id, its ID and whether it is fresh
+        self.values = {}  # for each item id, its fields
 
     def teardown(self):
         shutil.rmtree(self.folder)
@@ -120,6 +139,8 @@ class Lifecycle(RuleBasedStateMachine):
         """The reading flags that an update must remember."""
         options = {"id_columns": ["key"], "item_column": "" if self.style.items == "rows" else "label"}
         options["subsets"] = {"fresh": "age < 7"}
+        if self.style.has_fields:
+            options["fields"] = {"age": "age", "price": "CAST(cost AS DOUBLE)", "tags": "tags"}
         by_style = {
             "offsets": {"level_offsets": OFFSETS},
             "varying": {"end_token": 0},
@@ -148,7 +169,7 @@ class Lifecycle(RuleBasedStateMachine):
     def write(self, rows, wanted):
         """A file, the flags that apply to it alone, its item ids, and for each of its rows whether it is kept."""
         options = {}
-        rows = [rows[0] | {"in_stock": True}, *rows[1:]]
+        rows = [rows[0] | {"in_stock": True, "tags": rows[0]["tags"] or []}, *rows[1:]]
         kept = [row["in_stock"] or not wanted["where"] for row in rows]
         if wanted["where"]:
             options["where"] = "stock > 0"
@@ -157,13 +178,13 @@ class Lifecycle(RuleBasedStateMachine):
             rows = [rows[0] | {"codes": [0, 0, 0], "replaces": None}, *rows]
             kept = [False, *kept]
         item_ids = self.item_ids(rows)
-        lines = ["label,key,sid,age,stock"]  # `sid` is a decoy
+        lines = ["label,key,sid,age,cost,tags,stock"]  # `sid` is a decoy
         for item_id, row in zip(item_ids, rows, strict=True):
-            age = 1 if row["fresh"] else 30
-            lines.append(f"{item_id},{self.style.written(row)},5 5 5,{age},{int(row['in_stock'])}")
+            cells = as_cells(values_of(row))
+            lines.append(f"{item_id},{self.style.written(row)},5 5 5,{cells},{int(row['in_stock'])}")
         if wanted["skip_lines"]:
             options |= {"skip_lines": 1, "header": True}
-            lines.insert(0, "exported,on,a,Monday,morning")
+            lines.insert(0, "exported,on,a,cold,wet,Monday,morning")
         file = self.folder / f"{next(self.counter)}.csv"
         file.write_text("\n".join(lines) + "\n", encoding="utf-8")
         return file, options, list(zip(item_ids, rows, kept, strict=True))
@@ -173,12 +194,14 @@ class Lifecycle(RuleBasedStateMachine):
             item_id = self.next_row
             self.next_row += 1
         self.items[item_id] = (self.style.id_of(row), row["fresh"])
+        self.values[item_id] = values_of(row)
 
     @initialize(
         style=st.builds(
             Style,
             st.sampled_from(["plain", "offsets", "spelled", "packed", "varying", "text"]),
             st.sampled_from(["rows", "integers", "strings"]),
+            st.sampled_from([True, True, False]),
         ),
         rows=ROWS,
         wanted=FILE_OPTIONS,
@@ -232,6 +255,8 @@ class Lifecycle(RuleBasedStateMachine):
             "item_ids": None if self.style.items == "rows" else item_ids,
             "subsets": {"fresh": [row["fresh"] for row in rows]},
         }
+        if self.style.has_fields:
+            changes["fields"] = {name: [values_of(row)[name] for row in rows] for name in values_of(rows[0])}
         for item_id, row in zip(item_ids, rows, strict=True):
             self.record(item_id, row)
         self.change(changes, live)
@@ -243,8 +268,9 @@ class Lifecycle(RuleBasedStateMachine):
         lines = [f"{item_id} {self.style.written(row)}\n" for item_id, row in written]
         (file := self.folder / "new.txt").write_text("".join(lines), encoding="utf-8")
         options = {"item_first": True, "subsets": {"fresh": str(fresh)}}
-        assert self.command("update", index=self.path, add=file, **options) == 0
-        for item_id, row in written:
+        status = self.command("update", index=self.path, add=file, **options)
+        assert status == (1 if self.style.has_fields else 0)  # lines cannot give fields
+        for item_id, row in written if status == 0 else ():
             self.record(item_id, row | {"fresh": fresh})
 
     @precondition(lambda self: len(self.items) > 1)
@@ -258,11 +284,31 @@ class Lifecycle(RuleBasedStateMachine):
         else:
             self.change({"remove": [item_id]}, live=way == "live")
 
-    @rule(choice=st.integers(0, 99), fresh=st.booleans(), live=st.booleans())
-    def move(self, choice, fresh, live):
+    @rule(choice=st.integers(0, 99), fresh=st.booleans(), way=st.sampled_from(["command", "stored", "live"]))
+    def move(self, choice, fresh, way):
         item_id = list(self.items)[choice % len(self.items)]
         self.items[item_id] = (self.items[item_id][0], fresh)
-        self.change({"join" if fresh else "leave": {"fresh": [item_id]}}, live)
+        verb = "join" if fresh else "leave"
+        if way == "command":
+            (file := self.folder / "moved.txt").write_text(f"{item_id}\n", encoding="utf-8")
+            assert self.command("update", index=self.path, **{verb: f"fresh={file}"}) == 0
+        else:
+            self.change({verb: {"fresh": [item_id]}}, live=way == "live")
+
+    @precondition(lambda self: self.style.has_fields)
+    @rule(choice=st.integers(0, 99), row=ROW, way=st.sampled_from(["command", "stored", "live"]))
+    def set_fields(self, choice, row, way):
+        item_id = list(self.items)[choice % len(self.items)]
+        self.items[item_id] = (self.items[item_id][0], row["fresh"])
+        self.values[item_id] = values = values_of(row)
+        if way == "command":
+            lines = f"item,age,cost,tags\n{item_id},{as_cells(values)}\n"
+            (file := self.folder / "set.csv").write_text(lines, encoding="utf-8")
+            assert self.command("update", index=self.path, set=file) == 0
+        else:
+            self.change(
+                {"set_fields": {name: {item_id: value} for name, value in values.items()}}, way == "live"
+            )
 
     def change(self, changes, live):
         if live:
@@ -287,7 +333,7 @@ class Lifecycle(RuleBasedStateMachine):
         else:
             sd.load_index(self.path).compact().save(self.path)
         summary = sd.load_index(self.path).summary()
-        assert summary.num_added == summary.num_removed == summary.num_moved == 0
+        assert summary.num_added == summary.num_removed == summary.num_moved == summary.num_set == 0
 
     @rule()
     def save_elsewhere(self):
@@ -319,6 +365,11 @@ class Lifecycle(RuleBasedStateMachine):
         assert all(sorted(index.items(one_id)) == sorted(items) for one_id, items in by_id.items())
         assert index._ids_of_batch(list(self.items)) == [[list(one_id)] for one_id, _ in self.items.values()]
         assert index.summary().subset_sizes == {"fresh": sum(fresh for _, fresh in self.items.values())}
+        if self.style.has_fields:
+            assert index.fields == {"age": "BIGINT", "price": "DOUBLE", "tags": "VARCHAR[]"}
+            assert index._fields_of(list(self.items), list(index.fields)) == [
+                self.values[item] for item in self.items
+            ]
         in_use = index._codes_in_use()
         assert all(in_use[np.arange(len(one_id)), one_id].all() for one_id in by_id)
 

@@ -246,3 +246,74 @@ def test_a_second_start_compiles_nothing(cli, tmp_path):
         subprocess.run(command, env=environment, check=True)
         kept.append({file.name: file.stat().st_mtime_ns for file in tmp_path.glob("static-dist/jax/*-cache")})
     assert kept[0] and kept[0] == kept[1]
+
+
+@pytest.fixture
+def shop(cli, tmp_path):
+    """An index with fields and subsets, and a way to update it from a file with this content."""
+    (tmp_path / "shop.csv").write_text(
+        "sku,sid,price,stock,tags,region\n007,1 1,5.5,2,a|b,eu\n008,1 2,30,0,,us\n009,2 2,,1,b,eu\n"
+    )
+    printed = cli(
+        "build --catalog=shop.csv --output=shop --fields=price,stock --field=\"tags=string_split(tags, '|')\" "
+        "--subset='deal=price < 10 AND stock > 0' --subset=\"eu=region = 'eu'\""
+    )
+    assert "Field price: DOUBLE, missing in 1 rows." in printed
+
+    def update(content, flags="--set=new.csv", fails=False):
+        (tmp_path / "new.csv").write_text(content)
+        return cli(f"update --index=shop {flags}", fails=fails)
+
+    return update
+
+
+def test_fields_and_subsets_change_from_a_file(cli, shop):
+    assert "Set price for 2 items." in shop("SKU,price\n009,9\n007,\n")
+    shop("sku,tags,region\n008,c|d,eu\n")
+    index = sd.load_index("shop")
+    assert index._fields_of(["007", "008", "009"], ["price", "tags"]) == [
+        {"price": None, "tags": ["a", "b"]},
+        {"price": 30, "tags": ["c", "d"]},
+        {"price": 9, "tags": ["b"]},
+    ]
+    assert index._contents.items(np.array([[1, 1], [2, 2]]), subset_bits=[1]) == [[], ["009"]]
+    printed = cli("inspect --index=shop")
+    assert "tags: VARCHAR[] from string_split(tags, '|')" in printed and "eu: 3 items" in printed
+    assert "0 added, 0 removed, 3 with new subsets, 3 new values of fields" in printed
+
+
+@pytest.mark.slow
+def test_a_file_that_cannot_be_applied_changes_nothing(cli, shop, tmp_path):
+    digest = sd.load_index("shop")._digest
+    for content, message in [
+        (
+            "sku,price,stok\n007,1,1\n",
+            "the column stok is no field of the index, which has price, stock, tags",
+        ),
+        ("sku,sid\n007,2 2\n", "none of its columns is a field"),
+        ("sku,price\n007,1\n010,2\n", "the item '010' is not in the index"),
+        ("sku,price\n007,1\n008,n/a\n", "line 3: 'n/a' in the column price does not fit"),
+        ("sku,price\n007,1\n007,2\n", "line 3: gives the item '007' another value of price"),
+    ]:
+        assert message in shop(content, fails=True)
+    assert "unknown subset 'us'" in shop("007\n", "--join=us=new.csv", fails=True)
+    assert "unknown field 'cost'" in shop("sku,cost\n007,1\n", "--set=new.csv --fields=cost", fails=True)
+    shop("sku,price\n")
+    assert sd.load_index("shop")._digest == digest
+    shop("sku,cost,stock,note\n008,1,5,x\n", "--set=new.csv --field=price=cost")
+    assert sd.load_index("shop")._fields_of(["008"], ["price", "stock"]) == [{"price": 1, "stock": 0}]
+    assert sd.load_index("shop").summary().subset_sizes == {"deal": 1, "eu": 2}
+
+
+@pytest.mark.slow
+def test_a_subset_is_not_left_out_of_date(cli, tmp_path):
+    (tmp_path / "a.csv").write_text("item,sid,price,stock\na,1 1,5,1\nb,2 2,20,1\n")
+    cli("build --catalog=a.csv --output=index --fields=price --subset='deal=price < 10 AND stock > 0'")
+    for name, content in [("price", "item,price\nb,1\n"), ("stock", "item,stock\na,0\n"), ("none", "")]:
+        (tmp_path / f"{name}.csv").write_text(content)
+    assert "in or out of the subset deal" in cli("update --index=index --set=price.csv", fails=True)
+    assert "also needs the column price" in cli("update --index=index --set=stock.csv", fails=True)
+    cli("update --index=index --set=price.csv --join=deal=none.csv")
+    assert sd.load_index("index").summary().subset_sizes == {"deal": 1}
+    cli("update --index=index --leave=deal=stock.csv")
+    assert sd.load_index("index").summary().subset_sizes == {"deal": 0}

@@ -35,6 +35,11 @@ def define_flags(values: flags.FlagValues) -> None:
         "subset",
         help='NAME=CONDITION, a subset that requests can choose: "fresh=age_days < 7". May be repeated.',
     )
+    comma_separated("fields", help="Columns to store, for requests to filter and boost by: price,brand,tags.")
+    repeated(
+        "field",
+        help="NAME=EXPRESSION, a field that is computed: \"tags=string_split(tags, '|')\". May be repeated.",
+    )
     boolean("header", help="A CSV file has a header; --noheader if not. By default detected.")
     integer("skip_lines", help="Lines above that header. By default detected.")
     string(
@@ -79,7 +84,8 @@ def catalog(
         codebook_sizes=_integers(values, "codebook_sizes"),
         drop_padding=values.drop_padding,
         where=values.where,
-        subsets=(rules or {}) | _subsets(values),
+        subsets=(rules or {}) | named(values, "subset", "NAME=CONDITION"),
+        fields=fields(values),
         tokenizer=values.tokenizer,
         text_prefix=values.text_prefix,
         allow_unknown=values.allow_unknown,
@@ -92,18 +98,25 @@ def catalog(
     return found
 
 
+def fields(values: flags.FlagValues) -> dict[str, str] | None:
+    """As `read_catalog` takes them. --field may say how one of --fields is made."""
+    columns = {name: name for name in values.fields or ()}
+    return columns | named(values, "field", "NAME=EXPRESSION", name_pattern=".+") or None
+
+
+def named(values: flags.FlagValues, flag: str, form: str, name_pattern: str = r"[\w.-]+") -> dict[str, str]:
+    """The values of a repeated flag, each of which is a name, "=" and some text."""
+    found: dict[str, str] = {}
+    for text in values[flag].value or ():
+        name, _, value = (part.strip() for part in text.partition("="))
+        if not re.fullmatch(name_pattern, name) or not value or name in found:
+            raise ValueError(f"--{flag} must be {form}, with a new name of one word, not {text!r}")
+        found[name] = value
+    return found
+
+
 def _integers(values: flags.FlagValues, name: str) -> list[int]:
     texts = values[name].value or []
     if not all(map(str.isdecimal, texts)):
         raise ValueError(f"--{name} must be integers of at least 0, not {','.join(texts)!r}")
     return [int(text) for text in texts]
-
-
-def _subsets(values: flags.FlagValues) -> dict[str, str]:
-    subsets: dict[str, str] = {}
-    for text in values.subset or ():
-        name, _, condition = (part.strip() for part in text.partition("="))
-        if not re.fullmatch(r"[\w.-]+", name) or not condition or name in subsets:
-            raise ValueError(f"--subset must be NAME=CONDITION, with a new name of one word, not {text!r}")
-        subsets[name] = condition
-    return subsets

@@ -6,16 +6,21 @@ tells us how a condition uses each column, and one pass over a column of text te
 
 import collections
 import dataclasses
+import functools
 import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from static_dist._base import optional
-from static_dist._catalog.formats._table import Table, literal, quoted
+from static_dist._catalog.formats._table import Table, connect_without_files, literal, quoted
+from static_dist._catalog.rows._fields import Field
 
 if TYPE_CHECKING:
     import duckdb
+    import pyarrow  # type: ignore[import-untyped]
 
 # Conditions see NaN as NULL, so this lets one that asks for NaN still find it.
 DEFINE_ISNAN = "CREATE TEMP MACRO isnan(x) AS x IS NULL OR system.main.isnan(x)"
@@ -59,7 +64,7 @@ class _Use:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Counts:
+class Counts:
     """Of the values in a column of text that are not blank."""
 
     filled: int
@@ -94,11 +99,38 @@ def columns_used(table: Table, conditions: Sequence[str]) -> set[str]:
     return {column for condition in conditions for column in _uses(table, condition)}
 
 
+@functools.lru_cache(1024)
+def column_names(expression: str) -> frozenset[str]:
+    """The names in an expression that may be columns, in small letters."""
+    names: set[str] = set()
+    with connect_without_files(f"the rule {expression!r}") as connection:
+        statement = f"SELECT {optional('duckdb', 'tables').SQLExpression(expression)}"
+        pending = [_syntax_tree(connection, statement)]
+    while pending:
+        node = pending.pop()
+        names.update(name.casefold() for name in node.get("column_names", ()))
+        pending += _operands(node)
+    return frozenset(names)
+
+
+def field_columns(field: Field) -> frozenset[str]:
+    """As `column_names`, for what a field is made from."""
+    return column_names(field.expression) if field.expression else frozenset([field.name.casefold()])
+
+
+def rows_meeting(condition: str, columns: "pyarrow.Table") -> np.ndarray:
+    """A boolean for each row of columns that have their types already."""
+    with connect_without_files(f"the rule {condition!r}") as connection:
+        connection.execute(DEFINE_ISNAN)
+        rows = connection.from_arrow(columns).select(optional("duckdb", "tables").SQLExpression(condition))
+        return rows.to_arrow_table().column(0).fill_null(False).to_numpy()
+
+
 def typed_columns(table: Table, conditions: Sequence[str]) -> dict[str, str]:
     """SQL for each column, as the conditions see it. NaN becomes NULL, since SQL takes it for the largest number."""
     source = table.connection.view("source")
     is_text = {name: str(kind) == "VARCHAR" for name, kind in zip(table.types, source.types, strict=True)}
-    counts: dict[str, _Counts] = {}
+    counts: dict[str, Counts] = {}
     types = dict(table.types)
     retyped = {}
     for condition in conditions:
@@ -109,7 +141,7 @@ def typed_columns(table: Table, conditions: Sequence[str]) -> dict[str, str]:
                 guessed_date or (types[name] in ("VARCHAR", "JSON") and use != _Use())
             ):
                 continue
-            counts[name] = counts.get(name) or _count(table, name)
+            counts[name] = counts.get(name) or count_values(table, name)
             if guessed_date and counts[name].iso_dates == counts[name].filled:
                 continue
             types[name] = "VARCHAR" if guessed_date else types[name]
@@ -117,7 +149,7 @@ def typed_columns(table: Table, conditions: Sequence[str]) -> dict[str, str]:
                 retyped[name] = kind
     columns = {}
     for name, kind in (types | retyped).items():
-        cast = f"CAST({_value(name) if name in retyped else quoted(name)} AS {kind})"
+        cast = f"CAST({cell(name) if name in retyped else quoted(name)} AS {kind})"
         without_nan = f"CASE WHEN NOT system.main.isnan({cast}) THEN {cast} END"
         columns[name] = without_nan if kind in ("FLOAT", "DOUBLE") else cast
     return columns
@@ -133,21 +165,26 @@ def _check_numbers(table: Table, column: str, use: _Use, condition: str) -> None
             f"{table.path}: the rule {condition!r} compares the column {column} with a date, but it holds numbers, "
             f"such as {values[0]}; write them as dates, such as 2026-04-01"
         )
-    if table.dialect is None or not (use.ordered or use.with_number or use.in_arithmetic):
+    if use.ordered or use.with_number or use.in_arithmetic:
+        cure = f"if they are decimal points, write CAST({quoted(column)} AS DOUBLE) in the rule {condition!r}"
+        refuse_thousands(table, column, cure)
+
+
+def refuse_thousands(table: Table, column: str, cure: str) -> None:
+    """Refuses a CSV file's column of numbers, if its points may stand between thousands."""
+    if table.dialect is None:
         return
+    values = [value.strip() for value in table.sample[column]]
     pointed = [value for value in values if "." in value]
     if not 0 < len(pointed) < len(values) or not all(map(_THOUSANDS.fullmatch, values)):
         return
     # A program that writes 3 for 3.0 does not write 1.500 for 1.5. Semicolons go with decimal commas.
     if table.dialect.delimiter == ";" or any(value.endswith("0") for value in pointed):
-        cause = (
-            "may have a point between thousands. Remove such points, or if they are decimal points, "
-            f"write CAST({quoted(column)} AS DOUBLE) in the rule {condition!r}"
-        )
-        _refuse_first(table, column, "contains(v, '.')", cause)
+        cause = f"may have a point between thousands. Remove such points, or {cure}"
+        refuse_first(table, column, "contains(v, '.')", cause)
 
 
-def _type_meant(table: Table, column: str, counts: _Counts, use: _Use, condition: str) -> str | None:
+def _type_meant(table: Table, column: str, counts: Counts, use: _Use, condition: str) -> str | None:
     """The type that this condition takes a column of text for. None if it can stay text."""
     dates = [text for text in use.strings if re.fullmatch(_YEAR_FIRST, text)]
     holds_dates = 2 * (counts.iso_dates + counts.other_dates) > counts.filled
@@ -161,7 +198,7 @@ def _type_meant(table: Table, column: str, counts: _Counts, use: _Use, condition
                 f"is not a date such as 2026-04-01, which the rule {condition!r} needs. Write the dates in that way, "
                 f"or give their format in the rule, as in try_strptime({quoted(column)}, '%d/%m/%Y')"
             )
-            _refuse_first(table, column, f"{wrong} AND NOT ({tested_for})", cause)
+            refuse_first(table, column, f"{wrong} AND NOT ({tested_for})", cause)
             return None
         sorts_as_text = counts.padded_days == counts.filled and all(
             re.fullmatch(_PADDED_DAY, d) for d in dates
@@ -178,7 +215,7 @@ def _type_meant(table: Table, column: str, counts: _Counts, use: _Use, condition
             f"is not a number, which the rule {condition!r} needs. Mend it or leave it empty, or "
             f"write TRY_CAST({quoted(column)} AS DOUBLE) in the rule to count such values as missing"
         )
-        _refuse_first(table, column, f"NOT {_IS_NUMBER} AND NOT ({tested_for})", cause)
+        refuse_first(table, column, f"NOT {_IS_NUMBER} AND NOT ({tested_for})", cause)
         return None
     # A file with types has made these numbers text on purpose, and so has a CSV file with zeros before them.
     text_by_accident = table.dialect is not None and counts.leading_zeros == 0
@@ -187,11 +224,12 @@ def _type_meant(table: Table, column: str, counts: _Counts, use: _Use, condition
     return None
 
 
-def _value(column: str) -> str:
+def cell(column: str) -> str:
+    """SQL for a column of text without the spaces around it, and with NULL for a blank."""
     return f"nullif(trim({quoted(column)}), '')"
 
 
-def _count(table: Table, column: str) -> _Counts:
+def count_values(table: Table, column: str) -> Counts:
     tests = {
         "filled": "true",
         "numbers": _IS_NUMBER,
@@ -203,24 +241,25 @@ def _count(table: Table, column: str) -> _Counts:
         "other_dates": _IS_OTHER_DATE,
     }
     counts = ", ".join(f"count(v) FILTER ({test})" for test in tests.values())
-    [row] = table.connection.sql(
-        f"SELECT {counts} FROM (SELECT {_value(column)} AS v FROM source)"
-    ).fetchall()
-    return _Counts(**dict(zip(tests, row, strict=True)))
+    [row] = table.connection.sql(f"SELECT {counts} FROM (SELECT {cell(column)} AS v FROM source)").fetchall()
+    return Counts(**dict(zip(tests, row, strict=True)))
 
 
-def _refuse_first(table: Table, column: str, test: str, cause: str) -> None:
-    numbered = f"SELECT {_value(column)} AS v, row_number() OVER () - 1 AS n FROM source"
+def refuse_first(table: Table, column: str, test: str, cause: str) -> None:
+    numbered = f"SELECT {cell(column)} AS v, row_number() OVER () - 1 AS n FROM source"
     query = f"SELECT n, v FROM ({numbered}) WHERE v IS NOT NULL AND {test} ORDER BY n LIMIT 1"
     for row, value in table.connection.sql(query).fetchall():
         raise ValueError(f"{table.row_name(row)}: {value!r:.60} in the column {column} {cause}")
 
 
+def _syntax_tree(connection: "duckdb.DuckDBPyConnection", statement: str) -> _Node:
+    [(tree,)] = connection.execute("SELECT json_serialize_sql(?)", [statement]).fetchall()
+    return json.loads(tree)
+
+
 def _uses(table: Table, condition: str) -> dict[str, _Use]:
-    statement = f"SELECT {parse(table, condition)}"
-    [(tree,)] = table.connection.execute("SELECT json_serialize_sql(?)", [statement]).fetchall()
     uses: dict[str, _Use] = collections.defaultdict(_Use)
-    pending: list[_Node] = [json.loads(tree)]
+    pending = [_syntax_tree(table.connection, f"SELECT {parse(table, condition)}")]
     while pending:
         node = pending.pop()
         operands = list(_operands(node))

@@ -46,11 +46,16 @@ def detect(table: Table, ids: tuple[str, ...], options: Options, take_only_other
     """None if there is no likely one. With `take_only_other`, being the only column beside the ID is enough."""
     others = _open_columns(table, ids, options)
     keys = [name for name in others if is_key(table.sample[name])]
+    in_fields = _in_fields(table, options)
     only_other = take_only_other and len(table.types) == len(set(ids)) + 1
     for choices in (
         *([name for name in others if pattern.fullmatch(name)] for pattern in _ITEM_NAMES),
         [name for name in keys if _KEY_NAME.fullmatch(name) or not table.has_header],
-        [name for name in others if only_other and (table.types[name] == "VARCHAR" or not ids)],
+        [
+            name
+            for name in others
+            if only_other and (not ids or (table.types[name] == "VARCHAR" and name not in in_fields))
+        ],
         [name for name in keys if _SHORT_KEY_NAME.fullmatch(name)],
     ):
         if len(choices) == 1:
@@ -62,7 +67,7 @@ def detect(table: Table, ids: tuple[str, ...], options: Options, take_only_other
 
 def refuse_possible_keys(table: Table, ids: tuple[str, ...], options: Options) -> None:
     """For a table in which `detect` found nothing, before its rows are numbered."""
-    in_conditions = _conditions.columns_used(table, options.conditions)
+    in_conditions = _conditions.columns_used(table, options.conditions) | _in_fields(table, options)
     others = _open_columns(table, ids, options)
     is_only_other = len(table.types) == len(set(ids)) + 1
     if doubtful := [
@@ -90,6 +95,15 @@ def is_key(values: list[str]) -> bool:
     """Whether the values all differ, and none is a phrase or a fraction."""
     distinct = 0 < len(values) == len(set(values))
     return distinct and not any(re.search(r"\s|^-?\d*\.\d+$", value.strip()) for value in values)
+
+
+def _in_fields(table: Table, options: Options) -> set[str]:
+    """The columns that fields are made from."""
+    computed = [
+        field.expression for field in options.fields if field.expression and not table.find(field.expression)
+    ]
+    plain = (table.find(field.expression or field.name) for field in options.fields)
+    return _conditions.columns_used(table, computed) | set(filter(None, plain))
 
 
 def _open_columns(table: Table, ids: tuple[str, ...], options: Options) -> list[str]:

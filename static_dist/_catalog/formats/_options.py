@@ -9,6 +9,7 @@ import numpy as np
 from static_dist._base import RowName
 from static_dist._catalog.rows import _id_text
 from static_dist._catalog.rows._chunks import Chunk
+from static_dist._catalog.rows._fields import Fields
 from static_dist._catalog.rows._ragged import Ragged
 
 BATCH_BYTES = 2**22  # of input, for one chunk. As Python objects it takes up to several times that.
@@ -55,6 +56,7 @@ class Options:
     skip_lines: int | None = None
     where: str | None = None
     subsets: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    fields: Fields = ()  # with their types, if they are an index's
     end_token: int | None = None
     packed: bool = False  # each ID is one number, which the caller will unpack
     encoder: Encoder | None = None
@@ -65,6 +67,11 @@ class Options:
     @property
     def conditions(self) -> list[str]:
         return [*([] if self.where is None else [self.where]), *self.subsets.values()]
+
+    @property
+    def expressions(self) -> list[str]:
+        """All the caller's SQL."""
+        return [*self.conditions, *(field.expression for field in self.fields if field.expression)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

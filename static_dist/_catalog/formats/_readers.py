@@ -53,6 +53,31 @@ def item_ids_in(original: CatalogFile, options: Options, as_text: bool) -> list[
             return _table_rows.item_ids(table, found.with_key_column(options), as_text)
 
 
+def changes_in(original: CatalogFile, options: Options, chosen: bool) -> Iterator[Chunk]:
+    """The item ids in a table, with those of the fields and subsets in `options` that it has the columns for."""
+    with original.opened() as file:
+        kind = "csv" if file.format == "csv" else _kind(file, options, as_text=False)
+        if kind == "npy" or kind == "lines":
+            raise _no_columns(file, options)
+        if kind != "json value":
+            has_header = True if options.header is None else options.header  # only it can name the fields
+            with _table.open_table(file, kind, dataclasses.replace(options, header=has_header)) as table:
+                yield from _table_rows.changes(table, options, chosen)
+        elif isinstance(found := _json.load(file, options), _json.Entries):
+            raise _no_columns(file, options)
+        else:
+            with found.open_table(file) as table:
+                yield from _table_rows.changes(table, found.with_key_column(options), chosen)
+
+
+def _no_columns(file: OpenFile, options: Options) -> ValueError:
+    names = ", ".join(field.name for field in options.fields)
+    return ValueError(
+        f"{file.path} has no columns, so it cannot give fields{f' ({names})' if names else ''}; "
+        "save it as Parquet, CSV with a header, or JSON records"
+    )
+
+
 def _kind(file: OpenFile, options: Options, as_text: bool) -> _Kind:
     """With `as_text`, a file that is not named as a table holds one text a line, unless the options say otherwise."""
     if file.format == "json" or (file.format == "text" and not as_text and file.head.startswith(b"{")):
@@ -80,6 +105,8 @@ def _with_conditions(
     """Applies the options that a table's reader applies by itself."""
     if options.id_columns or options.item_column:
         raise ValueError(f"{file.path} has no columns to choose from: leave out id_columns and item_column")
+    if options.fields:
+        raise _no_columns(file, options)
     if any(map(_conditions.compares_rows, options.conditions)):
         parts = _joined(list(parts))
     for rows in parts:

@@ -131,6 +131,17 @@ def open_arrow(file: OpenFile, columns: "pyarrow.Table", name: RowName) -> Itera
         yield Table(connection=connection, file=file, row_name=name, types=_types(relation))
 
 
+@contextlib.contextmanager
+def connect_without_files(subject: str) -> Iterator["duckdb.DuckDBPyConnection"]:
+    """A database that can read nothing but what it is handed. Its errors say that `subject` fails."""
+    library = optional("duckdb", "tables")
+    with library.connect(config=_SETTINGS | {"enable_external_access": False}) as connection:
+        try:
+            yield connection
+        except library.Error as error:
+            raise ValueError(f"{subject} fails: {str(error).splitlines()[0]}") from None
+
+
 def quoted(column: str) -> str:
     return '"' + column.replace('"', '""') + '"'
 

@@ -1,7 +1,8 @@
-"""Streams a table's rows out of DuckDB: tokens, item ids, and the verdict of each condition."""
+"""Streams a table's rows out of DuckDB: tokens, item ids, fields, and the verdict of each condition."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,10 +12,13 @@ from static_dist._catalog.formats import _cells, _columns, _conditions, _item_co
 from static_dist._catalog.formats._files import OpenFile
 from static_dist._catalog.formats._options import BATCH_BYTES, BATCH_ROWS, FileLayout, Options, Rows
 from static_dist._catalog.formats._table import Table, quoted
+from static_dist._catalog.formats.fields import _changes
+from static_dist._catalog.formats.fields._selection import Selection
 from static_dist._catalog.rows._chunks import Chunk, name_among
 from static_dist._catalog.rows._ragged import Ragged
 
 if TYPE_CHECKING:
+    import duckdb
     import pyarrow  # type: ignore[import-untyped]
 
 _VECTOR_ROWS = 2048  # the fewest that DuckDB works on at once
@@ -45,8 +49,9 @@ def read_rows(table: Table, options: Options) -> Iterator[Rows]:
     if table.dialect and table.dialect.skip:
         description += f"; {table.dialect.skip} lines skipped at the top"
 
+    fields = Selection.of(table, options.fields)
     start = 0
-    for batch in _batches(table, selected, options):
+    for batch in _batches(table, selected | fields.columns, options, fields.expressions):
         filled = ~_cells.flags(batch["blank"])
         kept = filled & _meets_where(batch, options)
         name = name_among(table.row_name, start + np.flatnonzero(kept))
@@ -58,7 +63,7 @@ def read_rows(table: Table, options: Options) -> Iterator[Rows]:
         else:
             chunk = Chunk(_cells.token_array(batch, name, options.end_token), item_ids, name)
         yield Rows(
-            chunk=_in_subsets(chunk, batch, options),
+            chunk=dataclasses.replace(_in_subsets(chunk, batch, options), fields=fields.values(batch, name)),
             kept=kept[filled],
             description=description,
             layout=layout,
@@ -79,7 +84,7 @@ def apply_conditions(rows: Rows, file: OpenFile, options: Options, first_row: in
     else:
         ids = arrow.FixedSizeListArray.from_arrays(chunk.ids.astype(np.int64).ravel(), chunk.ids.shape[1])
     with _table.open_arrow(file, arrow.table({"item": items, "id": ids}), chunk.name) as table:
-        verdicts = _joined(list(_batches(table, {}, options, whole_file=False)))
+        verdicts = _joined(list(_batches(table, {}, options, {}, whole_file=False)))
     kept = _meets_where(verdicts, options)
     return dataclasses.replace(
         rows, chunk=_in_subsets(chunk, verdicts, options).part(np.flatnonzero(kept)), kept=kept
@@ -108,6 +113,18 @@ def item_ids_in_file(
 
 def item_ids(table: Table, options: Options, as_text: bool) -> list[int | str]:
     """With `as_text`, the texts that an index was built from may be its item ids."""
+    chunks = _items(table, _column_of_items(table, options, as_text), Options())
+    return [item_id for chunk in chunks for item_id in np.asarray(chunk.item_ids).tolist()]
+
+
+def changes(table: Table, options: Options, chosen: bool) -> Iterator[Chunk]:
+    """Item ids without IDs, with the fields and subsets that `_changes.narrowed` keeps."""
+    if any(table.sample.values()):
+        item = _column_of_items(table, options, as_text=True)
+        yield from _items(table, item, _changes.narrowed(table, item, options, chosen))
+
+
+def _column_of_items(table: Table, options: Options, as_text: bool) -> str:
     item = _item_column.given(table, options)
     if not item:
         ids = _columns.id_columns(table, None) if len(table.types) > 1 and not table.has_header else ()
@@ -118,35 +135,48 @@ def item_ids(table: Table, options: Options, as_text: bool) -> list[int | str]:
         raise ValueError(
             f"{table.path}: no column looks like an item id; set item_column to one of {table.listed_columns}"
         )
-    found = []
+    return item
+
+
+def _items(table: Table, item: str, options: Options) -> Iterator[Chunk]:
+    """The rows of a table that need not have IDs."""
+    fields = Selection.of(table, options.fields)
+    selected = {"item": _cells.select_item(table, item)} | fields.columns
     start = 0
-    for batch in _batches(table, {"item": _cells.select_item(table, item)}, Options()):
+    for batch in _batches(table, selected, options, fields.expressions):
         filled = ~_cells.flags(batch["blank"])
         name = name_among(table.row_name, start + np.flatnonzero(filled))
-        found += _cells.item_array(batch["item"].filter(filled), name).tolist()
         start += len(filled)
-    return found
+        batch = batch.filter(filled)
+        item_ids = _cells.item_array(batch["item"], name)
+        chunk = Chunk(np.empty((len(batch), 0), np.int64), item_ids, name, fields=fields.values(batch, name))
+        yield _in_subsets(chunk, batch, options)
 
 
 def _batches(
-    table: Table, selected: dict[str, str], options: Options, whole_file: bool = True
+    table: Table,
+    selected: dict[str, str],
+    options: Options,
+    computed: Mapping[str, str],
+    whole_file: bool = True,
 ) -> Iterator["pyarrow.RecordBatch"]:
-    """In the file's order: the `selected` SQL by name, "blank", and "condition0" and so on."""
+    """In the file's order: the `selected` and `computed` SQL by name, "blank", and "condition0" and so on."""
     duckdb = optional("duckdb", "tables")
     optional("pyarrow", "tables")
     conditions = options.conditions
+    expressions = [*conditions, *computed.values()]
     # A spreadsheet saves an empty row as a line of delimiters.
     selected = selected | {
         "blank": " AND ".join(map(_cells.is_blank, table.types)) if table.dialect else "false"
     }
-    reordered = any(map(_conditions.compares_rows, conditions))
+    reordered = any(map(_conditions.compares_rows, expressions))
     if reordered:
         selected["row"] = "row_number() OVER ()"
 
     def find_types() -> dict[str, str]:
-        return _conditions.typed_columns(table, conditions)
+        return _conditions.typed_columns(table, expressions)
 
-    question = ("typed columns", *conditions, *table.types)
+    question = ("typed columns", *expressions, *table.types)
     typed = table.file.original.remember(question, find_types) if whole_file else find_types()
     # Ours come first, so that their SQL means the source's columns, and under names that the file will not have.
     columns = [f"{sql} AS __{name}" for name, sql in selected.items()]
@@ -156,12 +186,13 @@ def _batches(
     catalog = table.connection.view("catalog")
 
     outputs = [duckdb.ColumnExpression(f"__{name}") for name in selected]
+    for name, sql in computed.items():
+        expression, kinds = _bound(table, catalog, sql)
+        if len(kinds) != 1 or re.search(r"(?i)\bunnest\s*\(", sql):
+            raise ValueError(f"the expression {sql!r} must give one value for each row")
+        outputs.append(expression.alias(f"__{name}"))
     for number, condition in enumerate(conditions):
-        expression = _conditions.parse(table, condition)
-        try:
-            kinds = [str(kind) for kind in catalog.select(expression).types]
-        except duckdb.Error as error:
-            raise _conditions.failure(table, condition, error) from None
+        expression, kinds = _bound(table, catalog, condition)
         if kinds != ["BOOLEAN"]:
             raise ValueError(
                 f"the rule {condition!r} must be true or false for each row, not {', '.join(kinds)}"
@@ -170,6 +201,17 @@ def _batches(
     rows = catalog.select(*outputs)
     for batch in _regrouped((rows.order("__row") if reordered else rows).to_arrow_reader(_VECTOR_ROWS)):
         yield batch.rename_columns([name.removeprefix("__") for name in batch.schema.names])
+
+
+def _bound(
+    table: Table, catalog: "duckdb.DuckDBPyRelation", sql: str
+) -> tuple["duckdb.Expression", list[str]]:
+    """A caller's expression, and the types of the columns that it gives."""
+    expression = _conditions.parse(table, sql)
+    try:
+        return expression, [str(kind) for kind in catalog.select(expression).types]
+    except optional("duckdb", "tables").Error as error:
+        raise _conditions.failure(table, sql, error) from None
 
 
 def _regrouped(vectors: Iterable["pyarrow.RecordBatch"]) -> Iterator["pyarrow.RecordBatch"]:

@@ -21,7 +21,7 @@ NUMBERS = ("BIGINT", "UBIGINT", "FLOAT", "DOUBLE")  # each gives way to a later 
 TIMES = ("DATE", "TIMESTAMP", ZONED)  # the same
 MAX_FIELDS = 256
 
-_STORABLE = "numbers, booleans, text, dates, timestamps, or lists of them"
+STORABLE = "numbers, booleans, text, dates, timestamps, or lists of them"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +50,34 @@ def check_field_names(names: Iterable[object]) -> None:
         seen.add(name.casefold())
     if len(seen) > MAX_FIELDS:
         raise ValueError(f"an index can have at most {MAX_FIELDS} fields, not {len(seen):,}")
+
+
+def as_fields(given: object) -> Fields:
+    """From what `read_catalog` takes: the columns' names, or for each field's name its expression."""
+    given = [given] if isinstance(given, str) else given
+    if not isinstance(given, Sequence | Mapping):
+        raise ValueError(
+            f"fields must be a list of columns, or map names to SQL expressions, not {given!r:.60}"
+        )
+    check_field_names(given)
+    if not isinstance(given, Mapping):
+        return tuple(map(Field, given))
+    for name, sql in given.items():
+        if not isinstance(sql, str) or not sql.strip():
+            raise ValueError(
+                f"the field {name} must be a column's name or an SQL expression, not {sql!r:.60}; "
+                "values go to build_index"
+            )
+    return tuple(Field(name, expression="" if sql == name else sql) for name, sql in given.items())
+
+
+def like_fields(given: Fields, stored: Fields) -> Fields:
+    """An index's fields, each made as it was for the index unless it is `given` anew."""
+    expressions = {find_field(stored, field.name).name: field.expression for field in given}
+    return tuple(
+        dataclasses.replace(field, expression=expressions.get(field.name, field.expression))
+        for field in stored
+    )
 
 
 def find_field(fields: Fields, name: object) -> Field:
@@ -163,7 +191,7 @@ def field_values(field: Field, given: Any, name: RowName) -> "pyarrow.Array":
         given = given.chunk(0) if given.num_chunks == 1 else given.combine_chunks()
     values = given if isinstance(given, pa.Array) else _from_python(field, given, name)
     if (kind := type_name(values.type)) is None:
-        raise ValueError(f"the field {field.name} holds {values.type!s:.80}, but a field holds {_STORABLE}")
+        raise ValueError(f"the field {field.name} holds {values.type!s:.80}, but a field holds {STORABLE}")
     try:
         return _converted(values, field.type or kind)
     except pa.ArrowException:
@@ -205,7 +233,7 @@ def _from_python(field: Field, given: Any, name: RowName) -> "pyarrow.Array":
         row = _first_failure(lambda count: convert(given[:count]), len(given), failures)
         raise ValueError(
             f"{name(row)}: {next(iter(given[row:]))!r:.60} cannot be a value of the field {field.name}; "
-            f"its values must be of one kind: {_STORABLE}"
+            f"its values must be of one kind: {STORABLE}"
         ) from None
     return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
 

@@ -57,6 +57,11 @@ class Additions:
     def whole_with_fields(self) -> Chunk:
         return dataclasses.replace(self.whole, fields=_column.read_rows(self.columns, np.arange(len(self))))
 
+    def rows_of(self, item_ids: np.ndarray) -> np.ndarray:
+        """The rows that these items have here."""
+        wanted = set(item_ids.tolist())
+        return np.flatnonzero([item_id in wanted for item_id in np.asarray(self.whole.item_ids).tolist()])
+
     def chunks(self, most_rows: int) -> Iterator[Chunk]:
         for start in range(0, len(self), most_rows):
             rows = np.arange(start, min(len(self), start + most_rows))

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from static_dist._catalog import (
     Chunk,
     ChunkSource,
+    Fields,
     as_one_chunk,
     check_id_tokens,
     conform_item_ids,
@@ -23,23 +24,25 @@ from static_dist._index._contents import Contents
 from static_dist._index._provenance import LAST_ROW, fits_64_bits, joined_range
 from static_dist._index.changes._additions import Additions
 from static_dist._index.changes._set_fields import refuse_missing, with_new_values
+from static_dist._index.changes._subsets import following_fields
 
 
 def read_additions(
     contents: Contents, add: object, item_ids: object, subsets: Mapping[str, ArrayLike] | None, fields: object
 ) -> Chunk:
     """What a caller gave as `add`, read as the index's own catalog was. Rows to be numbered have no item ids."""
-    chunk = with_given_fields(_read_rows(contents, add, item_ids, subsets), fields)
+    from_files = contents.provenance.fields if fields is None else ()
+    chunk = with_given_fields(_read_rows(contents, add, item_ids, subsets, from_files), fields)
     return chunk.with_fields(chunk.fields, like=contents.provenance.fields) if len(chunk.ids) else chunk
 
 
 def _read_rows(
-    contents: Contents, add: object, item_ids: object, subsets: Mapping[str, ArrayLike] | None
+    contents: Contents, add: object, item_ids: object, subsets: Mapping[str, ArrayLike] | None, fields: Fields
 ) -> Chunk:
     reading = contents.provenance.reading
     end_token = contents.outline.end_token
     if isinstance(add, ChunkSource):
-        add = add.read_like(reading, {name: rule for name, rule in contents.outline.subsets if rule})
+        add = add.read_like(reading, {name: rule for name, rule in contents.outline.subsets if rule}, fields)
     elif (strings := read_strings(add, item_ids, subsets, end_token=end_token, like=reading)) is not None:
         return as_one_chunk(strings, None, None, end_token)
     chunk = as_one_chunk(add, item_ids, subsets, end_token)
@@ -53,7 +56,7 @@ def updated(
     *,
     add: Chunk | None,
     remove: object,
-    set_fields: object,
+    set_fields: Mapping[str, Mapping],
     join: Mapping[str, object],
     leave: Mapping[str, object],
 ) -> Contents:
@@ -67,7 +70,7 @@ def updated(
         for name, item_ids in moves.items():
             bit = np.uint32(1 << contents.outline.subset_bit(name))
             contents = _edited(contents, f"{argument}[{name!r}]", item_ids, functools.partial(change, bit))
-    return contents
+    return following_fields(contents, set_fields, moved={*join, *leave})
 
 
 def _with_bit(bit: np.uint32, words: np.ndarray) -> np.ndarray:
@@ -96,11 +99,10 @@ def _edited(
     if added := contents.added:
         chunk = added.whole
         assert chunk.item_ids is not None and chunk.sets is not None
-        wanted = set(item_ids.tolist())
-        named = np.fromiter((item in wanted for item in chunk.item_ids.tolist()), bool, len(added))
-        if named.any():
-            missing -= set(chunk.item_ids[named].tolist())
-            sets = np.where(named, change(chunk.sets), chunk.sets)
+        if len(rows := added.rows_of(item_ids)):
+            missing -= set(chunk.item_ids[rows].tolist())
+            sets = chunk.sets.copy()
+            sets[rows] = change(sets[rows])
             kept = dataclasses.replace(added.whole_with_fields, sets=sets).part(np.flatnonzero(sets))
             added = Additions.of(contents.outline, kept) if sets.any() else None
     if required:
