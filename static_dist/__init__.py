@@ -16,6 +16,7 @@ from static_dist._index import (
 from static_dist._search import (
     Beams,
     SampleResult,
+    ScoreResult,
     SearchResult,
     StepFunction,
     beam_search,
@@ -23,6 +24,7 @@ from static_dist._search import (
     finish_beams,
     make_reorder,
     sample,
+    score,
     start_beams,
 )
 from static_dist._trie import IndexConstraint
@@ -37,6 +39,7 @@ __all__ = [
     "IndexSummary",
     "ReasoningConstraint",
     "SampleResult",
+    "ScoreResult",
     "SearchResult",
     "StepFunction",
     "beam_search",
@@ -52,6 +55,7 @@ __all__ = [
     "read_catalog",
     "reason_first",
     "sample",
+    "score",
     "start_beams",
     "update_index",
 ]

@@ -1,4 +1,4 @@
-"""Beam search and sampling, as whole programs and as single steps.
+"""Beam search, sampling and scoring, as whole programs and as single steps.
 
 Constraints are known here only by their interface, and models only by their `step` function. `_beams.extend` is
 one step under a `Strategy`, and `_loop` runs those steps as one compiled program.
@@ -16,7 +16,7 @@ from static_dist._search._beams import (
 )
 from static_dist._search._logits import Normalize
 from static_dist._search._loop import StepFunction, unrolled_levels
-from static_dist._search._model import Model, search_prompts
+from static_dist._search._model import Model, score_prompts, search_prompts
 from static_dist._search._records import Beams, SearchResult
 from static_dist._search._reorder import make_reorder
 from static_dist._search._strategy import Strategy
@@ -29,21 +29,30 @@ from static_dist._search.sampling._sampling import (
     sample,
     sampling_strategy,
 )
+from static_dist._search.scoring._no_constraint import NoConstraint
+from static_dist._search.scoring._score import MOST_LOGITS_A_CALL, score
+from static_dist._search.scoring._tally import ScoreResult, Scoring, check_ids, check_scoring_options
 
 __all__ = [
     "MAX_BEAM_SIZE",
+    "MOST_LOGITS_A_CALL",
     "Beams",
     "Model",
+    "NoConstraint",
     "Normalize",
     "SampleResult",
+    "ScoreResult",
+    "Scoring",
     "SearchResult",
     "StepFunction",
     "Strategy",
     "beam_search",
     "beam_strategies",
+    "check_ids",
     "check_logits",
     "check_normalize",
     "check_sampling_options",
+    "check_scoring_options",
     "extend",
     "extend_beams",
     "finish_beams",
@@ -51,6 +60,8 @@ __all__ = [
     "request_keys",
     "sample",
     "sampling_strategy",
+    "score",
+    "score_prompts",
     "search_prompts",
     "spell_out",
     "start_beams",

@@ -15,6 +15,8 @@ from static_dist._search._loop import StepFunction
 from static_dist._search._records import SearchResult
 from static_dist._search._reorder import Reorder
 from static_dist._search.sampling._sampling import sample
+from static_dist._search.scoring._score import score
+from static_dist._search.scoring._tally import ScoreResult
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,12 +54,8 @@ def search_prompts(
 
     `needed_codes` is the constraint's answer from outside `jax.jit`, where it may know of codes that no item uses.
     """
-    output = model.prefill(params, prompts, lengths)
-    if not isinstance(output, tuple | list) or len(output) != 3:
-        raise ValueError("the model's prefill must return (first_logits, step_params, cache)")
-    logits, step_params, cache = output
-    if needed_codes is not None and model.token_map is None:
-        model = _without_unused_codes(model, constraint, needed_codes, columns=np.shape(logits)[-1])
+    logits, step_params, cache = _prefill(model, params, prompts, lengths)
+    model = _without_unused_codes(model, constraint, needed_codes, columns=np.shape(logits)[-1])
     if seed is not None:
         assert places is not None
         options["key"] = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(np.uint32(seed)), places)
@@ -75,8 +73,51 @@ def search_prompts(
     )
 
 
-def _without_unused_codes(model: Model, constraint: Constraint, needed_codes: int, columns: int) -> Model:
+def score_prompts(
+    model: Model,
+    params: Any,
+    constraint: Constraint | None,
+    prompts: jax.Array,
+    lengths: jax.Array,
+    ids: jax.Array,
+    *,
+    needed_codes: int | None = None,
+    **options: Any,
+) -> ScoreResult:
+    """`score` after the prompts, as `search_prompts` searches. With no constraint, `ids` are the model's tokens."""
+    logits, step_params, cache = _prefill(model, params, prompts, lengths)
+    if constraint is None:
+        model = dataclasses.replace(model, offsets=0, token_map=None)
+    else:
+        model = _without_unused_codes(model, constraint, needed_codes, columns=np.shape(logits)[-1])
+    return score(
+        model.step,
+        step_params,
+        cache,
+        constraint,
+        logits,
+        ids,
+        offsets=model.offsets,
+        reorder=model.reorder,
+        token_map=model.token_map,
+        step_many=model.step_many,
+        **options,
+    )
+
+
+def _prefill(model: Model, params: Any, prompts: jax.Array, lengths: jax.Array) -> tuple[jax.Array, Any, Any]:
+    output = model.prefill(params, prompts, lengths)
+    if not isinstance(output, tuple | list) or len(output) != 3:
+        raise ValueError("the model's prefill must return (first_logits, step_params, cache)")
+    return output
+
+
+def _without_unused_codes(
+    model: Model, constraint: Constraint, needed_codes: int | None, columns: int
+) -> Model:
     """If the model lacks logits only for codes that are not needed, a token map says that they have no token."""
+    if needed_codes is None or model.token_map is not None:
+        return model
     layout = TokenLayout.of(model.offsets, None, constraint.length, constraint.vocab_size)
     if not needed_codes <= columns - max(layout.offsets) < constraint.vocab_size:
         return model

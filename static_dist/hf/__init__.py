@@ -1,15 +1,16 @@
 """PyTorch models of Hugging Face transformers under any constraint. It needs the `torch` extra.
 
-`beam_search` and `sample` run a model with this library's own search. `LogitsProcessor` holds transformers'
-`generate` to a constraint instead.
+`beam_search`, `sample` and `score` run a model with this library's own search. `LogitsProcessor` holds
+transformers' `generate` to a constraint instead.
 """
 
 import os
 
 from static_dist.hf._processor import LogitsProcessor
+from static_dist.hf._score import score
 from static_dist.hf._search import beam_search, sample
 
 # When JAX first uses a GPU it would take 75% of the memory, which the PyTorch model needs.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-__all__ = ["LogitsProcessor", "beam_search", "sample"]
+__all__ = ["LogitsProcessor", "beam_search", "sample", "score"]

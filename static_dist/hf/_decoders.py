@@ -4,6 +4,7 @@ B is the batch, K the beams of a request, T the tokens that each beam gets in on
 """
 
 import abc
+import copy
 
 import einops
 import numpy as np
@@ -22,6 +23,8 @@ _ATTENTION_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 class Decoder(abc.ABC):
     """Holds one batch's cache."""
 
+    _cache: transformers.Cache | None = None
+
     @abc.abstractmethod
     def start(self) -> torch.Tensor:
         """Runs the prompts, and returns the logits [B, 1, 1, M] of the first token."""
@@ -33,6 +36,12 @@ class Decoder(abc.ABC):
     def takes_several_tokens(self) -> bool:
         """Whether T may be more than 1. It is known once the prompts have run."""
         return True
+
+    def fork(self) -> "Decoder":
+        """A decoder that goes on from here with a cache of its own, which is all that a step changes in place."""
+        decoder = copy.copy(self)
+        decoder._cache = copy.deepcopy(self._cache)
+        return decoder
 
 
 def choose_decoder(
@@ -109,7 +118,6 @@ class RowPerBeam(Decoder):
         self._model = model
         self._tokens, self._mask = padded(prompts, "left", model.device)
         self._is_padded = not self._mask.all()
-        self._cache: transformers.Cache | None = None
 
     def start(self) -> torch.Tensor:
         return self._run(1)[:, None]
@@ -186,7 +194,9 @@ class GroupedByLength(Decoder):
     def __init__(self, model: TorchModel, prompts: list[np.ndarray]):
         lengths = torch.tensor([len(prompt) for prompt in prompts])
         self._groups = [torch.where(lengths == length)[0] for length in lengths.unique()]
-        self._decoders = [RowPerBeam(model, [prompts[row] for row in group]) for group in self._groups]
+        self._decoders: list[Decoder] = [
+            RowPerBeam(model, [prompts[row] for row in group]) for group in self._groups
+        ]
         self._original_order = torch.cat(self._groups).argsort()
 
     def start(self) -> torch.Tensor:
@@ -199,3 +209,8 @@ class GroupedByLength(Decoder):
 
     def takes_several_tokens(self) -> bool:
         return self._decoders[0].takes_several_tokens()
+
+    def fork(self) -> "Decoder":
+        grouped = copy.copy(self)
+        grouped._decoders = [decoder.fork() for decoder in self._decoders]
+        return grouped

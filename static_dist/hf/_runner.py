@@ -1,16 +1,17 @@
 """A PyTorch model at work on one batch, behind NumPy arrays."""
 
+import copy
+
 import jax
 import numpy as np
 import torch
 
 from static_dist._base import TokenLayout
 from static_dist._constraint import PackedConstraint
+from static_dist._search import MOST_LOGITS_A_CALL
 from static_dist.hf._columns import Columns, Others
 from static_dist.hf._decoders import choose_decoder
 from static_dist.hf._model import TorchModel
-
-_MOST_LOGITS_A_CALL = 2**27  # beyond this, a tail is split over several calls
 
 
 class Runner:
@@ -33,6 +34,10 @@ class Runner:
         others: Others,
         beams: int,
     ):
+        if not all(getattr(array, "is_fully_addressable", True) for array in jax.tree.leaves(constraint)):
+            raise ValueError(
+                "a PyTorch model runs in one process: place the constraint on that process's devices"
+            )
         self._model = model
         longest = max(len(prompt) for prompt in prompts)
         self._positions = len(prefix) if model.is_encoder_decoder else longest + len(prefix)
@@ -55,16 +60,22 @@ class Runner:
         self.layout = self._columns.layout
         self.calls = 0
 
+    def fork(self) -> "Runner":
+        """A runner that goes on from here, and leaves this one's cache as it is."""
+        runner = copy.copy(self)
+        runner._decoder = self._decoder.fork()
+        return runner
+
     def most_tokens(self) -> int:
         """How many tokens each beam may get in the next call."""
         if not self._decoder.takes_several_tokens():
             return 1
-        most = _MOST_LOGITS_A_CALL // self._logits_a_token
+        most = MOST_LOGITS_A_CALL // self._logits_a_token
         if self._model.max_positions is not None:
             most = min(most, self._model.max_positions - self._positions)
         return max(1, most)
 
-    def step(self, parents: jax.Array, columns: jax.Array | np.ndarray) -> np.ndarray:
+    def step(self, parents: jax.Array | np.ndarray, columns: jax.Array | np.ndarray) -> np.ndarray:
         """float32 [B, K, T, columns]: the logits after the tokens that `columns` [B, K, T] stand for."""
         self._positions += columns.shape[-1]
         self._check_room(self._positions)

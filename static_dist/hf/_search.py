@@ -146,10 +146,6 @@ def _run(
     prefix = read_decoder_prefix(model, decoder_prefix)
     keys = None if make_keys is None else make_keys(len(prompts))
     constraint._check_batch(len(prompts))
-    if not all(getattr(array, "is_fully_addressable", True) for array in jax.tree.leaves(constraint)):
-        raise ValueError(
-            "a PyTorch model runs in one process: place the constraint on that process's devices"
-        )
     beams = max(strategy.width for strategy in strategies)
     with model.evaluating():
         runner = Runner(model, prompts, prefix, constraint, layout, others=others, beams=beams)

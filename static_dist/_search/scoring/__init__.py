@@ -1,0 +1,1 @@
+"""Scoring: the scores that a search would give to IDs that the caller names."""
