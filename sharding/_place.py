@@ -14,7 +14,7 @@ from static_dist.sharding._config import has_config_axes
 from static_dist.sharding._devices import AbsentDevices, Devices
 from static_dist.sharding._exchange import Axes, MeshLayout
 from static_dist.sharding._placement import Placement, check_index
-from static_dist.sharding._segment_shape import COPY_BYTES
+from static_dist.sharding._segment_shape import COPY_BYTES, check_addressable
 from static_dist.sharding._trie_shape import TrieShape
 
 MAX_HEADROOM = 10
@@ -35,6 +35,7 @@ def place(
     spare: int | None = None,
     headroom: float = 0,
     rule_bytes: int | str | None = None,
+    device_bytes: int | str | None = None,
 ) -> IndexConstraint: ...
 
 
@@ -69,6 +70,7 @@ def place(
     spare: int | None = None,
     headroom: float = 0,
     rule_bytes: int | str | None = None,
+    device_bytes: int | str | None = None,
 ) -> Constraint:
     """Puts an index on devices, and returns it as a constraint to search with.
 
@@ -90,12 +92,15 @@ def place(
       rule_bytes: the most that each device spends on recent filters and boosts, in bytes or as text such as
         "256MB". It limits how many different ones a batch can have. By default there is room for at least 16
         filters and 8 boosts, where that takes at most 1GB for each kind. Nothing is spent until one is used.
+      device_bytes: the most that the index takes of each device, beside `rule_bytes` and `spare`. As many of its
+        top levels as fit go to the devices, and the search reads the rest from the index's files as it needs
+        them. The results are the same. By default all of it goes to the devices.
     """
     if isinstance(index, Constraint):
         if spare is not None or headroom:
             raise ValueError("spare and headroom apply to an index only")
-        if rule_bytes is not None:
-            raise ValueError("rule_bytes applies to an index only")
+        if rule_bytes is not None or device_bytes is not None:
+            raise ValueError("rule_bytes and device_bytes apply to an index only")
         layout = Layout() if mesh is None else _mesh_layout(mesh, (), batch_axes, beam_axes)
         return check_constraint(index)._placed(layout, Devices(mesh).put)
 
@@ -117,12 +122,19 @@ def place(
         devices = Devices(mesh, layout.index_axes)
         shards = layout.size(layout.index_axes)
     outline = contents.outline
+    built_shape = TrieShape.for_index(
+        outline,
+        shards,
+        copy_bytes,
+        live=spare is not None,
+        headroom=headroom,
+        device_bytes=None if device_bytes is None else parse_size("device_bytes", device_bytes),
+    )
+    check_addressable(built_shape.segments)
     placement = Placement(
         layout=layout,
         devices=devices,
-        built_shape=TrieShape.for_index(
-            outline, shards, copy_bytes, live=spare is not None, headroom=headroom
-        ),
+        built_shape=built_shape,
         added_shape=TrieShape.for_additions(outline, spare) if spare else None,
         spare=spare,
         rule_bytes=None if rule_bytes is None else parse_size("rule_bytes", rule_bytes),
@@ -134,6 +146,7 @@ def place_shapes(outline: Outline, mesh: Mesh) -> tuple[DeviceIndex, MeshLayout]
     """What `place` gives by default, with shapes in place of arrays. The mesh's devices need not be present."""
     layout = _mesh_layout(mesh, "index", batch_axes=None, beam_axes=None)
     shape = TrieShape.for_index(outline, layout.size(layout.index_axes), COPY_BYTES)
+    check_addressable(shape.segments)
     placement = Placement(layout=layout, devices=AbsentDevices(mesh, layout.index_axes), built_shape=shape)
     return DeviceIndex((placement.send_trie(shape, None),), RequestFilters()), layout
 

@@ -3,13 +3,24 @@
 import dataclasses
 import functools
 from collections import OrderedDict
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from static_dist._base import Layout
 from static_dist._index import Contents, EditedTrie, Index, Trie
-from static_dist._trie import BatchRules, DeviceIndex, DeviceTrie, RequestFilters, RuleCapacity, Segment
+from static_dist._trie import (
+    BatchRules,
+    DeviceIndex,
+    DeviceTrie,
+    HostRows,
+    RequestFilters,
+    RuleCapacity,
+    RuleValues,
+    Segment,
+    host_segments,
+)
 from static_dist.sharding import _shards
 from static_dist.sharding._devices import Devices
 from static_dist.sharding._rule_tables import RuleTables, Tables
@@ -54,6 +65,9 @@ class Placement:
         else:
             applied = EditedTrie(contents.built.trie)
             built = self.send_trie(shape, contents.built.trie)
+        built = dataclasses.replace(
+            built, on_host=host_segments(shape.on_host, HostRows(contents.built), self.put)
+        )
         if self.spare is None:
             return DeviceIndex((built,), RequestFilters())
 
@@ -93,6 +107,13 @@ class Placement:
                 for place, segment in enumerate(trie.segments)
             )
             tries.append(dataclasses.replace(trie, segments=segments))
+        if shapes and self.built_shape.on_host:
+            rows = HostRows(
+                contents.built, _by_slot(rules.filters, filter_slots), _by_slot(rules.boosts, boost_slots)
+            )
+            tries[0] = dataclasses.replace(
+                tries[0], on_host=host_segments(self.built_shape.on_host, rows, self.put)
+            )
 
         def put(array: np.ndarray | None) -> jax.Array | None:
             return None if array is None else self.put(array)
@@ -119,6 +140,7 @@ class Placement:
             level_kinds=shape.level_kinds,
             coding=shape.coding,
             layout=self.layout,
+            dense_levels=shape.dense_levels,
         )
 
     def _send_segment(self, segment: SegmentShape, trie: Trie | None) -> Segment:
@@ -168,6 +190,15 @@ class Placement:
                 f"{contents.num_added:,} additions would be pending, and the constraint has spare={self.spare}; "
                 f"{_MAKE_ROOM}"
             )
+
+
+def _by_slot(rules: Sequence[RuleValues | None] | None, slots: np.ndarray | None) -> dict[int, np.ndarray]:
+    """The values that a batch's rules give the built trie."""
+    if rules is None or slots is None:
+        return {}
+    return {
+        slot: rule[0].values for slot, rule in zip(slots.tolist(), rules, strict=True) if rule is not None
+    }
 
 
 def check_index(index: object) -> Index:

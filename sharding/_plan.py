@@ -9,17 +9,18 @@ import os
 from static_dist._base import MAX_LENGTH, check_integer, check_vocab_size, parse_size
 from static_dist._index import LINK_BYTES, Index, Outline, Packing
 from static_dist._search import MAX_BEAM_SIZE
-from static_dist._trie import LinkKinds
+from static_dist._trie import HostPart, LinkKinds
 from static_dist.sharding._config import Config, read_config
 from static_dist.sharding._estimate import expected_outline
 from static_dist.sharding._segment_shape import (
+    COPY_BYTES,
     MAX_SHARD_SLOTS,
     WORD_BYTES,
     SegmentShape,
     check_addressable,
     divide_trie,
-    level_kinds,
 )
+from static_dist.sharding._trie_shape import TrieShape
 
 MAX_ITEMS = 10**11
 MAX_SHARDS = 2**16
@@ -40,6 +41,8 @@ class Plan:
         subsets, the requests are taken to use them.
       fewest_shards: the smallest `index` axis that keeps a device within the memory budget and within 2**31
         edges, or None if no size does.
+      device_levels: how many of the top levels are on the devices, or None if nothing is left on the host.
+      host_bytes: what the search reads from the index's files, since `device_bytes` left no room for it.
     """
 
     num_items: int
@@ -50,9 +53,12 @@ class Plan:
     exchanged_bytes: tuple[int, ...]
     fewest_shards: int | None
     _outline: Outline = dataclasses.field(repr=False)
+    device_levels: int | None = dataclasses.field(default=None, kw_only=True)
+    host_bytes: int = dataclasses.field(default=0, kw_only=True)
 
     def _check_placeable(self) -> None:
-        check_addressable(divide_trie(self._outline, self.mesh_shape["index"]))
+        if self.device_levels is None:
+            check_addressable(divide_trie(self._outline, self.mesh_shape["index"]))
 
 
 def plan(
@@ -64,6 +70,7 @@ def plan(
     beam_size: int = 70,
     batch_size: int | None = None,
     memory_budget: int | str = "4GB",
+    device_bytes: int | str | None = None,
 ) -> Plan:
     """Works out the memory and the traffic that an index needs on a mesh, without the mesh's devices.
 
@@ -76,6 +83,7 @@ def plan(
       beam_size: the beams of each request.
       batch_size: the requests in a batch; by default, 2 for each device along the `data` and `index` axes.
       memory_budget: the most that the index may take of a device, in bytes or as text such as "2GB".
+      device_bytes: as in `place`: keeps only the top levels on the devices, and the rest on the host.
     """
     outline = _outline(index, length, vocab_size)
     if not isinstance(config, Config):
@@ -92,15 +100,20 @@ def plan(
     # axis has a copy of its own, and repeats that exchange.
     requests = math.ceil(batch_size / mesh_shape["data"])
     beams = math.ceil(beam_size / mesh_shape.get("beam", 1))
+    limit = None if device_bytes is None else parse_size("device_bytes", device_bytes)
+    shape = TrieShape.for_index(outline, shards, COPY_BYTES, device_bytes=limit)
+    row_starts = [part.levels.start for part in shape.on_host if not part.is_pool]
     return Plan(
         num_items=outline.num_items,
         mesh_shape=mesh_shape,
         batch_size=batch_size,
         total_bytes=outline.device_bytes(),
-        device_bytes=_device_bytes(outline, shards),
-        exchanged_bytes=_exchanged_bytes(outline, shards, requests, beams),
+        device_bytes=sum(segment.device_bytes() for segment in shape.segments),
+        exchanged_bytes=_exchanged_bytes(shape, requests, beams),
         fewest_shards=_fewest_shards(outline, budget),
         _outline=outline,
+        device_levels=min(row_starts, default=outline.length) if shape.on_host else None,
+        host_bytes=sum(_host_bytes(outline, part) for part in shape.on_host),
     )
 
 
@@ -126,6 +139,12 @@ def _device_bytes(outline: Outline, shards: int) -> int:
     return sum(segment.device_bytes() for segment in divide_trie(outline, shards))
 
 
+def _host_bytes(outline: Outline, part: HostPart) -> int:
+    if part.is_pool:
+        return outline.pool_tokens * outline.coding.dtype.itemsize
+    return sum(map(outline.level_bytes, part.levels))
+
+
 def _fewest_shards(outline: Outline, budget: int) -> int | None:
     def fits(shards: int) -> bool:
         addressable = all(segment.capacity <= MAX_SHARD_SLOTS for segment in divide_trie(outline, shards))
@@ -136,11 +155,11 @@ def _fewest_shards(outline: Outline, budget: int) -> int | None:
     return shards if shards <= MAX_SHARDS else None
 
 
-def _exchanged_bytes(outline: Outline, shards: int, requests: int, beams: int) -> tuple[int, ...]:
+def _exchanged_bytes(shape: TrieShape, requests: int, beams: int) -> tuple[int, ...]:
     """A step has two exchanges: it reads what the beams allow, and then follows the chosen edges."""
-    sharded = [segment for segment in divide_trie(outline, shards) if segment.shards > 1]
+    sharded = [segment for segment in shape.segments if segment.shards > 1]
     sizes = []
-    for level, kinds in enumerate(level_kinds(outline)):
+    for level, kinds in enumerate(shape.level_kinds):
         segments = [segment for segment in sharded if level in segment.levels]
         reading_beams = beams if level > 0 else 1  # a search begins with one beam
         reads = reading_beams * sum(_bytes_to_read(segment, kinds) for segment in segments)

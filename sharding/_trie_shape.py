@@ -1,11 +1,13 @@
 """The shapes in which a trie lies on the devices, with room to grow, and whether another trie fits them."""
 
 import dataclasses
+import itertools
 import math
 
 from static_dist._index import EDGE_SETS, Coding, Outline, added_dense_levels
-from static_dist._trie import LinkKinds
+from static_dist._trie import HostPart, LinkKinds
 from static_dist.sharding._segment_shape import (
+    MAX_SHARD_SLOTS,
     SegmentShape,
     check_addressable,
     divide_trie,
@@ -26,19 +28,45 @@ class TrieShape:
     dense_levels: int
     segments: tuple[SegmentShape, ...]
     level_kinds: tuple[LinkKinds, ...]
+    bitmaps: int  # the bits of `EDGE_SETS` that each edge has room for
+    on_host: tuple[HostPart, ...] = ()  # what `segments` leave out
 
     @classmethod
     def for_index(
-        cls, outline: Outline, shards: int, copy_bytes: int, *, live: bool = False, headroom: float = 0
+        cls,
+        outline: Outline,
+        shards: int,
+        copy_bytes: int,
+        *,
+        live: bool = False,
+        headroom: float = 0,
+        device_bytes: int | None = None,
     ) -> "TrieShape":
         """Holds the trie of `outline`, and others that are larger by the share `headroom`."""
-        segments = divide_trie(outline, shards, copy_bytes, live)
+        whole = divide_trie(outline, shards, copy_bytes, live)
         kinds = level_kinds(outline)
         if headroom:
-            segments = _with_more_slots(outline, _down_to_last_level(outline, segments, live), headroom)
+            whole = _down_to_last_level(outline, whole, live)
             kinds = _with_wider_rows(outline, kinds, headroom)
-        check_addressable(segments)
-        return cls(outline.coding, outline.dense_levels, tuple(segments), kinds)
+
+        def with_room(segments: list[SegmentShape]) -> list[SegmentShape]:
+            return _with_more_slots(outline, segments, headroom) if headroom else segments
+
+        segments = with_room(whole)
+        if device_bytes is not None:
+            tops = (
+                with_room(_top_levels(outline, whole, count, live)) for count in range(outline.length, -1, -1)
+            )
+            choices = itertools.chain([segments], tops)
+            segments = next(choice for choice in choices if _fits_a_device(choice, device_bytes))
+        return cls(
+            coding=outline.coding,
+            dense_levels=outline.dense_levels,
+            segments=tuple(segments),
+            level_kinds=kinds,
+            bitmaps=whole[0].slot_bits.get(EDGE_SETS, 0),
+            on_host=_left_on_host(whole, segments, outline.dense_levels),
+        )
 
     @classmethod
     def for_additions(cls, built: Outline, count: int) -> "TrieShape":
@@ -70,12 +98,7 @@ class TrieShape:
             segments.append(dataclasses.replace(pool, reserved=tokens + read_ahead(coding)))
         check_addressable(segments)
         kinds = tuple(_kinds_up_to(outline, level, widest=coding.mask_slots + 1) for level in range(length))
-        return cls(coding, dense_levels, tuple(segments), kinds)
-
-    @property
-    def bitmaps(self) -> int:
-        """The bits of `EDGE_SETS` that each edge has room for."""
-        return self.segments[0].slot_bits.get(EDGE_SETS, 0)
+        return cls(coding, dense_levels, tuple(segments), kinds, bitmaps=segments[0].slot_bits[EDGE_SETS])
 
     def fit(self, outline: Outline) -> "TrieShape":
         """The same shapes, divided for another trie. A ValueError says what does not fit."""
@@ -121,6 +144,35 @@ def _fit_segment(placed: SegmentShape, outline: Outline) -> SegmentShape:
             f"{part} need {new.capacity:,} slots a device, and there is room for {placed.capacity:,}"
         )
     return dataclasses.replace(new, reserved=placed.capacity, slot_bits=placed.slot_bits)
+
+
+def _top_levels(outline: Outline, segments: list[SegmentShape], count: int, live: bool) -> list[SegmentShape]:
+    """`segments`, with only the rows of the first `count` levels."""
+    return [
+        SegmentShape.for_rows(
+            outline, range(each.levels.start, min(each.levels.stop, count)), each.shards, live
+        )
+        for each in segments
+        if not each.is_pool and each.levels.start < count
+    ]
+
+
+def _fits_a_device(segments: list[SegmentShape], device_bytes: int) -> bool:
+    is_addressable = all(segment.capacity <= MAX_SHARD_SLOTS for segment in segments)
+    return is_addressable and sum(segment.device_bytes() for segment in segments) <= device_bytes
+
+
+def _left_on_host(
+    whole: list[SegmentShape], kept: list[SegmentShape], dense_levels: int
+) -> tuple[HostPart, ...]:
+    start, stop = (
+        max((each.levels.stop for each in side if not each.is_pool), default=0) for side in (kept, whole)
+    )
+    rows = (range(start, min(stop, dense_levels)), range(max(start, dense_levels), stop))
+    parts = [HostPart(levels) for levels in rows if levels]
+    if whole[-1].is_pool and not any(each.is_pool for each in kept):
+        parts.append(HostPart(whole[-1].levels, is_pool=True))
+    return tuple(parts)
 
 
 def _down_to_last_level(outline: Outline, segments: list[SegmentShape], live: bool) -> list[SegmentShape]:

@@ -30,6 +30,7 @@ from static_dist._index._format import (
     Outline,
     added_dense_levels,
     choose_dense_levels,
+    unpack_links,
 )
 from static_dist._index._host_trie import Trie
 from static_dist._index._index import (
@@ -94,5 +95,6 @@ __all__ = [
     "make_token_map",
     "nested",
     "stored_digest",
+    "unpack_links",
     "update_index",
 ]

@@ -14,6 +14,8 @@ from static_dist._trie._index_constraint import IndexConstraint
 from static_dist._trie._request_filters import NO_RULE, RequestFilters
 from static_dist._trie._restriction import check_request_rules
 from static_dist._trie._segment import LinkKinds, Segment, bitmap_words, boost_words
+from static_dist._trie.host_tier._host_segment import HostPart, host_segments
+from static_dist._trie.host_tier._rows import HostRows
 
 __all__ = [
     "NO_RULE",
@@ -22,6 +24,8 @@ __all__ = [
     "DeviceTrie",
     "EdgeValues",
     "HostIndex",
+    "HostPart",
+    "HostRows",
     "IndexConstraint",
     "LinkKinds",
     "LoweredBoosts",
@@ -32,4 +36,5 @@ __all__ = [
     "bitmap_words",
     "boost_words",
     "check_request_rules",
+    "host_segments",
 ]

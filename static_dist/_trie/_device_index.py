@@ -132,7 +132,7 @@ class DeviceIndex(PackedConstraint):
 
     def _options(self, state: jax.Array, levels: range) -> Options:
         if not self._takes_additions:
-            return self._built.options(state, levels, self._filters)
+            return self._built.options(state[..., :2], levels, self._filters)
         if not self._branches(levels):
             return self._only_option(state, levels)
         (built, built_links), (added, added_links) = self._with_links(state)

@@ -16,6 +16,7 @@ from static_dist._trie import _links
 from static_dist._trie._local_trie import LocalTrie
 from static_dist._trie._request_filters import BeamFilters, RequestFilters
 from static_dist._trie._segment import LinkKinds, Segment
+from static_dist._trie.host_tier._host_segment import HostSegment
 
 _Result = TypeVar("_Result")
 
@@ -30,10 +31,8 @@ class DeviceTrie:
     level_kinds: tuple[LinkKinds, ...] = static()
     coding: Coding = static()
     layout: Layout = static()
-
-    @property
-    def dense_levels(self) -> int:
-        return max((segment.levels.stop for segment in self.segments if segment.is_dense), default=0)
+    dense_levels: int = static()
+    on_host: tuple[HostSegment, ...] = ()  # what lies below `segments`, if the devices hold only the top
 
     def kinds_at(self, levels: range) -> LinkKinds:
         return functools.reduce(operator.or_, (self.level_kinds[level] for level in levels))
@@ -104,7 +103,10 @@ class DeviceTrie:
         narrowed = tuple(
             dataclasses.replace(kinds, widest_list=0, has_masks=False) for kinds in self.level_kinds
         )
-        return dataclasses.replace(self, segments=pools, level_kinds=narrowed)
+        on_host = tuple(segment for segment in self.on_host if segment.is_pool)
+        return dataclasses.replace(
+            self, segments=pools, on_host=on_host, level_kinds=narrowed, dense_levels=0
+        )
 
     def _boosts_by_rank(self, links: jax.Array, levels: range, filters: RequestFilters) -> jax.Array | None:
         if not self.kinds_at(levels).has_rows:
@@ -119,12 +121,13 @@ class DeviceTrie:
     def _run(self, step: Callable[..., _Result], levels: range, *per_beam: object) -> _Result:
         """Runs a step on each device, with that device's beams of the pytrees `per_beam` [B, K, ...]."""
 
-        def on_device(read: Read, segments: tuple[Segment, ...], *own_beams: object) -> _Result:
+        def on_device(read: Read, segments: tuple[Segment | HostSegment, ...], *own_beams: object) -> _Result:
             return step(LocalTrie(read, segments, self.coding, self.kinds_at(levels)), *own_beams)
 
+        segments: tuple[Segment | HostSegment, ...] = (*self.segments, *self.on_host)
         needed = tuple(
             segment
-            for segment in self.segments
+            for segment in segments
             if segment.levels.start < levels.stop and levels.start < segment.levels.stop
         )
         return self.layout.over_beams(on_device, needed, *per_beam)

@@ -1,7 +1,6 @@
 """One step of the trie as one device runs it, on its own N links: rows from the kernel, joined with tails."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import einops
@@ -24,6 +23,7 @@ from static_dist._index import LIST, MASK, POOL, Coding
 from static_dist._trie import _links, _vntk
 from static_dist._trie._request_filters import BeamFilters
 from static_dist._trie._segment import LinkKinds, Segment
+from static_dist._trie.host_tier._host_segment import HostSegment
 
 
 @jax.tree_util.register_dataclass
@@ -41,7 +41,7 @@ class LocalTrie:
     """The segments that beams at some levels may read, and the kinds of link that those beams may hold."""
 
     read: Read  # runs a kernel on a segment, and sums its answers over the shards
-    segments: tuple[Segment, ...]
+    segments: tuple[Segment | HostSegment, ...]
     coding: Coding
     kinds: LinkKinds
 
@@ -128,12 +128,22 @@ class LocalTrie:
     ) -> jax.Array:
         """`kernel`, with the `queries` that are not None. At most one segment holds a beam's row; others give zeros."""
         given = {name: query for name, query in queries.items() if query is not None}
-
-        def by_name(segment: Segment, *arrays: jax.Array) -> jax.Array:
-            return kernel(segment, **dict(zip(given, arrays, strict=True)), coding=self.coding, **settings)
-
         rows = (segment for segment in self.segments if not segment.is_pool)
-        return jnp.asarray(sum(self.read(segment, by_name, *given.values()) for segment in rows))
+        return jnp.asarray(sum(self._ask(segment, kernel, given, **settings) for segment in rows))
+
+    def _ask(
+        self,
+        segment: Segment | HostSegment,
+        kernel: Callable[..., jax.Array],
+        queries: dict[str, jax.Array],
+        **settings: object,
+    ) -> jax.Array:
+        def by_name(segment: Segment, *arrays: jax.Array) -> jax.Array:
+            return kernel(segment, **dict(zip(queries, arrays, strict=True)), coding=self.coding, **settings)
+
+        if isinstance(segment, HostSegment):
+            return segment.ask(kernel, queries, self.coding, **settings)
+        return self.read(segment, by_name, *queries.values())
 
     def _rows(self, links: jax.Array, filters: BeamFilters) -> tuple[jax.Array, jax.Array | None]:
         """Each row's tokens and, if there are filters, a bit for each of its edges that passes them."""
@@ -190,7 +200,7 @@ class LocalTrie:
         on_tail = _links.spells_a_token(links)
         for pool in (segment for segment in self.segments if segment.is_pool):
             pooled = _links.is_pooled(links)
-            from_pool = self.read(pool, functools.partial(_vntk.read_pool, coding=self.coding), links)
+            from_pool = self._ask(pool, _vntk.read_pool, {"links": links})
             tokens = jnp.where(pooled, from_pool, tokens)
             on_tail |= pooled
         if self.coding.end_token is not None:
