@@ -61,8 +61,8 @@ def test_masks_follow_subsets_updates_and_swaps_with_one_program():
                 assert set(np.flatnonzero(mask)) == tries[request % 2][tuple(row[:level])]
 
     ids, index = catalog(0)
-    constraint = support.place(index, None, device_bytes=1, spare=0, headroom=1)
-    assert host_parts(constraint) == [0, 1, "pool"]
+    constraint = support.place(index, None, device_bytes=6000, spare=0, headroom=1)
+    assert host_parts(constraint) == [1, "pool"]
     updated = constraint.update(remove=np.arange(0, 300, 3))
     other_ids, other = catalog(1)
     swapped = updated.swap(other)
