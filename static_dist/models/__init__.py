@@ -4,7 +4,11 @@
 a search calls. Nothing here imports PyTorch or runs code from a checkpoint.
 """
 
-from static_dist.models._checkpoint import Checkpoint, load_checkpoint
+from static_dist.models._checkpoint import (
+    Checkpoint,
+    checkpoint_shapes as _checkpoint_shapes,
+    load_checkpoint,
+)
 from static_dist.models._files import fingerprint as _fingerprint, local_folder as _local_folder
 
 __all__ = ["Checkpoint", "load_checkpoint"]

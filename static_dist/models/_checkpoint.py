@@ -21,6 +21,7 @@ from static_dist.models._config import read_config
 from static_dist.models._files import local_folder
 from static_dist.models._layers import Params
 from static_dist.models._passes import Family, Passes
+from static_dist.models._saving import save_checkpoint
 from static_dist.models._t5 import T5
 from static_dist.models._weights import WeightFiles, load_weight
 
@@ -41,6 +42,8 @@ class Checkpoint:
     params: Params = dataclasses.field(repr=False)
     folder: Path
     _family: Family = dataclasses.field(repr=False)
+    # Like `params`, with a `Weight` that says where each array is stored.
+    _weights: Params = dataclasses.field(repr=False, kw_only=True, default_factory=dict)
 
     @property
     def vocab_size(self) -> int:
@@ -109,6 +112,18 @@ class Checkpoint:
         length = np.shape(outputs)[-1] if np.ndim(outputs) else 0
         return Passes(self._family, length).teacher_forced(params, prompts, lengths, outputs)
 
+    def save(self, params: Params, folder: str | os.PathLike[str]) -> None:
+        """Writes a checkpoint that transformers and `load_checkpoint` read: `params`, with this one's other files.
+
+        The weights keep their type and go into one `model.safetensors`, which takes the place of an earlier one
+        only when it is complete. They must all fit in this process's memory, and be on its own devices.
+
+        Args:
+          params: `self.params`, or weights trained from them.
+          folder: a new or empty folder, or one that holds a checkpoint of this model, such as `self.folder`.
+        """
+        save_checkpoint(params, Path(folder), like=self.params, weights=self._weights, source=self.folder)
+
 
 def load_checkpoint(
     name: str | os.PathLike[str],
@@ -129,6 +144,28 @@ def load_checkpoint(
       decoder_prefix: for T5, tokens that the decoder reads after its start token and before each output, such
         as `<|sid_begin|>`. They are not scored.
     """
+    return _load(name, mesh=mesh, dtype=dtype, decoder_prefix=decoder_prefix, shapes_only=False)
+
+
+def checkpoint_shapes(
+    name: str | os.PathLike[str],
+    *,
+    mesh: Mesh | None = None,
+    dtype: DTypeLike = "float32",
+    decoder_prefix: Sequence[int] = (),
+) -> Checkpoint:
+    """As `load_checkpoint`, with a `jax.ShapeDtypeStruct` for each weight: to compile for absent devices."""
+    return _load(name, mesh=mesh, dtype=dtype, decoder_prefix=decoder_prefix, shapes_only=True)
+
+
+def _load(
+    name: str | os.PathLike[str],
+    *,
+    mesh: Mesh | None,
+    dtype: DTypeLike,
+    decoder_prefix: Sequence[int],
+    shapes_only: bool,
+) -> Checkpoint:
     if dtype is None or dtype not in ("float32", "bfloat16", jnp.float32, jnp.bfloat16):
         raise ValueError(f"dtype must be float32 or bfloat16, not {dtype!r}")
     if not isinstance(mesh, Mesh | None):
@@ -146,5 +183,6 @@ def load_checkpoint(
     files = WeightFiles(local_folder(name, weights=True))
     weights = family.weights(files)
     files.check(jax.tree.leaves(weights), ignored=family.ignored_weights)
-    params = jax.tree.map(functools.partial(load_weight, files, mesh=mesh, dtype=jnp.dtype(dtype)), weights)
-    return Checkpoint(params, files.folder, family)
+    load = functools.partial(load_weight, files, mesh=mesh, dtype=jnp.dtype(dtype), shapes_only=shapes_only)
+    params = jax.tree.map(load, weights)
+    return Checkpoint(params, files.folder, family, _weights=weights)

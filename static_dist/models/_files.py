@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from static_dist._base import optional
 
-_SMALL_FILES = (
+SMALL_FILES = (
     "config.json",
     "adapter_config.json",
     "generation_config.json",
@@ -36,7 +36,7 @@ def local_folder(name: str | os.PathLike[str], *, weights: bool = False) -> Path
     if not isinstance(name, str) or path.is_absolute() or name.startswith((".", "~")):
         raise ValueError(f"there is no checkpoint folder at {name}")
     hub = optional("huggingface_hub", "models")
-    wanted = [*_SMALL_FILES, *_WEIGHT_FILES] if weights else list(_SMALL_FILES)
+    wanted = [*SMALL_FILES, *_WEIGHT_FILES] if weights else list(SMALL_FILES)
 
     class Bar(tqdm):
         """The hub draws its bars even for files that it has. Only weights get one, and only on a terminal."""
@@ -60,7 +60,7 @@ def fingerprint(folder: Path) -> str:
 
     Every byte counts, since tuning may change only a few rows. CRC-32 keeps that as fast as reading the files.
     """
-    patterns = (*_SMALL_FILES, "*.safetensors", "*.index.json", "pytorch_model*.bin", "adapter_model.bin")
+    patterns = (*SMALL_FILES, "*.safetensors", "*.index.json", "pytorch_model*.bin", "adapter_model.bin")
     digest = hashlib.sha256()
     for path in sorted({path for pattern in patterns for path in folder.glob(pattern)}):
         digest.update(os.fsencode(path.name))

@@ -24,6 +24,7 @@ _FLOATS = ("F64", "F32", "F16", "BF16")
 _COMPARED_ROWS = 4096
 
 _Index = tuple[slice, ...]
+_Placed = jax.Array | jax.ShapeDtypeStruct
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,8 +137,8 @@ class _Source:
 
 
 def load_weight(
-    files: WeightFiles, weight: Weight | Joined, *, mesh: Mesh | None, dtype: np.dtype
-) -> jax.Array | tuple[jax.Array, ...]:
+    files: WeightFiles, weight: Weight | Joined, *, mesh: Mesh | None, dtype: np.dtype, shapes_only: bool
+) -> _Placed | tuple[_Placed, ...]:
     """The layers' weights come stacked along a new first axis, or as a tuple if they are large and on the CPU."""
     shares = 1 if mesh is None else mesh.shape.get(MODEL_AXIS, 1)
     if isinstance(weight, Joined):
@@ -145,8 +146,14 @@ def load_weight(
     else:
         source = _plain_source(files, weight, shares, dtype)
 
-    def one_layer(layer: int) -> jax.Array:
-        return _on_devices(functools.partial(source.read, layer), source.shape, source.spec, mesh)
+    def place(read: Callable[[_Index], np.ndarray], shape: list[int], spec: list[str | None]) -> _Placed:
+        if not shapes_only:
+            return _on_devices(read, shape, spec, mesh)
+        sharding = None if mesh is None else NamedSharding(mesh, PartitionSpec(*spec))
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+    def one_layer(layer: int) -> _Placed:
+        return place(functools.partial(source.read, layer), source.shape, source.spec)
 
     def stacked_share(index: _Index) -> np.ndarray:
         values = np.empty([axis.stop - axis.start for axis in index], dtype)
@@ -160,7 +167,7 @@ def load_weight(
     platform = jax.default_backend() if mesh is None else mesh.devices.flat[0].platform
     if platform == "cpu" and len(source.shape) > 1 and math.prod(source.shape) >= _UNSTACKED_ELEMENTS:
         return tuple(one_layer(layer) for layer in range(layers))
-    return _on_devices(stacked_share, [layers, *source.shape], [None, *source.spec], mesh)
+    return place(stacked_share, [layers, *source.shape], [None, *source.spec])
 
 
 def _plain_source(files: WeightFiles, weight: Weight, shares: int, dtype: np.dtype) -> _Source:
