@@ -93,7 +93,7 @@ def slow(*values):
     [
         ("a.csv", [" 5 ", " ", "NaN"], "DOUBLE", [5, None, None]),
         ("a.csv", ["007", "12"], "VARCHAR", ["007", "12"]),
-        ("a.csv", ["S", "38", "40"], "VARCHAR", ["S", "38", "40"]),
+        ("a.csv", ["S", "M", "40"], "VARCHAR", ["S", "M", "40"]),
         ("a.csv", ["[[1, 2], []]", "[[3]]"], "BIGINT[][]", [[[1, 2], []], [[3]]]),
         (
             "a.csv",
@@ -120,6 +120,8 @@ def slow(*values):
             "TIMESTAMP",
             ["2026-04-01T00:00:00", "2026-04-01T12:00:01"],
         ),
+        slow("a.jsonl", ["12", "5.5"], "DOUBLE", [12, 5.5]),
+        slow("a.parquet", ["12", "5.5"], "VARCHAR", ["12", "5.5"]),
         slow("a.jsonl", ["12", " a "], "VARCHAR", ["12", " a "]),
         slow("a.jsonl", [None, None], "VARCHAR", [None, None]),
         slow("a.jsonl", [[], None], "VARCHAR[]", [[], None]),
@@ -161,6 +163,7 @@ def test_a_column_gets_the_type_of_its_values(write, name, cells, kind, expected
             ["30/12/2025", "02/11/2026"],
             "line 2: '30/12/2025' in the column x is not a date.*strptime",
         ),
+        slow("a.csv", ["5", "#DIV/0!", "7"], "line 3: '#DIV/0!' in the column x is not a number.*VARCHAR"),
         slow("a.csv", ["9,5", "3"], "line 2: '9,5' in the column x is not a number"),
         slow("a.csv", ["1.500", "3"], "line 2: '1.500' in the column x may have a point between thousands"),
         slow("a.csv", ["2026-04-01", "2026-04-02", "2026-02-30"], "line 4: '2026-02-30'"),
@@ -215,10 +218,10 @@ def test_added_files_are_read_as_the_catalog_was(write):
     index = sd.build_index(
         sd.read_catalog(write("a.csv", f"{header}a,1 2,x|y,02/11/2026,Acme,1\n"), fields=fields), 8
     )
-    more = sd.read_catalog(write("b.csv", f"{header}b,2 2,z,01/02/2027,1.50,2.0\n"))
+    more = sd.read_catalog(write("b.csv", f"{header}b,2 2,12,01/02/2027,1.50,2.0\n"))
     assert values_of(index.update(add=more), ["a", "b"]) == [
         {"tags": ["x", "y"], "day": "2026-11-02", "brand": "Acme", "stock": 1},
-        {"tags": ["z"], "day": "2027-02-01", "brand": "1.50", "stock": 2},
+        {"tags": ["12"], "day": "2027-02-01", "brand": "1.50", "stock": 2},
     ]
     with pytest.raises(ValueError, match=r"line 2: '2\.5' in the column stock does not fit the field stock"):
         sd.read_catalog(write("c.csv", f"{header}c,2 2,z,01/02/2027,A,2.5\n"), like=index)
@@ -234,6 +237,10 @@ def test_expressions_follow_the_rows(write):
     path = write("a.csv", "item,sid,sales\na,1 2,5\nb,2 2,9\n,,\nc,3 2,7\n")
     catalog = sd.read_catalog(path, where="sales > 5", fields={"place": "rank() OVER (ORDER BY sales DESC)"})
     assert values_of(sd.build_index(catalog), ["b", "c"]) == [{"place": 1}, {"place": 2}]
+    sizes = sd.read_catalog(
+        column_file(write, ["1.50", "2"]), fields={"x": "CAST(x AS VARCHAR)", "y": "x * 2"}
+    )
+    assert values_of(sd.build_index(sizes), ["i0"]) == [{"x": "1.50", "y": 3}]
     for expression, message in [
         ("sale + 1", "sale"),
         ("unnest([1, 2])", "one value for each row"),

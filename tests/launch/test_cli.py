@@ -268,7 +268,7 @@ def shop(cli, tmp_path):
 
 
 def test_fields_and_subsets_change_from_a_file(cli, shop):
-    assert "Set price for 2 items." in shop("SKU,price\n009,9\n007,\n")
+    assert "Set price for 2 items." in shop("SKU,price,\n009,9,\n007,,\n")
     shop("sku,tags,region\n008,c|d,eu\n")
     index = sd.load_index("shop")
     assert index._fields_of(["007", "008", "009"], ["price", "tags"]) == [
@@ -299,6 +299,7 @@ def test_a_file_that_cannot_be_applied_changes_nothing(cli, shop, tmp_path):
     assert "unknown subset 'us'" in shop("007\n", "--join=us=new.csv", fails=True)
     assert "unknown field 'cost'" in shop("sku,cost\n007,1\n", "--set=new.csv --fields=cost", fails=True)
     shop("sku,price\n")
+    shop("")
     assert sd.load_index("shop")._digest == digest
     shop("sku,cost,stock,note\n008,1,5,x\n", "--set=new.csv --field=price=cost")
     assert sd.load_index("shop")._fields_of(["008"], ["price", "stock"]) == [{"price": 1, "stock": 0}]

@@ -126,6 +126,30 @@ def rows_meeting(condition: str, columns: "pyarrow.Table") -> np.ndarray:
         return rows.to_arrow_table().column(0).fill_null(False).to_numpy()
 
 
+def works_on_text(table: Table, expression: str) -> bool:
+    """Whether an expression should get a CSV file's cells as they are written, though they look like numbers.
+
+    `string_split(tags, '|')` should, in a file whose only tag is 12; and so should `CAST(size AS VARCHAR)`.
+    """
+    uses = _uses(table, expression)
+    if table.dialect is None or compares_rows(expression) or any(use != _Use() for use in uses.values()):
+        return False
+    source = table.connection.view("source")
+    typed = source.select(
+        ", ".join(f"CAST({quoted(name)} AS {kind}) AS {quoted(name)}" for name, kind in table.types.items())
+    )
+
+    def type_over(rows: "duckdb.DuckDBPyRelation") -> str | None:
+        try:
+            return ", ".join(map(str, rows.select(parse(table, expression)).types))
+        except optional("duckdb", "tables").Error:
+            return None
+
+    as_text = type_over(source)
+    as_typed = type_over(typed)
+    return as_text is not None and "," not in as_text and (as_typed is None or as_typed.startswith("VARCHAR"))
+
+
 def typed_columns(table: Table, conditions: Sequence[str]) -> dict[str, str]:
     """SQL for each column, as the conditions see it. NaN becomes NULL, since SQL takes it for the largest number."""
     source = table.connection.view("source")

@@ -56,6 +56,8 @@ def item_ids_in(original: CatalogFile, options: Options, as_text: bool) -> list[
 def changes_in(original: CatalogFile, options: Options, chosen: bool) -> Iterator[Chunk]:
     """The item ids in a table, with those of the fields and subsets in `options` that it has the columns for."""
     with original.opened() as file:
+        if not file.head:
+            return
         kind = "csv" if file.format == "csv" else _kind(file, options, as_text=False)
         if kind == "npy" or kind == "lines":
             raise _no_columns(file, options)

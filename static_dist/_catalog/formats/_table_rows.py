@@ -1,7 +1,6 @@
 """Streams a table's rows out of DuckDB: tokens, item ids, fields, and the verdict of each condition."""
 
 import dataclasses
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
@@ -188,7 +187,7 @@ def _batches(
     outputs = [duckdb.ColumnExpression(f"__{name}") for name in selected]
     for name, sql in computed.items():
         expression, kinds = _bound(table, catalog, sql)
-        if len(kinds) != 1 or re.search(r"(?i)\bunnest\s*\(", sql):
+        if len(kinds) != 1:
             raise ValueError(f"the expression {sql!r} must give one value for each row")
         outputs.append(expression.alias(f"__{name}"))
     for number, condition in enumerate(conditions):

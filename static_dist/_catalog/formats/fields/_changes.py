@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from static_dist._catalog.formats import _conditions
+from static_dist._catalog.formats import _conditions, _csv
 from static_dist._catalog.formats._options import Options
 from static_dist._catalog.formats._table import Table
 from static_dist._catalog.rows._fields import Field, Fields
@@ -29,7 +29,8 @@ def narrowed(table: Table, item: str, options: Options, chosen: bool) -> Options
             raise _incomplete(table, f"the subset {name}", condition, needed - available)
     used |= {name for condition in subsets.values() for name in _conditions.column_names(condition)}
     expected = used | {name.casefold() for name in options.stored.columns}
-    unknown = [name for name in table.types if name != item and name.casefold() not in expected]
+    filled = [name for name in table.types if table.sample[name] or not _csv.is_made_up(name)]
+    unknown = [name for name in filled if name != item and name.casefold() not in expected]
     if (unknown and not chosen) or not (fields or subsets):
         cause = f"the column {unknown[0]} is no field" if unknown else "none of its columns is a field"
         raise ValueError(

@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import re
 from typing import TYPE_CHECKING
 
 from static_dist._base import RowName
+from static_dist._catalog.formats import _conditions
 from static_dist._catalog.formats._table import Table
 from static_dist._catalog.formats.fields._typing import select_column
 from static_dist._catalog.rows._fields import Field, Fields, arrow, field_values
@@ -12,14 +14,16 @@ from static_dist._catalog.rows._fields import Field, Fields, arrow, field_values
 if TYPE_CHECKING:
     import pyarrow  # type: ignore[import-untyped]
 
+_MAKES_ROWS = re.compile(r"\bunnest\s*\(", re.IGNORECASE)
+
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
     """The n-th field comes in the column `field<n>` of a batch."""
 
     fields: Fields  # with their types, where the file does not declare them
-    columns: dict[str, str]  # our SQL, over the cells as they are written
-    expressions: dict[str, str]  # the caller's, over the columns as conditions see them
+    columns: dict[str, str]  # SQL over the cells as they are written
+    expressions: dict[str, str]  # SQL over the columns as conditions see them
 
     @classmethod
     def of(cls, table: Table, fields: Fields) -> "Selection":
@@ -27,12 +31,16 @@ class Selection:
         columns = {}
         expressions = {}
         for number, field in enumerate(fields):
-            if (column := column_of(table, field)) is None:
-                expressions[f"field{number}"] = field.expression
-            else:
+            if (column := _column_of(table, field)) is not None:
                 find = functools.partial(select_column, table, field, column)
                 columns[f"field{number}"], kind = table.file.original.remember((field, *table.types), find)
                 field = dataclasses.replace(field, type=kind)
+            elif _MAKES_ROWS.search(field.expression):
+                raise ValueError(f"the expression {field.expression!r} must give one value for each row")
+            elif _conditions.works_on_text(table, field.expression):
+                columns[f"field{number}"] = f"({_conditions.parse(table, field.expression)})"
+            else:
+                expressions[f"field{number}"] = field.expression
             typed.append(field)
         return cls(tuple(typed), columns, expressions)
 
@@ -44,7 +52,7 @@ class Selection:
         return arrow().table(columns) if columns else None
 
 
-def column_of(table: Table, field: Field) -> str | None:
+def _column_of(table: Table, field: Field) -> str | None:
     """None if the field is computed."""
     if field.expression:
         return table.find(field.expression)

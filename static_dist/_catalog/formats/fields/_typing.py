@@ -49,14 +49,16 @@ def select_column(table: Table, field: Field, column: str) -> tuple[str, str]:
 
 
 def _type_of_text(table: Table, column: str) -> str:
-    """A file with types has made its text so on purpose, unless that is dates, for which JSON has no type."""
+    """Text in Parquet can only turn out to be dates, and text in JSON dates or numbers, as databases export them."""
     value = _conditions.cell(column)
     if not _has_value(table, value, "true"):
         return TEXT if table.file.format == "parquet" else NO_VALUES
     untyped = table.dialect is not None or table.types[column] == "JSON"
     kinds = list(TIMES)
-    if untyped and not _has_value(table, value, _IS_CODE):
-        kinds += ["BOOLEAN", "BIGINT", "UBIGINT", "DOUBLE"]
+    if untyped:
+        kinds.append("BOOLEAN")
+    if table.file.format != "parquet" and not _has_value(table, value, _IS_CODE):
+        kinds += ["BIGINT", "UBIGINT", "DOUBLE"]
     depth = max(
         (len(text) - len(text.lstrip("[")) for text in map(str.strip, table.sample[column])), default=0
     )
@@ -73,14 +75,16 @@ def _type_of_text(table: Table, column: str) -> str:
 
 def _refuse_near_misses(table: Table, column: str, may_be_numbers: bool) -> None:
     """Refuses a column of dates or numbers, some of which cannot be read."""
+    if not _has_value(table, quoted(column), r"strlen(v) < 64 AND regexp_matches(v, '\d')"):
+        return
     counts = _conditions.count_values(table, column)
     as_text = f"To keep it as text, write CAST({quoted(column)} AS VARCHAR)"
     if 2 * (counts.iso_dates + counts.other_dates) > counts.filled:
         cure = _advice(column, f"try_strptime({quoted(column)}, '%d/%m/%Y')")
         cause = f"is not a date such as 2026-04-01. Write the dates in that way, or give their format: {cure}"
         _conditions.refuse_first(table, column, f"NOT ({_fits('v', ZONED)})", f"{cause}. {as_text}")
-    has_digits = _has_value(table, quoted(column), r"regexp_matches(v, '\d')")
-    if may_be_numbers and has_digits and counts.meant_as_numbers == counts.filled:
+    mostly_numbers = 2 * counts.numbers > counts.filled or counts.meant_as_numbers == counts.filled
+    if may_be_numbers and mostly_numbers:
         cure = _advice(column, f"TRY_CAST({quoted(column)} AS DOUBLE)")
         cause = f"is not a number. Mend it or leave it empty; or, to count such values as missing, {cure}"
         _conditions.refuse_first(table, column, f"NOT ({_fits('v', 'DOUBLE')})", f"{cause}. {as_text}")
