@@ -24,6 +24,7 @@ from static_dist._catalog.rows._fields import (
     field_values,
     fields_of,
     find_field,
+    one_array,
 )
 from static_dist._catalog.rows._item_ids import (
     conform_item_ids,
@@ -64,6 +65,7 @@ __all__ = [
     "join_chunks",
     "join_item_ids",
     "load_tokenizer",
+    "one_array",
     "possible_item_ids",
     "read_catalog",
     "read_changes",

@@ -8,7 +8,15 @@ import numpy as np
 
 from static_dist._base import RowName
 from static_dist._catalog._reading import HasReading
-from static_dist._catalog.formats import FileLayout, Options, Paths, changes_in, find_files
+from static_dist._catalog.formats import (
+    FileLayout,
+    Options,
+    Paths,
+    changes_in,
+    column_names,
+    field_columns,
+    find_files,
+)
 from static_dist._catalog.rows._fields import as_fields, like_fields
 
 
@@ -72,7 +80,20 @@ def read_changes(
                     chunk.name,
                     f"verdict for {name}",
                 )
+    _check_verdicts(changes, options)
     return changes
+
+
+def _check_verdicts(changes: Changes, options: Options) -> None:
+    """An update leaves a subset with verdicts to its caller, so they must cover every item that could move."""
+    for subset, verdicts in changes.members.items():
+        for field in options.fields:
+            unjudged = changes.values.get(field.name, {}).keys() - verdicts.keys()
+            if unjudged and field_columns(field) & column_names(options.subsets[subset]):
+                raise ValueError(
+                    f"only some of the files that set {field.name} have all the columns of the subset {subset}; "
+                    "apply them in separate updates"
+                )
 
 
 def _note(found: dict[str, Any], item_ids: list[str], values: list[Any], name: RowName, what: str) -> None:

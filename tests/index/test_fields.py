@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import json
+import pickle
 import random
 import subprocess
 import sys
@@ -115,7 +116,9 @@ def test_fields_follow_a_list_of_dictionaries(seed, tmp_path, monkeypatch):
         )
         if step % 2:
             index.save(tmp_path)
-            index = sd.load_index(tmp_path)
+            index = (
+                pickle.loads(pickle.dumps(sd.load_index(tmp_path))) if step == 5 else sd.load_index(tmp_path)
+            )
         if step == 3:
             index.compact().save(tmp_path / ".in-memory")
             index = sd.compact_index(tmp_path)
@@ -265,6 +268,42 @@ def test_a_damaged_field_is_found(tmp_path, shop):
     for read in (lambda index: index._fields_of(["a"], ["price"]), lambda index: index.summary(verify=True)):
         with pytest.raises(sd.DamagedIndexError, match=r"field0\.values"):
             read(sd.load_index(tmp_path))
+
+
+def test_a_subset_follows_the_fields_in_its_condition(tmp_path):
+    (tmp_path / "a.csv").write_text("item,sid,price,stock\na,1 1,5,1\nb,2 2,20,1\nc,3 3,5,1\n")
+    catalog = sd.read_catalog(
+        tmp_path / "a.csv", fields=["price", "stock"], subsets={"deal": "price < 10 AND stock > 0"}
+    )
+    index = sd.build_index(catalog, 8).update(
+        add=[[4, 4]],
+        item_ids=["d"],
+        fields={"price": [5], "stock": [0]},
+        set_fields={"price": {"a": None, "b": 9}, "stock": {"d": 2}},
+        leave={"deal": ["c"]},
+    )
+    assert index._contents.items(np.array([[1, 1], [2, 2], [3, 3], [4, 4]]), subset_bits=[1]) == [
+        [],
+        ["b"],
+        [],
+        ["d"],
+    ]
+
+
+SHARED_BUILD = """
+import os, random, sys
+from tests.index.test_fields import build, columns, draw_rows
+rows = draw_rows(random.Random(0), range(300), False)
+child = os.fork()
+build([([row["id"] for row in rows], None, None, columns(rows))], sys.argv[1], 60, 4)
+sys.exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+
+
+@pytest.mark.slow
+def test_two_processes_share_a_build(tmp_path):
+    subprocess.run([sys.executable, "-W", "ignore", "-c", SHARED_BUILD, tmp_path], cwd=ROOT, check=True)
+    check(sd.load_index(tmp_path), draw_rows(random.Random(0), range(300), False))
 
 
 WITHOUT_THE_EXTRA = """

@@ -314,6 +314,8 @@ def test_a_subset_is_not_left_out_of_date(cli, tmp_path):
         (tmp_path / f"{name}.csv").write_text(content)
     assert "in or out of the subset deal" in cli("update --index=index --set=price.csv", fails=True)
     assert "also needs the column price" in cli("update --index=index --set=stock.csv", fails=True)
+    (tmp_path / "both.csv").write_text("item,price,stock\na,5,1\n")
+    assert "separate updates" in cli("update --index=index --set=both.csv --set=price.csv", fails=True)
     cli("update --index=index --set=price.csv --join=deal=none.csv")
     assert sd.load_index("index").summary().subset_sizes == {"deal": 1}
     cli("update --index=index --leave=deal=stock.csv")

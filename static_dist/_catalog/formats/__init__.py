@@ -6,10 +6,11 @@ Python. Tables go through DuckDB: `_table` and `_csv` open one, `_columns` and `
 `fields/` types the columns that become fields.
 """
 
-from static_dist._catalog.formats._conditions import column_names, compares_rows, field_columns, rows_meeting
+from static_dist._catalog.formats._conditions import column_names, compares_rows
 from static_dist._catalog.formats._files import CatalogFile, Paths, find_files
 from static_dist._catalog.formats._options import FileLayout, Options, Rows, rows_of_entries
 from static_dist._catalog.formats._readers import changes_in, item_ids_in, read_file
+from static_dist._catalog.formats.fields._expressions import field_columns, rows_meeting
 
 __all__ = [
     "CatalogFile",

@@ -187,9 +187,9 @@ def field_table(
 def field_values(field: Field, given: Any, name: RowName) -> "pyarrow.Array":
     """A list or an array, in the field's type if it has one. NaN becomes NULL."""
     pa = arrow()
-    if isinstance(given, pa.ChunkedArray):
-        given = given.chunk(0) if given.num_chunks == 1 else given.combine_chunks()
-    values = given if isinstance(given, pa.Array) else _from_python(field, given, name)
+    values = one_array(
+        given if isinstance(given, pa.Array | pa.ChunkedArray) else _from_python(field, given, name)
+    )
     if (kind := type_name(values.type)) is None:
         raise ValueError(f"the field {field.name} holds {values.type!s:.80}, but a field holds {STORABLE}")
     try:
@@ -202,6 +202,15 @@ def field_values(field: Field, given: Any, name: RowName) -> "pyarrow.Array":
             f"{name(row)}: {values[row]!s:.60} does not fit the field {field.name}, which is {field.type or kind}"
             + ("; to change a field's type, build the index again" if field.type else "")
         ) from None
+
+
+def one_array(values: "pyarrow.Array | pyarrow.ChunkedArray") -> "pyarrow.Array":
+    if not isinstance(values, arrow().ChunkedArray):
+        return values
+    if values.num_chunks == 1:
+        return values.chunk(0)
+    kind = type_name(values.type) or ""  # Arrow's plain strings end at 2 GB
+    return (values.cast(arrow_type(kind)) if kind.startswith(TEXT) else values).combine_chunks()
 
 
 def _from_python(field: Field, given: Any, name: RowName) -> "pyarrow.Array":
@@ -228,14 +237,13 @@ def _from_python(field: Field, given: Any, name: RowName) -> "pyarrow.Array":
         return converted
 
     try:
-        values = convert(given)
+        return convert(given)
     except failures:
         row = _first_failure(lambda count: convert(given[:count]), len(given), failures)
         raise ValueError(
             f"{name(row)}: {next(iter(given[row:]))!r:.60} cannot be a value of the field {field.name}; "
             f"its values must be of one kind: {STORABLE}"
         ) from None
-    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
 
 
 def _has_time_of_day(value: object) -> bool:

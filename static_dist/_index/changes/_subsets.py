@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from static_dist._base import DamagedIndexError
 from static_dist._catalog import (
     arrow,
     column_names,
@@ -21,31 +22,49 @@ from static_dist._index.changes._additions import Additions
 def following_fields(
     contents: Contents, set_fields: Mapping[str, Collection], moved: Collection[str]
 ) -> Contents:
-    """`set_fields` has been applied. The subsets in which the caller has `moved` items are left to the caller."""
-    conditions = {name: sql for name, sql in contents.outline.subsets if sql and name not in moved}
-    if not conditions or not any(set_fields.values()):
-        return contents
-    fields = contents.provenance.fields
-    plain = {field.name.casefold(): field.name for field in fields if not field.expression}
-    reading = contents.provenance.reading
-    columns = {name.casefold() for name in (reading.columns if reading else ())} | set(plain)
-    for name, condition in conditions.items():
-        needed = column_names(condition) & columns
+    """`set_fields` has been applied. A subset that cannot follow is refused, unless it is among the `moved`."""
+    for subset, condition in contents.outline.subsets:
         changed = [
-            key for key in set_fields if set_fields[key] and field_columns(find_field(fields, key)) & needed
+            name
+            for name, new_values in set_fields.items()
+            if condition
+            and new_values
+            and field_columns(find_field(contents.provenance.fields, name)) & column_names(condition)
         ]
         if not changed:
             continue
-        if needed - set(plain) or compares_rows(condition):
-            raise ValueError(
-                f"setting {changed[0]} may move items in or out of the subset {name}, but its condition, "
-                f"{condition!r}, needs more than those items' fields. Name the subset in join or leave "
-                "(--join, --leave), with the items that move or with none; nothing was changed"
-            )
-        keys = [item_id for key in changed for item_id in set_fields[key]]
+        keys = [item_id for name in changed for item_id in set_fields[name]]
         item_ids = conform_item_ids("set_fields", keys, contents.has_text_ids)
-        contents = _reassigned(contents, name, condition, [plain[column] for column in needed], item_ids)
+        try:
+            contents = _reassigned(
+                contents, subset, condition, _fields_read_by(contents, condition), item_ids
+            )
+        except DamagedIndexError:
+            raise
+        except ValueError as error:
+            if subset not in moved:
+                raise ValueError(
+                    f"setting {changed[0]} may move items in or out of the subset {subset}, but {error}. Name the "
+                    "subset in join or leave (--join, --leave), with the items that move or with none; "
+                    "nothing was changed"
+                ) from None
     return contents
+
+
+def _fields_read_by(contents: Contents, condition: str) -> list[str]:
+    """Refuses a condition that needs more than some items' fields."""
+    plain = {
+        field.name.casefold(): field.name for field in contents.provenance.fields if not field.expression
+    }
+    reading = contents.provenance.reading
+    columns = {name.casefold() for name in (reading.columns if reading else ())}
+    if compares_rows(condition):
+        raise ValueError(f"its condition, {condition!r}, compares the whole catalog's rows")
+    if missing := column_names(condition) & columns - set(plain):
+        raise ValueError(
+            f"its condition, {condition!r}, needs the column {min(missing)}, which is not stored as it is"
+        )
+    return [plain[name] for name in sorted(column_names(condition) & set(plain))]
 
 
 def _reassigned(

@@ -63,14 +63,15 @@ def updated(
     contents = _edited(contents, "remove", remove, np.zeros_like)
     if add is not None and len(add.ids):
         contents = _with_added(contents, add)
-    contents = with_new_values(contents, set_fields)
-    for argument, moves, change in (("join", join, _with_bit), ("leave", leave, _without_bit)):
+    for argument, moves in (("join", join), ("leave", leave)):
         if not isinstance(moves, Mapping):
             raise ValueError(f"{argument} must map subset names to lists of item ids, not {moves!r:.60}")
+    contents = following_fields(with_new_values(contents, set_fields), set_fields, moved={*join, *leave})
+    for argument, moves, change in (("join", join, _with_bit), ("leave", leave, _without_bit)):
         for name, item_ids in moves.items():
             bit = np.uint32(1 << contents.outline.subset_bit(name))
             contents = _edited(contents, f"{argument}[{name!r}]", item_ids, functools.partial(change, bit))
-    return following_fields(contents, set_fields, moved={*join, *leave})
+    return contents
 
 
 def _with_bit(bit: np.uint32, words: np.ndarray) -> np.ndarray:

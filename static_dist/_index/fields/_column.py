@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from static_dist._base import spans
-from static_dist._catalog import Fields, arrow, arrow_type, fields_of
+from static_dist._catalog import Fields, arrow, arrow_type, fields_of, one_array
 from static_dist._index.store._arrays import checksums_of
 
 if TYPE_CHECKING:
@@ -56,9 +56,7 @@ class Column:
     def of(cls, kind: str, values: "pyarrow.Array | pyarrow.ChunkedArray") -> "Column":
         """Equal values give equal bytes, whatever Arrow holds in the place of a NULL. The arrays are copies."""
         pa = arrow()
-        if isinstance(values, pa.ChunkedArray):
-            values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
-        values = values.cast(arrow_type(kind))
+        values = one_array(values).cast(arrow_type(kind))
         arrays = {"valid": _as_bytes(values.is_valid())}
         if kind.endswith("[]"):
             arrays["bounds"] = _bounds(values.value_lengths().fill_null(0).to_numpy())

@@ -5,6 +5,7 @@ import dataclasses
 from static_dist._catalog.formats import _conditions, _csv
 from static_dist._catalog.formats._options import Options
 from static_dist._catalog.formats._table import Table
+from static_dist._catalog.formats.fields._expressions import field_columns
 from static_dist._catalog.rows._fields import Field, Fields
 
 
@@ -17,7 +18,7 @@ def narrowed(table: Table, item: str, options: Options, chosen: bool) -> Options
     present = {name.casefold() for name in table.types if name != item}
     available = present | {item.casefold()}
     fields = options.fields if chosen else _fields_in(table, options.fields, known, item)
-    used = {name for field in fields for name in _conditions.field_columns(field) & known}
+    used = {name for field in fields for name in field_columns(field) & known}
     used |= {field.name.casefold() for field in fields}
     subsets = {}
     for name, condition in options.subsets.items():
@@ -44,7 +45,7 @@ def _fields_in(table: Table, fields: Fields, known: set[str], item: str) -> Fiel
     available = {name.casefold() for name in table.types}
     found = []
     for field in fields:
-        needed = _conditions.field_columns(field) & (known | {field.name.casefold()})
+        needed = field_columns(field) & (known | {field.name.casefold()})
         changed = needed & available - {item.casefold()}
         if changed and needed <= available and not _conditions.compares_rows(field.expression):
             found.append(field)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from static_dist._base import RowName
 from static_dist._catalog.formats import _conditions
 from static_dist._catalog.formats._table import Table
+from static_dist._catalog.formats.fields._expressions import works_on_text
 from static_dist._catalog.formats.fields._typing import select_column
 from static_dist._catalog.rows._fields import Field, Fields, arrow, field_values
 
@@ -37,7 +38,7 @@ class Selection:
                 field = dataclasses.replace(field, type=kind)
             elif _MAKES_ROWS.search(field.expression):
                 raise ValueError(f"the expression {field.expression!r} must give one value for each row")
-            elif _conditions.works_on_text(table, field.expression):
+            elif works_on_text(table, field.expression):
                 columns[f"field{number}"] = f"({_conditions.parse(table, field.expression)})"
             else:
                 expressions[f"field{number}"] = field.expression
