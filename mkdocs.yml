@@ -36,6 +36,7 @@ nav:
       - search.md
       - sampling.md
       - rules-and-updates.md
+      - updates.md
       - constraints.md
   - Models:
       - models.md
