@@ -12,9 +12,10 @@ import numpy as np
 from absl import flags
 
 from static_dist._base import progress_bar
-from static_dist.launch.cluster import _cluster, _supervisor
+from static_dist.launch.cluster import _cluster, _start
 from static_dist.launch.commands.flags import _cache, _flags, _retriever
 from static_dist.retrieval import _AnswerFile as AnswerFile, _RequestFile as RequestFile
+from static_dist.sharding import _Config as Config
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -22,7 +23,7 @@ def define_flags(values: flags.FlagValues) -> None:
     string(
         "requests",
         help='JSON Lines: {"id": "u1", "history": ["a", "b"]}, or with "prompt", "text" or "messages"; '
-        'perhaps with "subset", "exclude" and "k".',
+        'perhaps with "k", "exclude", "where", "boost", "candidates" and more.',
     )
     string("output", help="JSON Lines, an answer a request. The same command resumes an interrupted run.")
     _retriever.define_flags(values)
@@ -45,29 +46,20 @@ class _Job:
                 raise ValueError("--output would overwrite --requests")
         return cls(settings=settings, requests=requests)
 
+    @property
+    def config(self) -> Config:
+        return self.settings.config
+
 
 def run(values: flags.FlagValues) -> None:
     _cache.enable(values)
-    if member := _supervisor.assigned_member():
-        _supervisor.run_worker(
-            join=functools.partial(_cluster.join, member, values.start_timeout),
-            work=lambda: _decode(_Job.read(values), member.num_processes or 1),
-        )
-    job = _Job.read(values)
-    members = job.settings.members()
-    if not members:
-        print(_decode(job, 1))
-        return
-    if not os.path.isfile(values.requests):
-        raise ValueError("--requests must be a regular file, since every process reads it")
-    given = [values[name].serialize() for name in values if values[name].present]
-    _supervisor.supervise(["decode", *given], members)
+    _start.start("decode", values, read=_Job.read, work=_decode, shared_files=("requests",))
 
 
-def _decode(job: _Job, processes: int) -> str | None:
+def _decode(job: _Job) -> str | None:
     """Returns the closing message, in the process that writes the answers."""
     values = job.settings.values
-    retriever = job.settings.retriever(processes)
+    retriever = job.settings.retriever()
     requests = []
     for number, (line, request) in enumerate(zip(job.requests.lines, job.requests.requests, strict=True)):
         with job.requests.naming(line):
@@ -84,10 +76,10 @@ def _decode(job: _Job, processes: int) -> str | None:
         if done:
             _retriever.tell(f"Resuming after {done:,} answers.")
         bar = stack.enter_context(progress_bar(writes, "decoding", len(requests), "requests", done))
-        for answers in retriever._answer_in_order(requests, start=done):
+        for outcome in retriever._outcomes(requests, start=done):
             if output:
-                output.append(answers)
-                bar.update(len(answers))
+                output.append(outcome.answer)
+                bar.update(1)
         if output:
             output.finish()
     written = "1 answer" if len(requests) == 1 else f"{len(requests):,} answers"

@@ -7,7 +7,7 @@ transformers' `generate` to a constraint instead.
 import os
 
 from static_dist.hf._processor import LogitsProcessor
-from static_dist.hf._score import score
+from static_dist.hf._score import _MOST_TOKENS_A_GROUP, score
 from static_dist.hf._search import beam_search, sample
 
 # When JAX first uses a GPU it would take 75% of the memory, which the PyTorch model needs.

@@ -2,11 +2,15 @@
 
 import bisect
 import dataclasses
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from static_dist.retrieval._requests import ReadyRequest
+from static_dist.retrieval._requests import ReadyRequest, Work
+from static_dist.retrieval._rules import RuleKinds
+from static_dist.retrieval._strategy import Widening
 
 # The widths that prompts are padded to. They lie closer together where the prompt is most of the work.
 WIDTHS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
@@ -21,8 +25,12 @@ class Batch:
     requests: Sequence[ReadyRequest]
     rows: int  # at least as many as the requests
     width: int  # at least the longest prompt
-    with_subsets: bool
-    with_exclude: bool
+    rule_kinds: RuleKinds
+    beam_size: tuple[int, ...] | None = None  # None when sampling
+
+    @property
+    def work(self) -> Work:
+        return self.requests[0].work
 
     def row_requests(self) -> list[ReadyRequest]:
         """A request for each row. Spare rows repeat the first, so that no model is given an empty prompt."""
@@ -41,43 +49,63 @@ class Batch:
             prompt[: len(ready.tokens)] = ready.tokens
         return prompts
 
+    def sequences(self, multiple: int) -> np.ndarray:
+        """int32 [rows, count, length]: what to score, with rows of -1 up to a count that is a `multiple`."""
+        most = max(1, *(len(ready.sequences) for ready in self.requests))
+        length = self.requests[0].sequences.shape[1]
+        padded = np.full((self.rows, math.ceil(most / multiple) * multiple, length), -1, np.int32)
+        for row, ready in zip(padded, self.requests, strict=False):
+            row[: len(ready.sequences)] = ready.sequences
+        return padded
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Batcher:
     batch_size: int
     row_multiple: int  # how many devices split a batch's requests
     max_width: int
+    widening: Widening = dataclasses.field(default_factory=Widening)
 
-    def batches(self, requests: Sequence[ReadyRequest], start: int = 0) -> Iterator[Batch]:
-        """The batches that hold `requests[start:]`, whose numbers are their places in `requests`.
-
-        They are the same whatever `start` is, so that a resumed run rounds as an unbroken one does.
-        """
-        rows = self._rows_for(len(requests))
-        # Every batch gets the rules that any request uses, so that one program serves them all.
-        with_subsets = any(ready.request.subset is not None for ready in requests)
-        with_exclude = any(ready.request.exclude is not None for ready in requests)
-        window = WINDOW_BATCHES * rows
-        for first in range(start - start % window, len(requests), window):
-            by_width = sorted(requests[first : first + window], key=self._width_for)
-            groups = [by_width[at : at + rows] for at in range(0, len(by_width), rows)]
-            # Answers are given in order, so the batch with the earliest request goes first.
-            for group in sorted(groups, key=lambda group: min(ready.number for ready in group)):
-                if max(ready.number for ready in group) >= start:
-                    yield Batch(
-                        requests=group,
-                        rows=rows,
-                        width=self._width_for(group[-1]),
-                        with_subsets=with_subsets,
-                        with_exclude=with_exclude,
-                    )
-
-    def _rows_for(self, count: int) -> int:
-        """The batch size, or less by a power of two if all the requests fit."""
+    def for_count(self, count: int) -> "Batcher":
+        """For so many requests in all: the batch size, or less by a power of two if they all fit."""
         rows = self.row_multiple
         while rows < min(count, self.batch_size):
             rows *= 2
-        return min(rows, -(-self.batch_size // self.row_multiple) * self.row_multiple)
+        return dataclasses.replace(self, batch_size=min(rows, self.rows()))
+
+    def rows(self, widenings: int = 0) -> int:
+        """A wider beam gets fewer rows, so that a batch needs about the same memory."""
+        requests = self.batch_size / self.widening.growth(widenings)
+        return math.ceil(requests / self.row_multiple) * self.row_multiple
+
+    def windows(self, requests: Sequence[ReadyRequest], start: int = 0) -> Iterator[Sequence[ReadyRequest]]:
+        """The stretches within which requests are regrouped, from the one that holds `requests[start]`.
+
+        They are the same whatever `start` is, so that a resumed run rounds as an unbroken one does.
+        """
+        size = WINDOW_BATCHES * self.rows()
+        if start < len(requests):
+            for first in range(start - start % size, len(requests), size):
+                yield requests[first : first + size]
+
+    def batches(self, requests: Sequence[ReadyRequest], rule_kinds: RuleKinds) -> list[Batch]:
+        """Puts prompts of like length together. The batch with the earliest request comes first."""
+        batches = []
+        ordered = sorted(requests, key=lambda ready: (ready.program, self._width_for(ready)))
+        for (_, widenings), group in itertools.groupby(ordered, key=lambda ready: ready.program):
+            alike = list(group)
+            rows = self.rows(widenings)
+            for first in range(0, len(alike), rows):
+                members = alike[first : first + rows]
+                batch = Batch(
+                    requests=members,
+                    rows=rows,
+                    width=self._width_for(members[-1]),
+                    rule_kinds=rule_kinds,
+                    beam_size=self.widening.beam_size(widenings),
+                )
+                batches.append(batch)
+        return sorted(batches, key=lambda batch: min(ready.number for ready in batch.requests))
 
     def _width_for(self, ready: ReadyRequest) -> int:
         return min(WIDTHS[bisect.bisect_left(WIDTHS, len(ready.tokens))], self.max_width)

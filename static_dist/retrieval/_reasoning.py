@@ -7,7 +7,7 @@ from static_dist._base import check_integer
 from static_dist._catalog import Tokenizer, load_tokenizer
 from static_dist._constraint import Constraint, reason_first
 from static_dist.retrieval._code_tokens import CodeTokens
-from static_dist.retrieval._requests import check_text
+from static_dist.retrieval._request_values import check_text
 from static_dist.retrieval.prompts._tokenizer import PromptTokenizer, encode_setting, require_tokenizer
 
 
@@ -53,7 +53,7 @@ class Reasoning:
             answer,
             delimiter=self.delimiter,
             budget=self.budget,
-            vocab_size=max(min(vocab_size, self.tokenizer.vocab_size), code_tokens.span(answer.vocab_size)),
+            vocab_size=max(min(vocab_size, self.tokenizer.vocab_size), code_tokens.span),
             end_token=self.tokenizer.end_token if answer.end_token is None else None,
             **code_tokens.keywords(),
         )

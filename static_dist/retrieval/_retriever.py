@@ -1,9 +1,10 @@
 """The whole path from requests to answers."""
 
-import math
+import copy
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal, Self
 
 import jax
 import numpy as np
@@ -11,26 +12,27 @@ from jax.sharding import Mesh
 
 from static_dist import sharding
 from static_dist._base import check_integer
-from static_dist._catalog import load_tokenizer
 from static_dist._constraint import Constraint
 from static_dist._index import Index, load_index
 from static_dist._search import Model, Normalize
-from static_dist._trie import IndexConstraint
 from static_dist.grammar import Grammar
-from static_dist.retrieval._answers import Answer, RunningBatch, read_answers
-from static_dist.retrieval._batching import Batch, Batcher
 from static_dist.retrieval._reasoning import Reasoning
-from static_dist.retrieval._requests import ReadyRequest, Request, check_text, parse_request
-from static_dist.retrieval._strategy import search_options
-from static_dist.retrieval.backends._backend import LoadedModel, Task
+from static_dist.retrieval._request_values import ItemId, check_text
+from static_dist.retrieval._requests import ReadyRequest, Work
+from static_dist.retrieval._rules import RuleKinds, allowed_items
+from static_dist.retrieval._stages import HostSettings, Stages
+from static_dist.retrieval._strategy import Strategy
+from static_dist.retrieval.answers._results import Answer
+from static_dist.retrieval.answers._scored import RunningScores
+from static_dist.retrieval.backends._backend import IdScores, Task
 from static_dist.retrieval.backends._jax import request_axes
 from static_dist.retrieval.backends._sources import PathName, find_model
-from static_dist.retrieval.prompts._history import HistoryFormat, HistorySpeller
-from static_dist.retrieval.prompts._prompt_maker import PromptMaker
-from static_dist.retrieval.prompts._tokenizer import PromptTokenizer, encode_setting
+from static_dist.retrieval.prompts._candidates import every_id, id_array
+from static_dist.retrieval.prompts._history import HistoryFormat
+from static_dist.retrieval.prompts._tokenizer import encode_setting
 
 
-class Retriever:
+class Retriever(Stages):
     """Answers requests with ranked items, given an index and a model.
 
     It samples if given any of the options from `num_samples` to `seed`, and otherwise runs a beam search.
@@ -54,6 +56,10 @@ class Retriever:
       reasoning_delimiter: lets the model write freely up to this text, and constrains only what follows.
       reasoning_budget: the most tokens before that delimiter.
       batch_size: requests a batch, rounded up to a multiple of the devices that split them. By default 2 each.
+      rule_bytes: the most that recent filters and boosts may take of each device, as in `sharding.place`.
+      device_bytes: the most that the index may take of each device, as in `sharding.place`.
+      exact: searches again with wider beams, for the requests that need it, until their `k` results are certain.
+      max_beam_size: the widest of those beams; by default 1,024.
       normalize: as in `beam_search`.
       beam_size: as in `beam_search`; by default 20.
       stop_early: as in `beam_search`.
@@ -87,6 +93,10 @@ class Retriever:
         reasoning_delimiter: str | None = None,
         reasoning_budget: int | None = None,
         batch_size: int | None = None,
+        rule_bytes: int | str | None = None,
+        device_bytes: int | str | None = None,
+        exact: bool = False,
+        max_beam_size: int | None = None,
         normalize: Normalize = "vocab",
         beam_size: int | Sequence[int] | None = None,
         stop_early: bool | None = None,
@@ -122,7 +132,7 @@ class Retriever:
         history_format.check(source.tokenizer)
         prefix_text = id_prefix if answer_prefix is None else check_text("answer_prefix", answer_prefix)
         prefix = encode_setting(source.tokenizer, "answer_prefix", prefix_text)
-        self._reasoning = Reasoning.read(
+        reasoning = Reasoning.read(
             reasoning_delimiter,
             reasoning_budget,
             answer_prefix=prefix,
@@ -141,29 +151,29 @@ class Retriever:
             "resample": resample,
             "seed": seed,
         }
-        length = allowed.length + (self._reasoning.length if self._reasoning else 0)
-        self._options = search_options(options, normalize, length)
+        self._strategy = Strategy(
+            given=options, normalize=normalize, exact=exact, max_beam_size=max_beam_size, reasoning=reasoning
+        )
+        checked_options, widening = self._strategy.check(allowed.length)
         self._prompt_settings = (history_format, prefix, reasoning_delimiter, reasoning_budget)
+        self._budgets = {"rule_bytes": rule_bytes, "device_bytes": device_bytes}
 
         mesh = _mesh(config)
-        self._constraint = sharding.place(allowed, mesh, batch_axes=request_axes(mesh))
-        self._model = source.load(
-            Task(
-                allowed=allowed,
-                constraint=self._constraint,
-                mesh=mesh,
-                options=self._options,
-                reasoning=self._reasoning,
-                answer_prefix=() if self._reasoning else prefix,
-            )
+        task = Task(
+            allowed=allowed,
+            constraint=self._place(allowed, mesh),
+            mesh=mesh,
+            options=checked_options,
+            reasoning=reasoning,
+            answer_prefix=() if reasoning else prefix,
         )
-        self._index = allowed if isinstance(allowed, Index) else None
-        self._decode = _text_decoder(allowed, self._model, source.tokenizer)
-        self._prompts = self._prompt_maker(source.tokenizer, history_format, allow_empty=checkpoint is None)
-        splits = math.prod(mesh.shape[axis] for axis in request_axes(mesh))
-        self._batcher = Batcher(
-            batch_size=batch_size or 2 * splits, row_multiple=splits, max_width=self._model.max_prompt_tokens
+        settings = HostSettings(
+            tokenizer=source.tokenizer,
+            history_format=history_format,
+            allow_empty_prompt=checkpoint is None,
+            batch_size=batch_size,
         )
+        super().__init__(task, source.load(task), settings, widening)
 
     def retrieve(self, requests: Iterable[Mapping[str, object]]) -> list[Answer]:
         """An answer for each request, in order. Every request is checked before any is run.
@@ -172,12 +182,13 @@ class Retriever:
 
         Args:
           requests: each has one of `prompt` (token ids), `text`, `messages` (a chat) and `history` (item ids).
-            It may have an `id`, which is echoed; a `subset`'s name; item ids to `exclude`; and `k`, the most
-            results to give.
+            It may have an `id`, which is echoed; the rules `subset`, `exclude`, `allow`, `prefix`, `where` and
+            `boost`, with `values`; `candidates` to score in place of a search; and `k`, `max_per` and `fields`,
+            which shape the answer. The manual's page on requests describes them all.
 
         Returns:
-          For each request, `{"id": ..., "results": [{"tokens": ..., "score": ..., "items": ...}]}`, as a line
-          of `static-dist decode`'s output has it.
+          For each request, `{"id": ..., "results": [{"tokens": ..., "score": ..., "items": ...}], "certain": ...}`,
+          as a line of `static-dist decode`'s output has it.
         """
         if isinstance(requests, Mapping | str) or not isinstance(requests, Iterable):
             raise ValueError(f"retrieve takes a list of requests, not {requests!r:.60}")
@@ -187,76 +198,86 @@ class Retriever:
                 ready.append(self._check(fields, number))
             except ValueError as error:
                 raise ValueError(f"request {number}: {error}") from None
-        return [answer for answers in self._answer_in_order(ready) for answer in answers]
+        return [outcome.answer for outcome in self._outcomes(ready)]
 
-    # The stages, for callers that schedule them themselves. None of them changes the retriever.
-
-    def _check(self, fields: object, number: int = 0) -> ReadyRequest:
-        """A request that passes cannot fail its batch."""
-        return self._make_ready(parse_request(fields, self._index), number)
-
-    def _make_ready(self, request: Request, number: int) -> ReadyRequest:
-        """The part of `_check` that needs the tokenizer and the model."""
-        return ReadyRequest(request, self._prompts.tokens(request), number)
-
-    def _dispatch(self, batch: Batch) -> RunningBatch:
-        """Starts the search. With JAX, it does not wait for the result."""
-        constraint = _restricted(self._constraint, batch)
-        searched = constraint
-        if self._reasoning is not None:
-            searched = self._reasoning.before(constraint, self._model.code_tokens, self._model.vocab_size)
-        result = self._model.backend.search(batch, searched)
-        return RunningBatch(batch=batch, result=result, constraint=constraint, searched=searched)
-
-    def _collect(self, running: RunningBatch) -> list[Answer]:
-        return read_answers(running, self._decode, self._reasoning)
-
-    def _answer_in_order(self, requests: Sequence[ReadyRequest], start: int = 0) -> Iterator[list[Answer]]:
-        """The answers to `requests[start:]`, each as soon as all before it are known."""
-        batches = self._batcher.batches(requests, start)
-        waiting: dict[int, Answer] = {}
-        following = next(map(self._dispatch, batches), None)
-        while (running := following) is not None:
-            # The devices run the next batch while the host reads this one. Two never run at once.
-            jax.block_until_ready(running.result)
-            following = next(map(self._dispatch, batches), None)
-            for ready, answer in zip(running.batch.requests, self._collect(running), strict=True):
-                if ready.number >= start:
-                    waiting[ready.number] = answer
-            answers = []
-            while start in waiting:
-                answers.append(waiting.pop(start))
-                start += 1
-            yield answers
-
-    def _prompt_maker(
-        self, tokenizer: PromptTokenizer | None, history_format: HistoryFormat, *, allow_empty: bool
-    ) -> PromptMaker:
-        history = None
-        if self._index is not None:
-            history = HistorySpeller(
-                index=self._index,
-                format=history_format,
-                code_tokens=self._model.code_tokens,
-                tokenizer=tokenizer,
-                decode=self._decode,
-            )
-        return PromptMaker(
-            tokenizer=tokenizer,
-            history=history,
-            ending=self._model.prompt_ending,
-            vocab_size=self._model.vocab_size,
-            max_tokens=self._model.max_prompt_tokens,
-            allow_empty=allow_empty,
-        )
+    def _place(self, allowed: Index | Grammar, mesh: Mesh, **room: Any) -> Constraint:
+        budgets: dict[str, Any] = {name: size for name, size in self._budgets.items() if size is not None}
+        return sharding.place(allowed, mesh, batch_axes=request_axes(mesh), **budgets, **room)
 
     def _identity(self) -> dict[str, str]:
         """What fixes the answer to a request, beside the index."""
         return self._model.identity() | {
             "token map": self._model.code_tokens.digest(),
-            "options": repr(self._options),
+            "options": repr((self._task.options, self._batcher.widening)),
             "prompt settings": repr(self._prompt_settings),
         }
+
+    # For measuring quality.
+
+    def _with_search(
+        self,
+        *,
+        exact: bool | None = None,
+        beam_size: int | Sequence[int] | None = None,
+        max_beam_size: int | None = None,
+    ) -> Self:
+        """With these in place of its own. It shares the model, the placed index and the compiled programs."""
+        strategy = self._strategy
+        exact = strategy.exact if exact is None else exact
+        other = copy.copy(self)
+        other._strategy = dataclasses.replace(
+            strategy,
+            given={**strategy.given, **({} if beam_size is None else {"beam_size": beam_size})},
+            exact=exact,
+            max_beam_size=max_beam_size or (strategy.max_beam_size if exact else None),
+        )
+        _, widening = other._strategy.check(self._task.allowed.length)
+        other._batcher = dataclasses.replace(self._batcher, widening=widening)
+        return other
+
+    def _id_array(self, item_ids: Sequence[ItemId]) -> tuple[np.ndarray, np.ndarray]:
+        assert self._index is not None
+        return id_array(self._index, item_ids)
+
+    def _allowed_items(self, ready: ReadyRequest, ids: np.ndarray) -> list[list[ItemId]]:
+        """The items that the request allows, for each of `ids` [count, length]."""
+        return allowed_items(self._constraint, ready, ids)[0]
+
+    def _score_ids(self, requests: Sequence[ReadyRequest], ids: Sequence[np.ndarray]) -> Iterator[IdScores]:
+        """For each request in order, the scores of its own `ids` [count, length] under its rules."""
+        scored = [self._scoring(ready, own) for ready, own in zip(requests, ids, strict=True)]
+        batcher = self._batcher.for_count(len(scored))
+        rule_kinds = RuleKinds.of(scored)
+        for window in batcher.windows(scored):
+            found: dict[int, IdScores] = {}
+            for running in self._run(batcher.batches(window, rule_kinds)):
+                assert isinstance(running, RunningScores)
+                found |= {
+                    ready.number: each
+                    for ready, each in zip(running.batch.requests, running.scores(), strict=True)
+                }
+            yield from (found[ready.number] for ready in window)
+
+    def _rank_catalog(self, requests: Sequence[ReadyRequest]) -> Iterator[Answer]:
+        """The answers that come of scoring every ID of the index. Candidates are ranked as always."""
+        if self._index is None:
+            raise ValueError("scoring the whole catalog needs an index")
+        ids = every_id(self._index)
+
+        def with_every_id(ready: ReadyRequest) -> ReadyRequest:
+            request = dataclasses.replace(
+                ready.request, k=ready.request.k or self._batcher.widening.default_k
+            )
+            return self._scoring(dataclasses.replace(ready, request=request), ids)
+
+        scored = [with_every_id(ready) if ready.work is Work.SEARCH else ready for ready in requests]
+        return (outcome.answer for outcome in self._outcomes(scored))
+
+    def _scoring(self, ready: ReadyRequest, ids: np.ndarray) -> ReadyRequest:
+        self._refuse_reasoning("scoring")
+        return dataclasses.replace(
+            ready, work=Work.SCORE_IDS, to_score=np.asarray(ids, np.int32), widenings=0
+        )
 
 
 def _open(index: object) -> Index | Grammar:
@@ -279,27 +300,3 @@ def _mesh(config: PathName | Mesh | None) -> Mesh:
             f"config must be a mesh config's name or file, or a Mesh, not {type(config).__name__}"
         )
     return sharding.load_mesh(config)
-
-
-def _text_decoder(
-    allowed: Index | Grammar, model: LoadedModel, tokenizer: PromptTokenizer | None
-) -> Callable[[Sequence[int]], str] | None:
-    """What gives an answer's text; None unless its codes are the tokenizer's own tokens."""
-    reading = allowed._reading if isinstance(allowed, Index) else None
-    # An index that was built from arrays does not say what they were, but texts vary in length.
-    is_text = allowed.end_token is not None or (reading is not None and reading.tokenizer is not None)
-    if tokenizer is None or not is_text or not model.code_tokens.is_identity:
-        return None
-    # Any end token will do for decoding, and the checkpoint need not name one.
-    return load_tokenizer(tokenizer.path, allowed.end_token or 0).decode
-
-
-def _restricted(constraint: Constraint, batch: Batch) -> Constraint:
-    if not (batch.with_subsets or batch.with_exclude):
-        return constraint
-    assert isinstance(constraint, IndexConstraint)
-    requests = [ready.request for ready in batch.row_requests()]
-    return constraint.restrict(
-        subsets=[request.subset for request in requests] if batch.with_subsets else None,
-        exclude=[request.exclude for request in requests] if batch.with_exclude else None,
-    )

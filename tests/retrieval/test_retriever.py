@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from unittest.mock import ANY
 
 import jax
 import numpy as np
@@ -68,7 +69,9 @@ def test_each_request_gets_its_own_answer_in_order(config):
         config = support.make_mesh(2, 2, names=("index", "model"), types=(AxisType.Explicit,) * 2)
     requests = mixed_requests(19)
     answers = Retriever(INDEX, model=toy, config=config, beam_size=4, batch_size=4).retrieve(requests)
-    assert answers == [{"id": request["id"], "results": expected_results(request, 4)} for request in requests]
+    assert answers == [
+        {"id": request["id"], "results": expected_results(request, 4), "certain": ANY} for request in requests
+    ]
 
 
 def test_a_folder_a_model_and_arrays(tmp_path):
@@ -76,7 +79,7 @@ def test_a_folder_a_model_and_arrays(tmp_path):
     retriever = Retriever(tmp_path / "index", model=toy(INDEX, None), beam_size=4)
     assert retriever.retrieve([]) == []
     answers = retriever.retrieve(iter([{"prompt": np.array([4, 5]), "text": None, "k": 3.0}]))
-    assert answers == [{"results": expected_results({"prompt": [4, 5], "k": 3}, 4)}]
+    assert answers == [{"results": expected_results({"prompt": [4, 5], "k": 3}, 4), "certain": ANY}]
 
 
 @pytest.mark.parametrize("mate_length", [9, pytest.param(20, marks=pytest.mark.slow)])
@@ -92,9 +95,20 @@ def test_draws_do_not_depend_on_batch_mates(mate_length):
     ("fields", "message"),
     [
         ({"prompt": [1], "history": []}, "only one of 'prompt' and 'history'"),
-        ({"prompt": [1], "where": "price < 3"}, "unknown key 'where'"),
+        ({"prompt": [1], "filter": "price < 3"}, "unknown key 'filter'"),
         ({"prompt": [1], "k": 0}, "k must be an integer of at least 1"),
-        ({"prompt": [1], "subset": ["even"]}, "subset must be a string"),
+        ({"prompt": [1], "subset": 3}, "subset must be a string or a list"),
+        ({"prompt": [1], "subset": ["even", "odd"]}, "odd"),
+        ({"prompt": [1], "allow": "item-1"}, "allow must be a list of item ids"),
+        ({"prompt": [1], "prefix": [-1]}, "prefix code -1 is not an integer"),
+        ({"prompt": [1], "values": [1]}, "values must look like"),
+        ({"prompt": [1], "max_per": {"brand": 0}}, "max_per['brand'] must be an integer of at least 1"),
+        ({"prompt": [1], "max_per": {"brand": 1}}, "max_per: "),
+        ({"prompt": [1], "fields": "brand"}, "fields must be a list"),
+        ({"prompt": [1], "target": 1.5}, "target must be a list"),
+        ({"prompt": [1], "candidates": ["item-1", {"text": "a"}]}, "all item ids or all like"),
+        ({"prompt": [1], "candidates": [{"text": "a"}], "exclude": [1]}, "exclude applies to items"),
+        ({"prompt": [1], "candidates": [{"text": "a"}]}, "needs a tokenizer"),
         ({"prompt": [True]}, "True is not an integer"),
         ({"prompt": [1] * 8193}, "at most 8,192 tokens"),
         ({"history": ITEMS * 10}, "the prompt has 9,000 tokens"),
@@ -128,6 +142,11 @@ def test_a_bad_request_is_named_before_any_is_run(fields, message):
         ({"config": 8}, "config must be"),
         ({"batch_size": 0}, "batch_size must be"),
         ({"beam_size": 2, "seed": 1}, "beam_size is for beam search, and seed for sampling"),
+        ({"exact": True, "seed": 1}, "exact cannot go with sampling"),
+        ({"exact": True, "stop_early": True}, "exact cannot go with stop_early"),
+        ({"exact": True, "length_penalty": 1}, "exact cannot go with length_penalty"),
+        ({"exact": True, "max_beam_size": 19}, "max_beam_size must be"),
+        ({"max_beam_size": 100}, "needs exact"),
         ({"normalize": "none"}, "normalize must be"),
         ({"prompt_template": ""}, "must hold {history} once"),
         ({"prompt_template": "Next after {history}:"}, "prompt_template needs a tokenizer"),

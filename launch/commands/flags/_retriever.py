@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 from absl import flags
 
-from static_dist._base import optional
+from static_dist._base import parse_size
 from static_dist._index import Index
 from static_dist.launch.cluster import _cluster
 from static_dist.launch.commands.flags import _cache, _flags, _model, _source, _strategy
@@ -17,7 +17,6 @@ from static_dist.retrieval import Retriever, _untrained_model as untrained_model
 from static_dist.sharding import (
     _build_mesh as build_mesh,
     _Config as Config,
-    _select_platform as select_platform,
 )
 
 _Made = TypeVar("_Made", bound=Retriever)
@@ -29,6 +28,10 @@ def define_flags(values: flags.FlagValues) -> None:
     _strategy.define_flags(values)
     batch = "Requests a batch, rounded up to a multiple of the devices that split them; by default 2 each."
     flags.DEFINE_integer("batch_size", None, batch, lower_bound=1, flag_values=values)
+    rules = "The most that recent filters and boosts may take of each device, such as 1GB."
+    flags.DEFINE_string("rule_bytes", None, rules, flag_values=values)
+    index = "The most that the index may take of each device, such as 100MB; the rest is read from its files."
+    flags.DEFINE_string("device_bytes", None, index, flag_values=values)
     _flags.define_config(values, "cpu-1")
     _cache.define_flags(values)
     _cluster.define_flags(values)
@@ -47,14 +50,9 @@ class RetrieverFlags:
     def read(cls, values: flags.FlagValues) -> "RetrieverFlags":
         config = _flags.config(values)
         keywords = _model.keywords(values) | _strategy.keywords(values) | _flags.given(values, "batch_size")
+        for name, size in _flags.given(values, "rule_bytes", "device_bytes").items():
+            keywords[name] = parse_size(f"--{name}", size)
         return cls(values=values, config=config, source=_source.read(values), keywords=keywords)
-
-    def members(self) -> list[_cluster.Member]:
-        """The workers to start on this host; none if this process is the whole job."""
-        members = _cluster.members(self.values, self.config)
-        if self.values.backend == "torch" and any(member.num_processes != 1 for member in members):
-            raise ValueError("--backend=torch runs in one process; for several, use --backend=jax")
-        return members
 
     def source_identity(self) -> dict[str, str]:
         return {"index" if self.values.index else "grammar": self.source.digest}
@@ -63,17 +61,15 @@ class RetrieverFlags:
         """What fixes the answers. The mesh and the batch size do not. It reads every weight."""
         return self.source_identity() | {"model": repr(self.values.model)} | retriever._identity()
 
-    def retriever(self, processes: int = 1) -> Retriever:
-        """Starts JAX, and loads the index and the model. Every process of a job must call it."""
-        return self.make(Retriever, processes)
+    def retriever(self) -> Retriever:
+        """Loads the index and the model. Every process of a job must call it."""
+        return self.make(Retriever)
 
-    def make(self, kind: Callable[..., _Made], processes: int = 1) -> _Made:
+    def make(self, kind: Callable[..., _Made]) -> _Made:
         """As `retriever`, where `kind` takes the arguments of `Retriever`."""
         values = self.values
-        if values.backend == "torch" and values.checkpoint is not None:
-            optional("static_dist.hf", "torch")  # before JAX starts, since it keeps JAX from filling the GPU
-        select_platform(self.config, processes)
         shapes = {"config": repr(self.config), "batch size": str(values.batch_size)}
+        shapes |= {name: str(self.keywords.get(name)) for name in ("rule_bytes", "device_bytes")}
         _cluster.check_agreement(self.source_identity() | shapes)
         allowed = self.source.allowed
         mesh = build_mesh(self.config)

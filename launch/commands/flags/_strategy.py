@@ -1,4 +1,4 @@
-"""The flags that say how `decode` chooses: by beam search or by sampling, and whether it reasons first."""
+"""The flags that say how answers are chosen: by beam search or by sampling, and whether the model reasons first."""
 
 import functools
 from typing import Any, get_args
@@ -7,7 +7,11 @@ from absl import flags
 
 from static_dist._search import Normalize
 from static_dist.launch.commands.flags import _flags
-from static_dist.retrieval import _BEAM_DEFAULTS as BEAM_DEFAULTS, _SAMPLING_DEFAULTS as SAMPLING_DEFAULTS
+from static_dist.retrieval import (
+    _BEAM_DEFAULTS as BEAM_DEFAULTS,
+    _DEFAULT_MAX_BEAM_SIZE as DEFAULT_MAX_BEAM_SIZE,
+    _SAMPLING_DEFAULTS as SAMPLING_DEFAULTS,
+)
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -20,6 +24,10 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_enum("normalize", "vocab", get_args(Normalize), "What scores are normalized over.", values)
     widths = "The beam width, or one for each level: 20,50,20."
     flags.DEFINE_list("beam_size", str(BEAM_DEFAULTS["beam_size"]), widths, values)
+    switch("exact", "Searches again with wider beams, where needed, until a request's k results are certain.")
+    flags.DEFINE_integer(
+        "max_beam_size", DEFAULT_MAX_BEAM_SIZE, "With --exact: the widest beam.", flag_values=values
+    )
     switch(
         "stop_early", "Stops calling the model once the IDs are settled; scores cover only the steps before."
     )
@@ -48,6 +56,5 @@ def keywords(values: flags.FlagValues) -> dict[str, Any]:
         )
     if "beam_size" in for_beams:
         for_beams["beam_size"] = _flags.one_or_each(values, "beam_size")
-    return (
-        for_beams | for_samples | _flags.given(values, "normalize", "reasoning_delimiter", "reasoning_budget")
-    )
+    others = ("normalize", "exact", "max_beam_size", "reasoning_delimiter", "reasoning_budget")
+    return for_beams | for_samples | _flags.given(values, *others)

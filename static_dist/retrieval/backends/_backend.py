@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from static_dist._constraint import Constraint
 from static_dist._index import Index
-from static_dist._search import SearchResult
+from static_dist._search import ScoreResult, SearchResult
 from static_dist.grammar import Grammar
 from static_dist.retrieval._batching import Batch
 from static_dist.retrieval._code_tokens import CodeTokens
@@ -20,7 +22,7 @@ class Task:
     allowed: Index | Grammar
     constraint: Constraint  # that, placed on the mesh
     mesh: Mesh
-    options: Mapping[str, Any]  # from `search_options`
+    options: Mapping[str, Any]  # from `Strategy.check`
     reasoning: Reasoning | None
     answer_prefix: Sequence[int]  # empty with reasoning, whose delimiter ends with it
 
@@ -30,9 +32,46 @@ class Task:
         return self.allowed.length + (self.reasoning.length if self.reasoning else 0)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class IdScores:
+    """The part of a `ScoreResult` that answers need. Every array has an axis for the IDs."""
+
+    scores: np.ndarray
+    allowed: np.ndarray
+    model_scores: np.ndarray
+    prefix_scores: np.ndarray  # with a last axis for the levels
+    saw_nan: np.ndarray
+
+    @classmethod
+    def of(cls, result: ScoreResult) -> "IdScores":
+        arrays: dict[str, Any] = {
+            "scores": result.scores,
+            "allowed": result.allowed,
+            "model_scores": result.model_scores,
+            "prefix_scores": result._prefix_scores,
+            "saw_nan": result.saw_nan[:, None].repeat(result.scores.shape[1], axis=1),
+        }
+        return cls(**arrays)
+
+
 class Backend(Protocol):
     def search(self, batch: Batch, constraint: Constraint) -> SearchResult:
         """A row for each of the batch's. It may return before the devices have finished."""
+
+    def score(self, batch: Batch, constraint: Constraint | None) -> list[IdScores]:
+        """The scores of the batch's sequences, in consecutive parts. Under no constraint, those are texts."""
+
+    def compile(self, batch: Batch, constraint: Constraint | None) -> None:
+        """Compiles what it can of that batch's work, and runs none of it."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TextRoom:
+    """How long a text may be that is scored under no constraint, and the prompt before it."""
+
+    length: int  # with its end token
+    max_prompt_tokens: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,3 +82,12 @@ class LoadedModel:
     max_prompt_tokens: int
     prompt_ending: Sequence[int]  # the answer's prefix, if the prompt is the place for it
     identity: Callable[[], dict[str, str]]  # what tells it from other models; that reads every weight
+    text_room: TextRoom | None  # None if the model cannot score texts
+    # Given this and a task with another index: this again if it serves as it is, or else the same weights anew.
+    refit: Callable[["LoadedModel", Task], "LoadedModel"]
+
+
+def scoring_options(options: Mapping[str, Any], constraint: Constraint | None) -> dict[str, Any]:
+    """Those of a search's options that `score` takes too. Texts under no constraint take none."""
+    names = () if constraint is None else ("normalize", "length_penalty", "offsets", "token_map")
+    return {name: options[name] for name in names if name in options}

@@ -2,20 +2,30 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from static_dist._index import Index
-from static_dist.models import _fingerprint as fingerprint, _local_folder as local_folder, load_checkpoint
+from static_dist._search import NoConstraint
+from static_dist.grammar import Grammar
+from static_dist.models import (
+    Checkpoint,
+    _fingerprint as fingerprint,
+    _local_folder as local_folder,
+    load_checkpoint,
+)
 from static_dist.retrieval._code_tokens import CodeTokens
-from static_dist.retrieval._requests import MAX_PROMPT_TOKENS
+from static_dist.retrieval._request_values import MAX_PROMPT_TOKENS
 from static_dist.retrieval.backends import _torch
-from static_dist.retrieval.backends._backend import Backend, LoadedModel, Task
+from static_dist.retrieval.backends._backend import Backend, LoadedModel, Task, TextRoom
 from static_dist.retrieval.backends._jax import JaxBackend
 from static_dist.retrieval.prompts._tokenizer import PromptTokenizer
+
+_MAX_TEXT_TOKENS = 64  # of a text among a request's candidates, with its end token
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,6 +58,23 @@ class _Shape:
             self.positions if self.has_encoder else self.positions - task.length + 1, MAX_PROMPT_TOKENS
         )
 
+    def text_room(self, task: Task) -> TextRoom:
+        if not self.positions:
+            return TextRoom(length=_MAX_TEXT_TOKENS, max_prompt_tokens=MAX_PROMPT_TOKENS)
+        length = min(_MAX_TEXT_TOKENS, (self.positions - len(self.decoder_prefix(task))) // 2)
+        prompt_tokens = self.positions if self.has_encoder else self.positions - length + 1
+        return TextRoom(length=length, max_prompt_tokens=prompt_tokens)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Weights:
+    """What is read once, whatever the index."""
+
+    shape: _Shape
+    vocab_size: int
+    folders: Sequence[Path]
+    make_backend: Callable[[Task, CodeTokens], Backend]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CheckpointSource:
@@ -56,62 +83,79 @@ class CheckpointSource:
     dtype: str
     tokenizer: PromptTokenizer | None
     code_tokens: CodeTokens
+    find_code_tokens: Callable[[Index | Grammar], CodeTokens]  # for another index
 
     def load(self, task: Task) -> LoadedModel:
-        return self._load_torch(task) if self.backend == "torch" else self._load_jax(task)
+        weights = self._load_torch(task) if self.backend == "torch" else self._load_jax(task)
+        return self._loaded(weights, task, self.code_tokens)
 
-    def _load_jax(self, task: Task) -> LoadedModel:
+    def _load_jax(self, task: Task) -> _Weights:
         shape = _Shape.of(_read_config(local_folder(self.name)))
         checkpoint = load_checkpoint(
             self.name, mesh=task.mesh, dtype=self.dtype, decoder_prefix=shape.decoder_prefix(task)
         )
-        self._check_codes(task, checkpoint.vocab_size)
-        if task.reasoning is None:
-            normalize = task.options["normalize"]
-            model = checkpoint.model(task.constraint, normalize=normalize, **self.code_tokens.keywords())
-        else:
-            model = checkpoint.model(
-                task.reasoning.before(task.constraint, self.code_tokens, checkpoint.vocab_size)
-            )
-        backend = JaxBackend(model, task.mesh, task.options)
-        return self._loaded(
-            backend, task, shape, vocab_size=checkpoint.vocab_size, folders=[checkpoint.folder]
+        return _Weights(
+            shape=shape,
+            vocab_size=checkpoint.vocab_size,
+            folders=[checkpoint.folder],
+            make_backend=functools.partial(_jax_backend, checkpoint, shape),
         )
 
-    def _load_torch(self, task: Task) -> LoadedModel:
+    def _load_torch(self, task: Task) -> _Weights:
         _torch.check_mesh(task.mesh)
         model, folders = _torch.load_torch_model(self.name, self.dtype)
         config = model.config if model.config.is_encoder_decoder else model.config.get_text_config()
         shape = _Shape.of(config.to_dict())
+
+        def make_backend(task: Task, code_tokens: CodeTokens) -> Backend:
+            # With reasoning, the constraint turns codes into tokens itself.
+            options = {**task.options, **({} if task.reasoning else code_tokens.keywords())}
+            return _torch.TorchBackend(model, options, shape.decoder_prefix(task))
+
         vocab_size = model.get_input_embeddings().num_embeddings
-        self._check_codes(task, vocab_size)
-        # With reasoning, the constraint turns codes into tokens itself.
-        options = {**task.options, **({} if task.reasoning else self.code_tokens.keywords())}
-        backend = _torch.TorchBackend(model, options, shape.decoder_prefix(task))
-        return self._loaded(backend, task, shape, vocab_size=vocab_size, folders=folders)
+        return _Weights(shape=shape, vocab_size=vocab_size, folders=folders, make_backend=make_backend)
 
-    def _check_codes(self, task: Task, vocab_size: int) -> None:
-        if isinstance(task.allowed, Index):
-            self.code_tokens.check_fit(task.allowed, vocab_size)
-
-    def _loaded(
-        self, backend: Backend, task: Task, shape: _Shape, *, vocab_size: int, folders: Sequence[Path]
-    ) -> LoadedModel:
+    def _loaded(self, weights: _Weights, task: Task, code_tokens: CodeTokens) -> LoadedModel:
         def identity() -> dict[str, str]:
             return {
-                "checkpoint": " ".join(map(fingerprint, folders)),
+                "checkpoint": " ".join(map(fingerprint, weights.folders)),
                 "dtype": self.dtype,
                 "backend": self.backend,
             }
 
+        _check_codes(task, code_tokens, weights.vocab_size)
         return LoadedModel(
-            backend=backend,
-            code_tokens=self.code_tokens,
-            vocab_size=vocab_size,
-            max_prompt_tokens=shape.max_prompt_tokens(task),
-            prompt_ending=() if shape.has_encoder else task.answer_prefix,
+            backend=weights.make_backend(task, code_tokens),
+            code_tokens=code_tokens,
+            vocab_size=weights.vocab_size,
+            max_prompt_tokens=weights.shape.max_prompt_tokens(task),
+            prompt_ending=() if weights.shape.has_encoder else task.answer_prefix,
             identity=identity,
+            text_room=weights.shape.text_room(task),
+            refit=functools.partial(self._refit, weights),
         )
+
+    def _refit(self, weights: _Weights, loaded: LoadedModel, task: Task) -> LoadedModel:
+        code_tokens = self.find_code_tokens(task.allowed)
+        if not code_tokens.equals(loaded.code_tokens):
+            return self._loaded(weights, task, code_tokens)
+        _check_codes(task, code_tokens, weights.vocab_size)
+        return loaded
+
+
+def _jax_backend(checkpoint: Checkpoint, shape: _Shape, task: Task, code_tokens: CodeTokens) -> Backend:
+    if task.reasoning is None:
+        normalize = task.options["normalize"]
+        model = checkpoint.model(task.constraint, normalize=normalize, **code_tokens.keywords())
+    else:
+        model = checkpoint.model(task.reasoning.before(task.constraint, code_tokens, checkpoint.vocab_size))
+    text_model = checkpoint.model(NoConstraint(checkpoint.vocab_size, shape.text_room(task).length))
+    return JaxBackend(model, task.mesh, task.options, text_model)
+
+
+def _check_codes(task: Task, code_tokens: CodeTokens, vocab_size: int) -> None:
+    if isinstance(task.allowed, Index):
+        code_tokens.check_fit(task.allowed, vocab_size)
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

@@ -1,37 +1,90 @@
-"""Runs a `Model` and the search as one program on a mesh."""
+"""Runs a `Model` and the search, or the scoring, as one program on a mesh."""
 
+import dataclasses
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from static_dist._constraint import Constraint, check_constraint
-from static_dist._search import Model, SearchResult, search_prompts
+from static_dist._search import Model, SearchResult, score_prompts, search_prompts
 from static_dist.retrieval._batching import Batch
+from static_dist.retrieval._requests import Work
+from static_dist.retrieval.backends._backend import IdScores, scoring_options
+
+# Sequences are scored in chunks, by a loop that stops after the last one in use. So one program serves any list,
+# a short list costs one chunk, and the prompt runs once a call.
+_IDS_A_CHUNK = 32
+_TEXTS_A_CHUNK = 8
+_SEQUENCES_A_CALL = 1024
 
 
 class JaxBackend:
-    def __init__(self, model: Model, mesh: Mesh, options: Mapping[str, Any]):
+    def __init__(self, model: Model, mesh: Mesh, options: Mapping[str, Any], text_model: Model | None = None):
+        """`text_model` has the same weights, and gives every token's logits."""
         self._everywhere = NamedSharding(mesh, PartitionSpec())
         self._by_request = NamedSharding(mesh, PartitionSpec(request_axes(mesh)))
         self._params = jax.tree.map(self._on_mesh, model.params)
         self._search = jax.jit(
             functools.partial(search_prompts, model, **options),
+            static_argnames=("needed_codes", "beam_size"),
+            out_shardings=self._everywhere,
+        )
+        # One token a call lets the scoring of texts stop after the longest, which is mostly short.
+        text_model = dataclasses.replace(text_model or model, step_many=None)
+        self._score = jax.jit(
+            functools.partial(_score_in_chunks, model, text_model, options),
             static_argnames="needed_codes",
             out_shardings=self._everywhere,
         )
 
     def search(self, batch: Batch, constraint: Constraint) -> SearchResult:
-        prompts = _spread(batch.prompts(), self._by_request)
-        lengths = _spread(batch.lengths(), self._by_request)
-        numbers = _spread(batch.numbers(), self._by_request)
-        needed_codes = check_constraint(constraint)._needed_codes()
-        return self._search(self._params, constraint, prompts, lengths, numbers, needed_codes=needed_codes)
+        return self._search(**self._search_arguments(batch, constraint))
+
+    def score(self, batch: Batch, constraint: Constraint | None) -> list[IdScores]:
+        parts: list[IdScores] = []
+        for arguments in self._score_arguments(batch, constraint):
+            jax.block_until_ready(parts[-1:])  # two programs never run at once
+            parts.append(self._score(**arguments))
+        return parts
+
+    def compile(self, batch: Batch, constraint: Constraint | None) -> None:
+        if batch.work is Work.SEARCH:
+            self._search.lower(**self._search_arguments(batch, constraint)).compile()
+        else:
+            self._score.lower(**next(self._score_arguments(batch, constraint))).compile()
+
+    def _arguments(self, batch: Batch, constraint: Constraint | None) -> dict[str, Any]:
+        return {
+            "params": self._params,
+            "constraint": constraint,
+            "prompts": _spread(batch.prompts(), self._by_request),
+            "lengths": _spread(batch.lengths(), self._by_request),
+            "needed_codes": None if constraint is None else check_constraint(constraint)._needed_codes(),
+        }
+
+    def _search_arguments(self, batch: Batch, constraint: Constraint | None) -> dict[str, Any]:
+        arguments = self._arguments(batch, constraint)
+        if batch.beam_size is None:
+            return arguments | {"places": _spread(batch.numbers(), self._by_request)}
+        return arguments | {"beam_size": batch.beam_size}
+
+    def _score_arguments(self, batch: Batch, constraint: Constraint | None) -> Iterator[dict[str, Any]]:
+        """For each call."""
+        arguments = self._arguments(batch, constraint)
+        sequences = batch.sequences(_SEQUENCES_A_CALL)
+        for part in np.split(sequences, sequences.shape[1] // _SEQUENCES_A_CALL, axis=1):
+            count = np.array((part[..., 0] >= 0).sum(1).max(), np.int32)
+            yield arguments | {
+                "ids": _spread(part, self._by_request),
+                "count": _spread(count, self._everywhere),
+            }
 
     def weights_digest(self) -> str:
         """The same on every mesh. In a job of several processes, all of them must ask for it."""
@@ -49,6 +102,43 @@ class JaxBackend:
         if isinstance(leaf, jax.Array) and leaf.sharding.device_set == self._everywhere.device_set:
             return leaf
         return _spread(np.asarray(leaf), self._everywhere)
+
+
+def _score_in_chunks(
+    id_model: Model,
+    text_model: Model,
+    options: Mapping[str, Any],
+    *,
+    params: Any,
+    constraint: Constraint | None,
+    prompts: jax.Array,
+    lengths: jax.Array,
+    ids: jax.Array,
+    count: jax.Array,
+    needed_codes: int | None,
+) -> IdScores:
+    """The scores of the first `count` of each request's `ids` [B, N, L]. The rest hold zeros."""
+    model, size = (text_model, _TEXTS_A_CHUNK) if constraint is None else (id_model, _IDS_A_CHUNK)
+    after_prompts = model.prefill(params, prompts, lengths)
+    model = dataclasses.replace(model, prefill=lambda *_: after_prompts)
+    keywords = scoring_options(options, constraint)
+
+    def add_chunk(number: jax.Array, found: IdScores) -> IdScores:
+        chunk = lax.dynamic_slice_in_dim(ids, number * size, size, axis=1)
+        result = score_prompts(
+            model, params, constraint, prompts, lengths, chunk, needed_codes=needed_codes, **keywords
+        )
+        write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=number * size, axis=1)
+        return jax.tree.map(write, found, IdScores.of(result))
+
+    empty = IdScores(
+        scores=np.zeros(ids.shape[:2], np.float32),
+        allowed=np.zeros(ids.shape[:2], bool),
+        model_scores=np.zeros(ids.shape[:2], np.float32),
+        prefix_scores=np.zeros(ids.shape, np.float32),
+        saw_nan=np.zeros(ids.shape[:2], bool),
+    )
+    return lax.fori_loop(np.int32(0), (count + size - 1) // size, add_chunk, empty)
 
 
 def request_axes(mesh: Mesh) -> tuple[str, ...]:

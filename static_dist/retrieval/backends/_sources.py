@@ -1,5 +1,6 @@
 """Finds the model and its tokenizer, and checks that they fit the index, before any weight is read."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -40,12 +41,16 @@ def find_model(
         if backend == "torch":
             optional("static_dist.hf", "torch")  # before JAX starts, since it keeps JAX from filling the GPU
         found = _find_tokenizer(allowed, tokenizer, local_folder(checkpoint))
+        find_code_tokens = functools.partial(
+            _code_tokens, tokenizer=found, token_format=token_format, level_offsets=level_offsets
+        )
         return CheckpointSource(
             name=checkpoint,
             backend=backend,
             dtype=dtype or "float32",
             tokenizer=found,
-            code_tokens=_code_tokens(allowed, found, token_format, level_offsets),
+            code_tokens=find_code_tokens(allowed),
+            find_code_tokens=find_code_tokens,
         )
     if model is None or checkpoint is not None:
         raise ValueError("give one of checkpoint and model")
@@ -77,9 +82,13 @@ def _find_tokenizer(
             f"the grammar was made for a tokenizer of {allowed.vocab_size:,} tokens, and the model's has "
             f"{first.vocab_size:,}; make it with the model's"
         )
-    if isinstance(allowed, Index) and _reading(allowed).tokenizer is not None:
-        make_token_map(allowed, candidates[0])  # which refuses an index that another tokenizer made
+    check_same_tokenizer(allowed, candidates[0])
     return PromptTokenizer(candidates[0])
+
+
+def check_same_tokenizer(allowed: Index | Grammar, tokenizer: Path) -> None:
+    if isinstance(allowed, Index) and _reading(allowed).tokenizer is not None:
+        make_token_map(allowed, tokenizer)  # which refuses an index that another tokenizer made
 
 
 def _code_tokens(
@@ -94,19 +103,19 @@ def _code_tokens(
                 "token_format and level_offsets are for codes, and these are a tokenizer's tokens"
             )
         require_tokenizer(tokenizer, "a grammar or an index of text")
-        return CodeTokens.make(allowed.length)
+        return CodeTokens.make(allowed)
     reading = _reading(allowed)
     if level_offsets is not None:
         if token_format is not None:
             raise ValueError("give only one of token_format and level_offsets")
-        code_tokens = CodeTokens.make(allowed.length, offsets=level_offsets)
+        code_tokens = CodeTokens.make(allowed, offsets=level_offsets)
         if tokenizer is not None and reading.code_formats is not None:
-            _check_offsets(allowed, tokenizer, code_tokens.offsets)
+            _check_offsets(allowed, tokenizer, code_tokens.layout.offsets)
         return code_tokens
     if token_format is None and reading.code_formats is None and reading.level_offsets:
-        return CodeTokens.make(allowed.length, offsets=reading.level_offsets)  # the catalog held the tokens
+        return CodeTokens.make(allowed, offsets=reading.level_offsets)  # the catalog held the tokens
     path = require_tokenizer(tokenizer, "without level_offsets, finding the codes' tokens").path
-    return CodeTokens.make(allowed.length, token_map=make_token_map(allowed, path, token_format))
+    return CodeTokens.make(allowed, token_map=make_token_map(allowed, path, token_format))
 
 
 def _check_offsets(index: Index, tokenizer: PromptTokenizer, offsets: Sequence[int]) -> None:

@@ -16,6 +16,7 @@ from static_dist._constraint import Constraint
 from static_dist._search import SearchResult
 from static_dist.models import _local_folder as local_folder
 from static_dist.retrieval._batching import Batch
+from static_dist.retrieval.backends._backend import IdScores, scoring_options
 
 if TYPE_CHECKING:
     import transformers
@@ -25,21 +26,41 @@ class TorchBackend:
     def __init__(
         self, model: "transformers.PreTrainedModel", options: Mapping[str, Any], decoder_prefix: Sequence[int]
     ):
-        """`options` are those of `search_options`, and the tokens of the codes."""
+        """`options` are the task's, and the tokens of the codes."""
         self._model = model
         self._options = {**options, "decoder_prefix": decoder_prefix or None}
 
     def search(self, batch: Batch, constraint: Constraint) -> SearchResult:
         hf = optional("static_dist.hf", "torch")
-        lengths = batch.lengths()
-        prompts = batch.prompts()[:, : lengths.max()]
-        inputs = (self._model, constraint, prompts, np.arange(lengths.max()) < lengths[:, None])
+        inputs = (self._model, constraint, *_prompts_and_mask(batch))
         options = dict(self._options)
-        if "seed" not in options:
-            return hf.beam_search(*inputs, **options)
+        if batch.beam_size is not None:
+            return hf.beam_search(*inputs, beam_size=batch.beam_size, **options)
         key = jax.random.key(np.uint32(options.pop("seed")))
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, batch.numbers())
         return hf.sample(*inputs, key=keys, **options)
+
+    def score(self, batch: Batch, constraint: Constraint | None) -> list[IdScores]:
+        hf = optional("static_dist.hf", "torch")
+        # `hf.score` splits the sequences into equal groups. Whole groups keep their shape the same for any list.
+        group = max(1, hf._MOST_TOKENS_A_GROUP // batch.requests[0].sequences.shape[1])
+        result = hf.score(
+            self._model,
+            constraint,
+            *_prompts_and_mask(batch),
+            ids=batch.sequences(group),
+            decoder_prefix=self._options["decoder_prefix"],
+            **scoring_options(self._options, constraint),
+        )
+        return [IdScores.of(jax.device_get(result))]
+
+    def compile(self, batch: Batch, constraint: Constraint | None) -> None:
+        """The small JAX programs between the model's calls are compiled only as they are reached."""
+
+
+def _prompts_and_mask(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    lengths = batch.lengths()
+    return batch.prompts()[:, : lengths.max()], np.arange(lengths.max()) < lengths[:, None]
 
 
 def check_mesh(mesh: Mesh) -> None:

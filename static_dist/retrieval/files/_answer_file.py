@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from static_dist._base import write_synced
@@ -42,10 +42,10 @@ class AnswerFile(contextlib.ExitStack):
             self.enter_context(opening.pop_all())
         self.callback(self._remove_if_empty)
 
-    def append(self, answers: Sequence[Mapping[str, object]]) -> None:
-        self._file.write("".join(json.dumps(answer) + "\n" for answer in answers).encode())
+    def append(self, answer: Mapping[str, object]) -> None:
+        self._file.write(json.dumps(answer).encode() + b"\n")
         self._file.flush()
-        self.done += len(answers)
+        self.done += 1
 
     def finish(self) -> None:
         os.fsync(self._file.fileno())

@@ -21,7 +21,7 @@ class RequestFile:
     lines: list[int] = dataclasses.field(default_factory=list)  # each request's line, from 1
 
     @classmethod
-    def read(cls, path: str, index: Index | None) -> "RequestFile":
+    def read(cls, path: str, index: Index | None, *, need_ids: bool = True) -> "RequestFile":
         """Reads all of it, so that a bad line is reported before any work. Under a grammar, `index` is None."""
         found = cls(path)
         with Path(path).open(encoding="utf-8-sig") as file:
@@ -30,7 +30,7 @@ class RequestFile:
                 for number, line in enumerate(iter(next_line, ""), 1):
                     if len(line) > MAX_LINE_CHARACTERS or line.strip():
                         with found.naming(number):
-                            found.requests.append(_parse_line(line, index))
+                            found.requests.append(_parse_line(line, index, need_id=need_ids))
                         found.lines.append(number)
             except UnicodeDecodeError:
                 raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
@@ -45,7 +45,7 @@ class RequestFile:
             raise ValueError(f"{self.path}, line {line}: {error}") from None
 
 
-def _parse_line(line: str, index: Index | None) -> Request:
+def _parse_line(line: str, index: Index | None, *, need_id: bool) -> Request:
     if len(line) > MAX_LINE_CHARACTERS:
         raise ValueError(f"a line holds one request, of at most {MAX_LINE_CHARACTERS:,} characters")
     try:
@@ -57,6 +57,6 @@ def _parse_line(line: str, index: Index | None) -> Request:
     except RecursionError:
         raise ValueError("not a JSON object on one line: nested too deeply") from None
     request = parse_request(fields, index)
-    if request.id is None:
+    if need_id and request.id is None:
         raise ValueError("the key 'id' is missing")
     return request

@@ -1,1 +1,1 @@
-"""From a request's text, chat or history to the model's tokens."""
+"""From a request's text, chat, history or candidates to the model's tokens."""

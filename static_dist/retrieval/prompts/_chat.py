@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from static_dist._base import optional
-from static_dist.retrieval._requests import Message
+from static_dist.retrieval._request_values import Message
 
 # transformers' tag for the assistant's part, which matters only in training.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")

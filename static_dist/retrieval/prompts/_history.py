@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from static_dist._index import Index
 from static_dist.retrieval._code_tokens import CodeTokens
-from static_dist.retrieval._requests import ItemId, check_text
+from static_dist.retrieval._request_values import ItemId, check_text
 from static_dist.retrieval.prompts._tokenizer import PromptTokenizer, encode_setting, require_tokenizer
 
 PLACEHOLDER = "{history}"

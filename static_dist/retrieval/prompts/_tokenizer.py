@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from static_dist._base import optional
-from static_dist.retrieval._requests import Message
+from static_dist.retrieval._request_values import Message
 from static_dist.retrieval.prompts._chat import ChatTemplate
 
 if TYPE_CHECKING:

@@ -1,0 +1,143 @@
+"""From the scores of a batch's candidates to one answer a request."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from static_dist._constraint import Constraint
+from static_dist.retrieval._batching import Batch
+from static_dist.retrieval._request_values import ItemId
+from static_dist.retrieval._requests import ReadyRequest, Work
+from static_dist.retrieval._rules import allowed_items
+from static_dist.retrieval.answers._results import Answer, Outcome, ResultWriter, boost_parts, shortest
+from static_dist.retrieval.backends._backend import IdScores
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunningScores:
+    batch: Batch
+    parts: Sequence[IdScores]  # [rows, some IDs, ...] each; the devices may still be working on the last
+    constraint: Constraint  # without this batch's rules
+
+    def wait(self) -> None:
+        jax.block_until_ready(self.parts)
+
+    def scores(self) -> list[IdScores]:
+        """For each request, NumPy arrays with a row for each of its `to_score`. Waits for the result."""
+        joined = jax.tree.map(lambda *parts: np.concatenate(parts, 1), *jax.device_get(self.parts))
+
+        def of_request(row: int, ready: ReadyRequest) -> IdScores:
+            return jax.tree.map(lambda array: array[row, : len(ready.sequences)], joined)
+
+        return [of_request(row, ready) for row, ready in enumerate(self.batch.requests)]
+
+    def outcomes(self, writer: ResultWriter) -> list[Outcome]:
+        outcomes = []
+        for ready, scores in zip(self.batch.requests, self.scores(), strict=True):
+            if ready.work is Work.SCORE_TEXTS:
+                answer = self._rank_texts(ready, scores, writer)
+            elif ready.request.candidates is None:
+                answer = self._rank_ids(ready, scores, writer)
+            else:
+                answer = self._rank_candidates(ready, scores, writer)
+            if scores.saw_nan.any():
+                answer["saw_nan"] = True
+            outcomes.append(Outcome(ready=ready, answer=answer))
+        return outcomes
+
+    def _rank_texts(self, ready: ReadyRequest, scores: IdScores, writer: ResultWriter) -> Answer:
+        texts = ready.request.candidate_texts
+        results = []
+        for place in _best_first(scores.scores)[: ready.request.k]:
+            tokens = ready.sequences[place]
+            own_tokens = tokens[tokens >= 0][:-1].tolist()  # without the end token
+            results.append(
+                {"tokens": own_tokens, "score": shortest(scores.scores[place]), "text": texts[place]}
+            )
+        impossible = [texts[place] for place in np.flatnonzero(~np.isfinite(scores.scores))]
+        rejected = [{"candidate": {"text": text}, "reason": "impossible"} for text in impossible]
+        return writer.answer(ready.request, results, certain=len(results)) | {"rejected": rejected}
+
+    def _rank_ids(self, ready: ReadyRequest, scores: IdScores, writer: ResultWriter) -> Answer:
+        """Each ID stands for all of its items that the request allows, as in a search."""
+        order = _best_first(scores.scores)[: None if ready.request.max_per else ready.request.k]
+        items, boosts = allowed_items(self.constraint, ready, ready.sequences[order])
+        best_boosts = np.array([max(each, default=0) for each in boosts], np.float32)
+        return _answer(
+            ready,
+            writer,
+            order,
+            items=items,
+            model_scores=scores.model_scores[order],
+            boosts=best_boosts,
+            scores=scores.scores[order],
+        )
+
+    def _rank_candidates(self, ready: ReadyRequest, scores: IdScores, writer: ResultWriter) -> Answer:
+        """An ID stands only for its candidates, so another item that shares it lends them no boost."""
+        request = ready.request
+        wanted = set(map(str, request.candidate_items))
+        items = []
+        boosts = np.zeros(len(ready.sequences), np.float32)
+        for place, found in enumerate(
+            zip(*allowed_items(self.constraint, ready, ready.sequences), strict=True)
+        ):
+            own = [(item, boost) for item, boost in zip(*found, strict=True) if str(item) in wanted]
+            items.append([item for item, _ in own])
+            boosts[place] = max((boost for _, boost in own), default=-np.inf)
+        unboosted = scores.scores if request.boost is None else scores.model_scores
+        totals = np.where(scores.allowed, unboosted + boosts, -np.inf).astype(np.float32)
+        order = _best_first(totals)
+        ranked_items = [items[place] for place in order]
+        answer = _answer(
+            ready,
+            writer,
+            order,
+            items=ranked_items,
+            model_scores=unboosted[order],
+            boosts=boosts[order],
+            scores=totals[order],
+        )
+
+        ranked = {str(item) for each in ranked_items for item in each}
+        allowed = {str(item) for each in items for item in each}
+        left_out = [item for item in request.candidate_items if str(item) not in ranked]
+        assert writer.index is not None
+        answer["rejected"] = [
+            {
+                "candidate": item,
+                "reason": "impossible" if str(item) in allowed else "not allowed" if ids else "unknown",
+            }
+            for item, ids in zip(
+                left_out, writer.index._ids_of_batch(left_out) if left_out else [], strict=True
+            )
+        ]
+        return answer
+
+
+def _answer(
+    ready: ReadyRequest,
+    writer: ResultWriter,
+    order: np.ndarray,
+    *,
+    items: Sequence[list[ItemId]],
+    scores: np.ndarray,
+    model_scores: np.ndarray,
+    boosts: np.ndarray,
+) -> Answer:
+    """`order` ranks the request's IDs, and the other arguments follow it. Nothing was dropped, so all is certain."""
+    results = []
+    for rank in writer.choose(ready.request, items, ready.request.k):
+        result = writer.result(ready.sequences[order[rank]], scores[rank], items[rank])
+        if ready.request.boost is not None:
+            result |= boost_parts(model_scores[rank], boosts[rank])
+        results.append(result)
+    return writer.answer(ready.request, results, certain=len(results))
+
+
+def _best_first(scores: np.ndarray) -> np.ndarray:
+    """The places of the finite scores. Of equal ones, the earlier comes first."""
+    finite = np.flatnonzero(np.isfinite(scores))
+    return finite[np.argsort(-scores[finite], kind="stable")]
