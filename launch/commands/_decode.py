@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import os
-from collections.abc import Iterable
 
 import jax
 import numpy as np
@@ -65,9 +63,7 @@ def _decode(job: _Job) -> str | None:
         with job.requests.naming(line):
             requests.append(retriever._make_ready(request, number))
     identity = job.settings.identity(retriever)
-    if jax.process_count() > 1:
-        digest = _digest(ready.request.digest() + ready.tokens.tobytes() for ready in requests)
-        _cluster.check_agreement(identity | {"requests": digest})
+    _retriever.check_same_work(identity, requests)
 
     writes = jax.process_index() == 0
     with contextlib.ExitStack() as stack:
@@ -84,10 +80,3 @@ def _decode(job: _Job) -> str | None:
             output.finish()
     written = "1 answer" if len(requests) == 1 else f"{len(requests):,} answers"
     return f"Wrote {written} to {values.output}." if writes else None
-
-
-def _digest(parts: Iterable[bytes]) -> str:
-    total = hashlib.sha256()
-    for part in parts:
-        total.update(part)
-    return total.hexdigest()

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import hashlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -13,7 +14,11 @@ from static_dist._base import parse_size
 from static_dist._index import Index
 from static_dist.launch.cluster import _cluster
 from static_dist.launch.commands.flags import _cache, _flags, _model, _source, _strategy
-from static_dist.retrieval import Retriever, _untrained_model as untrained_model
+from static_dist.retrieval import (
+    Retriever,
+    _ReadyRequest as ReadyRequest,
+    _untrained_model as untrained_model,
+)
 from static_dist.sharding import (
     _build_mesh as build_mesh,
     _Config as Config,
@@ -83,6 +88,16 @@ class RetrieverFlags:
                 kind, model=lambda sizes, _: untrained_model(sizes.length, sizes.vocab_size)
             )
         return kind(allowed, config=mesh, **self.keywords)
+
+
+def check_same_work(identity: dict[str, str], requests: Sequence[ReadyRequest]) -> None:
+    """Every process of a job must have the same model, options and requests."""
+    if jax.process_count() == 1:
+        return
+    total = hashlib.sha256()
+    for ready in requests:
+        total.update(ready.request.digest() + ready.tokens.tobytes())
+    _cluster.check_agreement(identity | {"requests": total.hexdigest()})
 
 
 def tell(message: str) -> None:
