@@ -139,7 +139,7 @@ def place(
         spare=spare,
         rule_bytes=None if rule_bytes is None else parse_size("rule_bytes", rule_bytes),
     )
-    return IndexConstraint._joining(placement.send(index), HostIndex(index, placement))
+    return IndexConstraint._joining(placement.send(index), HostIndex.of(index, placement))
 
 
 def place_shapes(outline: Outline, mesh: Mesh) -> tuple[DeviceIndex, MeshLayout]:

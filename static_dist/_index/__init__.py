@@ -49,6 +49,11 @@ from static_dist._index._token_map import make_token_map
 from static_dist._index.build._on_disk import build_index_on_disk
 from static_dist._index.changes._edits import SCOPE_SHIFT, EditedTrie, Overlay
 from static_dist._index.changes._stored import compact_index, update_index
+from static_dist._index.rules._cache import CacheCounters
+from static_dist._index.rules._evaluator import RuleEvaluator, TrieValues
+from static_dist._index.rules._exclusions import ChangedEdges, without_items
+from static_dist._index.rules._items import NOT_ALLOWED
+from static_dist._index.rules._rule import Rule
 from static_dist._index.store._arrays import Array
 from static_dist._index.store._store import stored_digest
 
@@ -63,13 +68,16 @@ __all__ = [
     "LIST",
     "MASK",
     "MAX_ADDED",
+    "NOT_ALLOWED",
     "ONE_ID_BIT",
     "POOL",
     "SCOPE_SHIFT",
     "TAIL_BIT",
     "TOKENS",
     "Array",
+    "CacheCounters",
     "CatalogLike",
+    "ChangedEdges",
     "Coding",
     "Contents",
     "EdgeArray",
@@ -84,7 +92,10 @@ __all__ = [
     "Outline",
     "Overlay",
     "Packing",
+    "Rule",
+    "RuleEvaluator",
     "Trie",
+    "TrieValues",
     "added_dense_levels",
     "build_index",
     "build_index_on_disk",
@@ -97,4 +108,5 @@ __all__ = [
     "stored_digest",
     "unpack_links",
     "update_index",
+    "without_items",
 ]

@@ -1,27 +1,34 @@
-"""The host's side of a placed index: its items, a batch's restriction, and the way to the devices."""
+"""The host's side of a placed index: its items, its cache of rules, a batch's rules, and the way to the devices."""
 
 import dataclasses
 import functools
 from typing import Any, Protocol
 
-import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from static_dist._index import EDGE_SETS, Index, flatten_ids, nested
+from static_dist._index import Index, RuleEvaluator, flatten_ids, nested
+from static_dist._trie._batch_rules import BatchRules, RuleCapacity
 from static_dist._trie._device_index import DeviceIndex
-from static_dist._trie._device_trie import RequestFilters
-from static_dist._trie._restriction import Restriction
+from static_dist._trie.requests._lookup import allowed_items
+from static_dist._trie.requests._prepared import PreparedRules
 
 
 class Placement(Protocol):
     """The devices and the shapes that `sharding.place` chose."""
 
-    def put(self, array: np.ndarray) -> jax.Array:
-        """Copies a small array to every device."""
+    @property
+    def rule_bytes(self) -> int | None:
+        """The budget of each cache of rules, if the user has set one."""
+
+    @property
+    def rule_capacity(self) -> RuleCapacity: ...
 
     def send(self, index: Index, replacing: tuple[Index, DeviceIndex] | None = None) -> DeviceIndex:
         """Puts `index` on the devices. What it shares with the index that it is `replacing` is not sent again."""
+
+    def send_rules(self, index: Index, on_devices: DeviceIndex, rules: BatchRules) -> DeviceIndex:
+        """`on_devices`, which holds `index` and has no rules, with those of one batch."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,26 +37,24 @@ class HostIndex:
 
     index: Index
     placement: Placement
-    restriction: Restriction | None = None
+    evaluator: RuleEvaluator
+    requests: tuple[PreparedRules, ...] | None = None  # after `restrict`
 
-    def send_filters(self, restriction: Restriction, on_devices: DeviceIndex) -> DeviceIndex:
-        """`on_devices`, with the filters of `restriction`."""
-        subset_bits = on_devices._filters.subset_bits
-        if restriction.names_subsets and EDGE_SETS in on_devices._built.segments[0]:
-            subset_bits = self.placement.put(restriction.subset_bits)
-        tables = jax.tree.map(self.placement.put, (restriction.closed_rows, restriction.closed_edges))
-        return DeviceIndex(on_devices._tries, RequestFilters(subset_bits, *tables))
+    @classmethod
+    def of(cls, index: Index, placement: Placement) -> "HostIndex":
+        return cls(index, placement, RuleEvaluator.of(index._contents, placement.rule_bytes))
+
+    def replaced_by(self, index: Index) -> "HostIndex":
+        return HostIndex(index, self.placement, self.evaluator.replaced_by(index._contents))
 
     def items(self, tokens: ArrayLike) -> list[Any]:
-        if self.restriction is None:
+        if self.requests is None:
             return self.index.items_batch(tokens)
-        subset_bits = self.restriction.subset_bits
-        batch = len(subset_bits)
+        batch = len(self.requests)
         ids, shape = flatten_ids(tokens, self.index.length, self.index.end_token)
         if shape[:1] != (batch,):
             raise ValueError(f"tokens must begin with the axis [batch={batch}], not {list(shape)}")
-        requests = np.repeat(np.arange(batch), len(ids) // batch)
-        found = self.index._contents.items(ids, requests, subset_bits, self.restriction.excluded_items)
+        found, _ = allowed_items(self.index._contents, self.requests, ids)
         return nested(found, shape)
 
     @functools.cached_property
