@@ -8,10 +8,24 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from static_dist._search import Model, search_prompts
 from static_dist.launch import _program
+from static_dist.models import _checkpoint_shapes as checkpoint_shapes
 from static_dist.retrieval import _untrained_model as untrained_model
 from static_dist.sharding import Plan, _place_shapes as place_shapes
 
 PROMPT_TOKENS = 16
+
+
+def checkpoint_model(plan: Plan, mesh: Mesh, name: str, dtype: str) -> Model:
+    """A checkpoint's model, with shapes for weights. Which tokens stand for the codes changes no shape."""
+    constraint, _ = place_shapes(plan._outline, mesh)
+    checkpoint = checkpoint_shapes(name, mesh=mesh, dtype=dtype)
+    if constraint.vocab_size > checkpoint.vocab_size:
+        raise ValueError(
+            f"the index has {constraint.vocab_size:,} codes a level, but {name} has only "
+            f"{checkpoint.vocab_size:,} tokens; give the checkpoint that this index is for"
+        )
+    tokens = np.arange(constraint.length * constraint.vocab_size) % checkpoint.vocab_size
+    return checkpoint.model(constraint, token_map=tokens.reshape(constraint.length, -1))
 
 
 def trace_search(plan: Plan, mesh: Mesh, beam_size: int, model: Model | None = None) -> jax.stages.Traced:

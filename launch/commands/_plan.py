@@ -31,19 +31,37 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "memory_budget", "4GB", "The most that the index may take of a device.", flag_values=values
     )
+    tiers = "Keeps only this much of the index on each device, such as 100MB, and the rest on the host."
+    flags.DEFINE_string("device_bytes", None, tiers, flag_values=values)
     compiling = (
         "Compiles the search for the config's TPU topology, or for H100s, with no such device. "
         "Needs the tpu or the cuda-compiler extra."
     )
     flags.DEFINE_bool("compile", False, compiling, flag_values=values)
+    checkpoint = "With --compile: a Hugging Face checkpoint, in place of the bundled transformer."
+    flags.DEFINE_string("checkpoint", None, checkpoint, flag_values=values)
+    flags.DEFINE_enum("dtype", "float32", ("float32", "bfloat16"), "Of the checkpoint's weights.", values)
     _flags.define_config(values, "cpu-8")
 
 
-def run(values: flags.FlagValues) -> None:
-    estimated = values.index is None
-    if estimated == (values.items is None):
+def _check_flags(values: flags.FlagValues) -> None:
+    if (values.index is None) == (values.items is None):
         raise flags.Error("give one of --index and --items")
+    if values.checkpoint is not None and not values.compile:
+        raise flags.Error("--checkpoint goes with --compile; the plan itself covers only the index")
+    if values["dtype"].present and values.checkpoint is None:
+        raise flags.Error("--dtype goes with --checkpoint")
+    if values.compile and values.device_bytes is not None:
+        raise flags.Error(
+            "--compile cannot go with --device_bytes: it compiles for an index that is all on devices"
+        )
+
+
+def run(values: flags.FlagValues) -> None:
+    _check_flags(values)
+    estimated = values.index is None
     config = _flags.config(values)
+    limit = None if values.device_bytes is None else parse_size("--device_bytes", values.device_bytes)
     budget = parse_size("--memory_budget", values.memory_budget)
     plan = sharding.plan(
         values.items if estimated else load_index(values.index),
@@ -53,15 +71,19 @@ def run(values: flags.FlagValues) -> None:
         beam_size=values.beam_size,
         batch_size=values.batch_size,
         memory_budget=budget,
+        device_bytes=limit,
     )
-    mesh = " × ".join(f"{size} {axis}" for axis, size in plan.mesh_shape.items())
+    axes = " × ".join(f"{size} {axis}" for axis, size in plan.mesh_shape.items())
     exchanged = _by_level(plan.exchanged_bytes) or "nothing"
     _print("index", f"{plan.num_items:,} items" + (", estimated for uniform IDs" if estimated else ""))
-    _print("mesh", f"{mesh} ({config.platform})")
+    _print("mesh", f"{axes} ({config.platform})")
     _print(
         "one copy", f"{format_size(plan.total_bytes)}, {plan.total_bytes / plan.num_items:.1f} bytes an item"
     )
     _print("a device", _exact_size(plan.device_bytes))
+    if plan.device_levels is not None:
+        below = f"from level {plan.device_levels} down, read from the index's files"
+        _print("on the host", f"{format_size(plan.host_bytes)}, {below}")
     _print("exchanged", f"{exchanged} (a device, batch {plan.batch_size}, beam {values.beam_size})")
     _print(
         "fewest shards",
@@ -69,8 +91,15 @@ def run(values: flags.FlagValues) -> None:
     )
     plan._check_placeable()
     if values.compile:
-        compiled = _compile.compile_search(plan, _absent.absent_mesh(config), values.beam_size)
-        print(f"\nCompiled, not run, for {_absent.describe(config)}, with the bundled transformer:")
+        mesh = _absent.absent_mesh(config)
+        model = None
+        if values.checkpoint is not None:
+            model = _compile.checkpoint_model(plan, mesh, values.checkpoint, values.dtype)
+        compiled = _compile.compile_search(plan, mesh, values.beam_size, model)
+        around = (
+            f"{values.checkpoint or 'the bundled transformer'} and prompts of {_compile.PROMPT_TOKENS} tokens"
+        )
+        print(f"\nCompiled, not run, for {_absent.describe(config)}, with {around}:")
         _print_compiled(compiled, config.platform)
 
 
