@@ -35,7 +35,7 @@ nav:
   - Search:
       - search.md
       - sampling.md
-      - rules-and-updates.md
+      - rules.md
       - updates.md
       - constraints.md
   - Models:

@@ -14,7 +14,7 @@ from static_dist._index.rules import _allowed, _engine, _expression
 from static_dist._index.rules._expression import TABLE, Expression
 
 if TYPE_CHECKING:
-    import pyarrow
+    import pyarrow  # type: ignore[import-untyped]
 
 Scalar = bool | int | float | str | datetime.date | None
 Value = Scalar | list[Scalar]

@@ -17,7 +17,7 @@ from static_dist._index.rules._formula import Formula
 from static_dist._index.rules._rule import Rule
 
 if TYPE_CHECKING:
-    import pyarrow
+    import pyarrow  # type: ignore[import-untyped]
 
 NOT_ALLOWED = np.float32(-np.inf)
 _LISTED_SHARE = (
