@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 INSTALLED := $(VENV)/.installed-$(EXTRAS)
 
-.PHONY: demo test test-slow test-all test-optimized test-torch test-tpu lint docs bench
+.PHONY: demo test test-slow test-all test-optimized test-torch test-tpu test-gpu lint docs bench
 
 demo: $(VENV)/.installed
 	$(BIN)/static-dist demo
@@ -27,8 +27,13 @@ test-torch: $(VENV)/.installed-dev-torch
 
 # libtpu gets an environment of its own: any JAX process that can import it tries to start it.
 test-tpu:
-	$(MAKE) .venv-tpu/.installed-test,tpu VENV=.venv-tpu
+	$(MAKE) .venv-tpu/.installed-test,models,tpu VENV=.venv-tpu
 	.venv-tpu/bin/pytest tests/sharding/test_tpu_compile.py
+
+# So does the CUDA plugin, which would look for a GPU. These tests compile for one, and need none.
+test-gpu:
+	$(MAKE) .venv-cuda-compiler/.installed-test,models,cuda-compiler VENV=.venv-cuda-compiler
+	.venv-cuda-compiler/bin/pytest tests/sharding/test_gpu_compile.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
