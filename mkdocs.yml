@@ -48,6 +48,7 @@ nav:
   - Scale:
       - meshes.md
       - pods.md
+      - serving.md
   - Reference:
       - api.md
       - format.md

@@ -9,13 +9,14 @@ from types import ModuleType
 
 from absl import flags
 
-from static_dist.launch.commands import _build, _compact, _decode, _demo, _inspect, _plan, _update
+from static_dist.launch.commands import _build, _compact, _decode, _demo, _inspect, _plan, _serve, _update
 
 COMMANDS: dict[str, ModuleType] = {
     "demo": _demo,
     "build": _build,
     "inspect": _inspect,
     "decode": _decode,
+    "serve": _serve,
     "update": _update,
     "compact": _compact,
     "plan": _plan,

@@ -54,7 +54,7 @@ from static_dist._index.rules._evaluator import RuleEvaluator, TrieValues
 from static_dist._index.rules._exclusions import ChangedEdges, without_items
 from static_dist._index.rules._items import NOT_ALLOWED
 from static_dist._index.rules._rule import Rule
-from static_dist._index.store._arrays import Array
+from static_dist._index.store._arrays import Array, StoredArray
 from static_dist._index.store._store import stored_digest
 
 __all__ = [
@@ -94,6 +94,7 @@ __all__ = [
     "Packing",
     "Rule",
     "RuleEvaluator",
+    "StoredArray",
     "Trie",
     "TrieValues",
     "added_dense_levels",

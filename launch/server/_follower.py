@@ -1,0 +1,110 @@
+"""What every process but process 0 does: it follows process 0's messages."""
+
+import contextlib
+import json
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from static_dist._index import Index
+from static_dist.launch.server import _peers
+from static_dist.launch.server._body import parse_body
+from static_dist.launch.server._peers import Kind, Message
+from static_dist.launch.server._versions import NAME_LENGTH, IndexOpener
+from static_dist.launch.server._watcher import describe_failure, place_and_compile
+from static_dist.retrieval import _Batch as Batch, _ServingRetriever as ServingRetriever
+
+_CHECKING_THREADS = 4
+_OPEN_ATTEMPTS = 10  # a shared file system may show this host a new manifest a little later
+_OPEN_PAUSE_SECONDS = 0.05
+
+
+class Follower:
+    def __init__(self, retriever: ServingRetriever, opener: IndexOpener | None):
+        self._retrievers = {0: retriever}  # by version
+        self._current = 0  # the newest version that process 0 has served
+        self._warm_up_batches: list[Batch] = []
+        self._opener = opener
+        self._opened: Index | None = None
+        self._in_order: queue.SimpleQueue[Message | Exception] = queue.SimpleQueue()
+        self._checking = ThreadPoolExecutor(_CHECKING_THREADS, "check")
+        self._placing = ThreadPoolExecutor(1, "index")
+
+    def run(self) -> None:
+        """Does the devices' work, until process 0 says to stop."""
+        threading.Thread(target=self._listen, name="listen", daemon=True).start()
+        while True:
+            message = self._in_order.get()
+            if isinstance(message, Exception):
+                raise message
+            if message.kind is Kind.STOP:
+                return
+            self._follow(message)
+
+    def _follow(self, message: Message) -> None:
+        if message.kind is Kind.ROLL_CALL:
+            in_use = json.loads(message.payload)
+            for version in list(self._retrievers):
+                if version < max(in_use) and version not in in_use:
+                    del self._retrievers[version]
+            return
+        retriever = self._retrievers[message.version]
+        if message.kind is Kind.WARM_UP:
+            batch = self._warm_up_batches[int(message.payload)]
+        else:
+            batch = retriever._unpack(message.payload)
+        retriever._dispatch(batch).wait()
+
+    def _listen(self) -> None:
+        try:
+            for message in _peers.messages():
+                if message.kind is Kind.CHECK:
+                    self._checking.submit(self._reply_after, self._check, message)
+                elif message.kind is Kind.OPEN:
+                    self._placing.submit(self._reply_after, self._open, message)
+                elif message.kind is Kind.PLACE:
+                    self._placing.submit(self._reply_after, self._place, message)
+                else:
+                    self._in_order.put(message)
+                if message.kind is Kind.ROLL_CALL:
+                    _peers.reply(message)
+        except Exception as error:
+            self._in_order.put(error)
+
+    def _reply_after(self, work: Callable[[Message], None], message: Message) -> None:
+        """The reply is what went wrong, or None."""
+        try:
+            work(message)
+        except Exception as error:
+            _peers.reply(message, describe_failure(error))
+        else:
+            _peers.reply(message)
+
+    def _check(self, message: Message) -> None:
+        """Only to have the request's rules in the cache when its batch comes."""
+        with contextlib.suppress(Exception):  # whose message might quote the request
+            self._retrievers[message.version]._check(parse_body(message.payload))
+
+    def _open(self, message: Message) -> None:
+        """The message's version is the one that is served. Any newer one here was given up."""
+        assert self._opener is not None
+        self._current = message.version
+        for version in list(self._retrievers):
+            if version > self._current:
+                del self._retrievers[version]
+        digest = message.payload.decode()
+        for _ in range(_OPEN_ATTEMPTS):
+            self._opened = self._opener.open()
+            if self._opened._digest == digest:
+                return
+            time.sleep(_OPEN_PAUSE_SECONDS)
+        assert self._opened is not None
+        raise ValueError(f"its folder holds version {self._opened._digest[:NAME_LENGTH]}")
+
+    def _place(self, message: Message) -> None:
+        assert self._opener is not None and self._opened is not None
+        self._opener.verify(self._opened)
+        retriever, self._warm_up_batches = place_and_compile(self._retrievers[self._current], self._opened)
+        self._retrievers[message.version] = retriever

@@ -1,0 +1,206 @@
+"""Process 0's loop over batches. It is the only thread that has the devices search."""
+
+import asyncio
+import collections
+import contextlib
+import dataclasses
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from http import HTTPStatus
+from typing import Any
+
+from static_dist.launch.server._log import log_failure
+from static_dist.launch.server._metrics import Metrics
+from static_dist.launch.server._peers import Kind, Peers
+from static_dist.launch.server._settings import Refusal
+from static_dist.launch.server._versions import Version
+from static_dist.retrieval import (
+    _Batch as Batch,
+    _ReadyRequest as ReadyRequest,
+    _RunningBatch as RunningBatch,
+)
+
+Answer = dict[str, Any]
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Ticket:
+    """A checked request, on its way to an answer."""
+
+    ready: ReadyRequest
+    version: Version
+    answer: asyncio.Future[Answer | Refusal]  # cancelled if the client hangs up
+    queued_at: float = dataclasses.field(default_factory=time.perf_counter)
+    runs_alone: bool = False  # since a batch that it was in has failed
+
+
+class Scheduler:
+    """Starts a batch as soon as the devices are free, with whatever requests are waiting then."""
+
+    def __init__(self, peers: Peers, metrics: Metrics):
+        self._peers = peers
+        self._metrics = metrics
+        self._changed = threading.Condition()
+        self._waiting: collections.deque[Ticket] = collections.deque()
+        self._chores: collections.deque[tuple[Callable[[], None], Future[None]]] = collections.deque()
+        self._closed = False
+        self._failure: BaseException | None = None
+        self._collector = ThreadPoolExecutor(1, "collect")
+        metrics.queue_depth.set_function(lambda: len(self._waiting))
+
+    def submit(self, tickets: Sequence[Ticket], *, at_front: bool = False) -> None:
+        with self._changed:
+            if self._closed:
+                _refuse(tickets, _stopping())
+            elif at_front:
+                self._waiting.extendleft(reversed(tickets))
+            else:
+                self._waiting.extend(tickets)
+            self._changed.notify()
+
+    def between_batches(self, chore: Callable[[], None]) -> None:
+        """Has the loop do other work with the devices, and waits for that. It takes turns with the batches."""
+        done: Future[None] = Future()
+        with self._changed:
+            if self._closed:
+                done.cancel()
+            self._chores.append((chore, done))
+            self._changed.notify()
+        done.result()
+
+    def close(self, failure: BaseException | None = None) -> None:
+        """Ends `run` after the present batch. It then raises `failure`, if there is one."""
+        with self._changed:
+            self._closed = True
+            self._failure = self._failure or failure
+            _refuse(self._waiting, _stopping())
+            self._waiting.clear()
+            for _, done in self._chores:
+                done.cancel()
+            self._chores.clear()
+            self._changed.notify()
+
+    def run(self) -> None:
+        try:
+            while self._wait_for_work():
+                self._do_next_chore()
+                self._search_next_batch()
+        finally:
+            self.close()
+            self._collector.shutdown()
+        if self._failure:
+            raise self._failure
+
+    def _wait_for_work(self) -> bool:
+        with self._changed:
+            while not (self._waiting or self._chores or self._closed):
+                self._changed.wait(1)  # Python runs a signal's handler only when this thread wakes
+            return not self._closed
+
+    def _do_next_chore(self) -> None:
+        with self._changed:
+            if not self._chores:
+                return
+            chore, done = self._chores.popleft()
+        try:
+            chore()
+        except Exception as error:
+            done.set_exception(error)
+            if self._peers.count:  # they may be in a collective that this process never entered
+                raise
+        else:
+            done.set_result(None)
+
+    def _take(self) -> tuple[Batch, list[Ticket]] | None:
+        """The oldest request, and those of the same version that can share its batch."""
+        with self._changed:
+            waiting = [ticket for ticket in self._waiting if not ticket.answer.done()]
+            self._waiting.clear()
+            if not waiting:
+                return None
+            first = waiting[0]
+            mates = [first]
+            if not first.runs_alone:
+                mates = [ticket for ticket in waiting if ticket.version is first.version]
+            batch = first.version.retriever._take([ticket.ready for ticket in mates])
+            ticket_of = {id(ticket.ready): ticket for ticket in waiting}
+            taken = [ticket_of.pop(id(ready)) for ready in batch.requests]
+            self._waiting.extend(ticket_of.values())
+            return batch, taken
+
+    def _search_next_batch(self) -> None:
+        if (taken := self._take()) is None:
+            return
+        batch, tickets = taken
+        version = tickets[0].version
+        started = time.perf_counter()
+        try:
+            if self._peers.count:
+                self._peers.tell(Kind.SEARCH, version.number, version.retriever._pack(batch))
+            running = version.retriever._dispatch(batch)
+            running.wait()
+        except Exception as error:
+            if self._peers.count:  # the processes are no longer in step
+                _refuse(tickets, _stopping())
+                raise
+            self._recover(tickets, error)
+        else:
+            self._collector.submit(self._collect, running, tickets, started, time.perf_counter())
+
+    def _collect(self, running: RunningBatch, tickets: list[Ticket], started: float, searched: float) -> None:
+        """Looks up the items, while the devices search the next batch."""
+        version = tickets[0].version
+        try:
+            outcomes = version.retriever._collect(running)
+        except Exception as error:
+            self._recover(tickets, error)
+            return
+        answered: list[tuple[Ticket, Answer | Refusal]] = []
+        unproven = []
+        for ticket, outcome in zip(tickets, outcomes, strict=True):
+            if isinstance(outcome, ReadyRequest):  # an exact search needs a wider beam
+                unproven.append(dataclasses.replace(ticket, ready=outcome, queued_at=time.perf_counter()))
+                continue
+            if version.retriever._is_short(ticket.ready, outcome):
+                self._metrics.short_answers.inc()
+            answered.append((ticket, outcome | {"version": version.name}))
+        if unproven:
+            self.submit(unproven, at_front=True)
+        collected = time.perf_counter()
+        self._metrics.batch_size.observe(len(tickets))
+        for ticket in tickets:
+            self._metrics.seconds["queue"].observe(started - ticket.queued_at)
+            self._metrics.seconds["search"].observe(searched - started)
+            self._metrics.seconds["collect"].observe(collected - searched)
+        _deliver(answered)
+
+    def _recover(self, tickets: list[Ticket], error: Exception) -> None:
+        """A checked request should not fail. If one does, its batch mates are run again, each alone."""
+        log_failure(f"A batch of {len(tickets)}", error)
+        if len(tickets) == 1:
+            _refuse(tickets, Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, "the search failed; see the log"))
+        else:
+            self.submit([dataclasses.replace(ticket, runs_alone=True) for ticket in tickets], at_front=True)
+
+
+def _stopping() -> Refusal:
+    return Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "the server is stopping")
+
+
+def _refuse(tickets: Sequence[Ticket], refusal: Refusal) -> None:
+    _deliver([(ticket, refusal) for ticket in tickets])
+
+
+def _deliver(outcomes: Sequence[tuple[Ticket, Answer | Refusal]]) -> None:
+    """Wakes the event loop once for a whole batch."""
+
+    def settle() -> None:
+        for ticket, outcome in outcomes:
+            if not ticket.answer.done():
+                ticket.answer.set_result(outcome)
+
+    if outcomes:
+        with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+            outcomes[0][0].answer.get_loop().call_soon_threadsafe(settle)

@@ -1,0 +1,53 @@
+"""A factory for `serve --model`, with hooks by which a test holds up or breaks a batch or a check.
+
+The environment variable GATES names a folder. A request whose id begins with "hold" keeps its batch waiting, and
+one whose id begins with "slow" its check, for as long as a file of the id's name is there. Each leaves a file
+ID.reached. While there is a file "compile", a new index waits to be compiled.
+"""
+
+import os
+import time
+from pathlib import Path
+
+from static_dist.retrieval import _ServingRetriever as ServingRetriever
+from tests.launch import models
+
+
+def toy(index, mesh):
+    if "GATES" in os.environ and not hasattr(ServingRetriever, "is_hooked"):
+        ServingRetriever.is_hooked = True
+        _hook(Path(os.environ["GATES"]))
+    return models.toy(index, mesh)
+
+
+def _hook(gates):
+    dispatch = ServingRetriever._dispatch
+    check = ServingRetriever._check
+    compile_batch = ServingRetriever._compile
+
+    def wait_at(name):
+        if (gates / name).exists():
+            (gates / f"{name}.reached").touch()
+        while (gates / name).exists():
+            time.sleep(0.02)
+
+    def hooked_dispatch(retriever, batch):
+        for ready in batch.requests:
+            if str(ready.request.id).startswith("hold"):
+                wait_at(ready.request.id)
+            if ready.request.id == "break":
+                raise RuntimeError(f"the model broke on {ready.tokens}")
+        return dispatch(retriever, batch)
+
+    def hooked_check(retriever, fields, number=0):
+        if isinstance(fields, dict) and str(fields.get("id")).startswith("slow"):
+            wait_at(fields["id"])
+        return check(retriever, fields, number)
+
+    def hooked_compile(retriever, batch):
+        wait_at("compile")
+        return compile_batch(retriever, batch)
+
+    ServingRetriever._dispatch = hooked_dispatch
+    ServingRetriever._check = hooked_check
+    ServingRetriever._compile = hooked_compile

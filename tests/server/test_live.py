@@ -1,0 +1,213 @@
+"""Servers on a mesh, of one process and of two: the answers of `decode`, and an index that changes."""
+
+import contextlib
+import os
+import random
+import shutil
+import signal
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import static_dist as sd
+from static_dist.launch.cluster import _cluster
+from tests import reference
+from tests.launch.models import toy_logits
+from tests.server import running
+from tests.server.running import Server, until
+
+pytestmark = pytest.mark.slow
+
+PROMPT = [5, 6]
+JOBS = {
+    "one process": ["--config=cpu-2x4", "--batch_size=8"],
+    "two processes": ["--config=cpu-8", "--mesh_index=2", "--local_processes=2", "--batch_size=2"],
+}
+
+
+@pytest.fixture(scope="module", params=JOBS)
+def server(request, tmp_path_factory):
+    with Server.of_index(tmp_path_factory.mktemp("live"), *JOBS[request.param], "--spare=8") as server:
+        yield server.ready()
+
+
+def best_cheap_items(index):
+    """By a plain beam search, over the items that cost less than 60."""
+    names = [f"{kind}{number}" for kind in "in" for number in range(3000 if kind == "i" else 20)]
+    prices = [fields["price"] for fields in index._fields_of(names, ["price"])]
+    cheap = [name for name, price in zip(names, prices, strict=True) if price is not None and price < 60]
+    ids = np.array([ids[0] for ids in index._ids_of_batch(cheap)])
+    found = reference.beam_search(ids, toy_logits(running.VOCAB, PROMPT), [6] * index.length)
+    return [(list(one_id), sorted(set(index.items(one_id)) & set(cheap))) for one_id, _ in found]
+
+
+@contextlib.contextmanager
+def under_load(server):
+    """Gives a function to call after each change. In the end, every answer must be right for its version."""
+    expected = {}
+    answers = []
+    done = threading.Event()
+
+    def ask():
+        while not done.wait(0.1):
+            answers.append(server.answer({"prompt": PROMPT, "where": "price < 60"}))
+
+    def changed(*, wait=True):
+        version = running.version_of(server.index)
+        expected[version] = best_cheap_items(sd.load_index(server.index))
+        if wait:
+            until(lambda: any(client.done() for client in clients) or versions()[-1:] == [version])
+        return version
+
+    def versions():
+        return [answer["version"] for answer in answers]
+
+    clients = [server.threads.submit(ask) for _ in range(2)]
+    try:
+        changed()
+        yield changed
+    finally:
+        done.set()
+    for client in clients:
+        client.result()
+    for answer in answers:
+        found = [(result["tokens"], sorted(result["items"])) for result in answer["results"]]
+        assert found == expected[answer["version"]]
+    assert server.metric("compilations_total", cause="request") == 0
+
+
+def best_item(server):
+    return server.answer({"prompt": PROMPT, "where": "price < 60"})["results"][0]
+
+
+def test_the_answers_of_decode_in_any_interleaving(server, decoded):
+    cases = list(zip(*decoded, strict=True))
+    for seed in range(2):
+        random.Random(seed).shuffle(cases)
+        responses = [server.later(request) for request, _ in cases]
+        refused = server.later({"prompt": PROMPT, "where": "cost < 3"})
+        for response, (_, expected) in zip(responses, cases, strict=True):
+            running.assert_same(response.result().json(), expected)
+        assert refused.result().status_code == 422
+    assert server.metric("batch_size_sum") > server.metric("batch_size_count")
+    assert server.metric("compilations_total", cause="request") == 0
+
+
+def test_updates_and_rebuilds_that_fit_compile_no_search(server):
+    with under_load(server) as changed:
+        best = best_item(server)
+        sd.update_index(server.index, remove=best["items"])
+        changed()
+        running.add_item(server.index, "n0", best["tokens"])
+        changed()
+        assert best_item(server)["items"] == ["n0"]
+        sd.update_index(server.index, set_fields={"price": {"n0": 99}})
+        changed()
+        for number in range(1, 5):  # faster than they are taken up
+            running.add_item(server.index, f"n{number}", [*best["tokens"][:2], number])
+            changed(wait=number == 4)
+        sd.compact_index(server.index)
+        changed()
+        shutil.rmtree(server.index)
+        until(lambda: server.metric("index_stale"))
+        running.make_index(seed=1).save(server.index)
+        changed()
+    assert server.metric("index_updates_total", outcome="compiled") == 0 == server.metric("index_stale")
+
+
+def test_a_request_is_answered_by_the_version_that_checked_it(server):
+    request = {"history": ["i7"], "where": "price < 31"}
+    expected = server.answer(request | {"id": "slow"})
+    with server.gate("slow") as reached:
+        checking = server.later(request | {"id": "slow"})
+        reached()
+        sd.update_index(server.index, remove=["i7"])
+        server.wait_for_version(running.version_of(server.index))
+        assert server.post(request).status_code == 422
+    assert checking.result().json() == expected
+
+
+def test_a_damaged_or_unfitting_index_is_reported_and_the_old_one_serves(server, tmp_path):
+    def install(folder):
+        """As a copy from another host would."""
+        for data in folder.glob("data-*"):
+            shutil.copytree(data, server.index / data.name, dirs_exist_ok=True)
+        shutil.copyfile(folder / "manifest.json", server.index / "new")
+        (server.index / "new").replace(server.index / "manifest.json")
+
+    running.make_index(seed=2).save(tmp_path / "whole")
+    shutil.copytree(tmp_path / "whole", tmp_path / "damaged")
+    [file] = tmp_path.glob("damaged/data-*/item_text.bin")
+    file.write_bytes(b"j" + file.read_bytes()[1:])
+    with under_load(server) as changed:
+        served = running.version_of(server.index)
+        install(tmp_path / "damaged")
+        until(lambda: "item_text.bin fails its checksum" in server.log())
+        assert server.metric("index_stale") == 1 and server.client.get("/readyz").status_code == 200
+        assert server.answer({"prompt": PROMPT})["version"] == served
+        install(tmp_path / "whole")  # the same manifest, and its files repaired
+        served = changed()
+
+        refused = server.metric("index_updates_total", outcome="refused")
+        running.make_index(vocab_size=2000, length=4).save(server.index)
+        until(lambda: server.metric("index_updates_total", outcome="refused") > refused)
+        assert server.answer({"prompt": PROMPT})["version"] == served
+        running.make_index(seed=3).save(server.index)
+        changed()
+    assert server.metric("index_stale") == 0
+
+
+def test_an_index_that_outgrows_its_room_is_compiled_in_the_background(server):
+    with under_load(server) as changed:
+        served = running.version_of(server.index)
+        with server.gate("compile") as reached:
+            running.make_index(count=3000).save(server.index)
+            changed(wait=False)
+            reached()
+            assert server.answer({"prompt": PROMPT})["version"] == served
+            sd.update_index(server.index, remove=["i0"])  # it changes again while it is being taken up
+        changed()
+    assert server.metric("index_updates_total", outcome="compiled") == 1
+    assert server.metric("compilations_total", cause="index") > 0
+
+
+def test_sigterm_finishes_what_was_accepted(server):
+    """This ends the server, so it comes last."""
+    with server.busy() as held:
+        accepted = [held, *(server.later({"prompt": PROMPT}) for _ in range(5))]
+        until(lambda: server.metric("queue_depth") == 5)
+        server.process.send_signal(signal.SIGTERM)
+        until(server.is_closed)
+    assert [response.result().status_code for response in accepted] == [200] * 6
+    assert server.ending() == 0 and "Traceback" not in server.log()
+
+
+def test_hosts_that_see_different_files_and_a_lost_worker(tmp_path):
+    """Each process is started by hand, with a folder of its own."""
+    flags = ["--config=cpu-8", "--mesh_index=2", "--batch_size=2", "--spare=8", "--num_processes=2"]
+    flags.append(f"--coordinator=127.0.0.1:{_cluster.free_port()}")
+    with contextlib.ExitStack() as stack:
+        hosts = []
+        for number in range(2):
+            (folder := tmp_path / str(number)).mkdir()
+            hosts.append(stack.enter_context(Server.of_index(folder, *flags, f"--process_id={number}")))
+        first, second = hosts
+        served = first.ready().answer({"prompt": PROMPT})["version"]
+        version = running.add_item(first.index, "n0", [1, 2, 3])
+        until(lambda: f"process 1: its folder holds version {served}" in first.log())
+        assert first.answer({"prompt": PROMPT})["version"] == served
+        running.add_item(second.index, "n0", [1, 2, 3])
+        first.wait_for_version(version)
+        assert first.answer({"prompt": PROMPT, "allow": ["n0"]})["results"][0]["tokens"] == [1, 2, 3]
+
+        supervisor = second.process.pid
+        children = Path(f"/proc/{supervisor}/task/{supervisor}/children")
+        if not children.exists():
+            pytest.skip("needs /proc to find the worker")
+        os.kill(int(children.read_text()), signal.SIGKILL)
+        assert second.ending() == 1 and "worker 1 was killed by SIGKILL" in second.log()
+        until(lambda: first.client.get("/readyz").status_code == 503)
+        assert first.post({"prompt": PROMPT}).status_code == 503
+        assert first.ending() == 1 and "another process died or failed" in first.log()
