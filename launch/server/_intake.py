@@ -23,9 +23,8 @@ from static_dist.launch.server._versions import Version, Versions
 from static_dist.retrieval import _ReadyRequest as ReadyRequest
 
 _SMALL_BODY_BYTES = 2**13
-_EXPRESSION_KEYS = ("where", "boost")
-_RULE_KEYS = (*_EXPRESSION_KEYS, "allow", "prefix", "candidates")
-_REMEMBERED_EXPRESSIONS = 4096
+_FILTER_KEYS = ("where", "boost", "allow", "prefix")
+_REMEMBERED_RULES = 4096
 _SLOW_CHECK_SECONDS = 0.02
 _THREADS_A_POOL = 2
 
@@ -102,32 +101,30 @@ class Intake:
     async def _check(self, body: bytes, version: Version) -> ReadyRequest:
         number = next(self._numbers) % 2**32
         is_large = len(body) > _SMALL_BODY_BYTES
-        fields = await self._large.run(lambda: parse_body(body)) if is_large else parse_body(body)
-        given = fields if isinstance(fields, dict) else {}
-        if not is_large and all(given.get(key) is None for key in _RULE_KEYS):
+        fields, rule = await self._large.run(lambda: _read(body)) if is_large else _read(body)
+        if rule is None and not is_large:
             return _checked(fields, number, version)  # that takes less time than handing it to a thread
 
         check = functools.partial(self._check_everywhere, body, fields, number, version)
-        pool = self._large if is_large else self._known_rules
-        if all(given.get(key) is None for key in _EXPRESSION_KEYS):
-            return await pool.run(check)
-        expression = _expression_key(given)
-        while evaluated := self._being_evaluated.get(expression):
+        if rule is None:
+            return await self._large.run(check)
+        while evaluated := self._being_evaluated.get(rule):
             with self._new_rules:
                 await evaluated.wait()
-        if expression in self._known:
-            self._known.move_to_end(expression)
-            return await pool.run(check)
-        return await self._check_new(expression, check)
+        if rule in self._known:
+            self._known.move_to_end(rule)
+            return await (self._large if is_large else self._known_rules).run(check)
+        return await self._check_new(rule, check, self._large if is_large else self._new_rules)
 
-    async def _check_new(self, expression: bytes, check: Callable[[], ReadyRequest]) -> ReadyRequest:
-        self._being_evaluated[expression] = asyncio.Event()
+    async def _check_new(self, rule: bytes, check: Callable[[], ReadyRequest], pool: _Pool) -> ReadyRequest:
+        """Requests with the same rule wait for this one, and take no thread meanwhile."""
+        self._being_evaluated[rule] = asyncio.Event()
         try:
-            ready = await self._new_rules.run(check)
+            ready = await pool.run(check)
         finally:
-            self._being_evaluated.pop(expression).set()
-        self._known[expression] = None
-        if len(self._known) > _REMEMBERED_EXPRESSIONS:
+            self._being_evaluated.pop(rule).set()
+        self._known[rule] = None
+        if len(self._known) > _REMEMBERED_RULES:
             self._known.popitem(last=False)
         return ready
 
@@ -150,7 +147,12 @@ def _checked(fields: object, number: int, version: Version) -> ReadyRequest:
         raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, str(error)) from None
 
 
-def _expression_key(fields: dict[str, Any]) -> bytes:
-    """Equal for requests whose filter and boost are one entry of the Retriever's cache."""
-    parts = [fields.get(key) for key in (*_EXPRESSION_KEYS, "values", "subset")]
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).digest()
+def _read(body: bytes) -> tuple[object, bytes | None]:
+    """The request, and a digest of those of its rules that take a pass over the catalog, if it has any."""
+    fields = parse_body(body)
+    if not isinstance(fields, dict):
+        return fields, None
+    if all(fields.get(key) is None for key in _FILTER_KEYS) and not isinstance(fields.get("subset"), list):
+        return fields, None
+    rule = [fields.get(key) for key in (*_FILTER_KEYS, "values", "subset")]
+    return fields, hashlib.sha256(json.dumps(rule, sort_keys=True).encode()).digest()
