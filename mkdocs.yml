@@ -31,6 +31,7 @@ nav:
       - concepts.md
       - checkpoints.md
       - catalogs.md
+      - requests.md
       - command-line.md
   - Search:
       - search.md

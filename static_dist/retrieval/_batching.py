@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from static_dist._trie import RuleKinds
 from static_dist.retrieval._requests import ReadyRequest, Work
-from static_dist.retrieval._rules import RuleKinds
 from static_dist.retrieval._strategy import Widening
 
 # The widths that prompts are padded to. They lie closer together where the prompt is most of the work.

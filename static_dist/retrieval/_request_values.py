@@ -11,7 +11,7 @@ from static_dist._base import MAX_LENGTH, check_integer, is_integer
 MAX_PROMPT_TOKENS = 2**13
 MAX_PROMPT_CHARACTERS = 64 * MAX_PROMPT_TOKENS  # so that a huge text is refused without tokenizing it
 MAX_ITEM_IDS = 2**13  # in a history, to exclude, as candidates or as targets
-MAX_ALLOWED_ITEMS = 2**20
+MAX_ALLOWED_ITEMS = 1_000_000
 MAX_NAMES = 2**10  # of subsets, fields or values
 
 ItemId = str | int

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from static_dist._index import Index
+from static_dist._trie import PreparedRules
 from static_dist.retrieval._request_values import CHECKS, ItemId, Message, TextCandidate
 
-PreparedRules = object
 DIGEST_BYTES = 8
 KEYS = tuple(CHECKS)
 PROMPT_KEYS = ("prompt", "text", "messages", "history")
@@ -81,7 +81,7 @@ class ReadyRequest:
     tokens: np.ndarray  # int32: all that the model reads before its answer
     number: int  # its place among the requests; with the seed, that fixes its draws
     _: dataclasses.KW_ONLY
-    rules: PreparedRules | None = None  # a long list of requests gets these only as each batch is due
+    rules: PreparedRules | None = None  # None until they are prepared, and once they are released
     work: Work = Work.SEARCH
     to_score: np.ndarray | None = (
         None  # int32 [count, length]: IDs padded with their end token, or texts with -1

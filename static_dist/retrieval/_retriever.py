@@ -19,7 +19,7 @@ from static_dist.grammar import Grammar
 from static_dist.retrieval._reasoning import Reasoning
 from static_dist.retrieval._request_values import ItemId, check_text
 from static_dist.retrieval._requests import ReadyRequest, Work
-from static_dist.retrieval._rules import RuleKinds, allowed_items
+from static_dist.retrieval._rules import allowed_items, kinds_used
 from static_dist.retrieval._stages import HostSettings, Stages
 from static_dist.retrieval._strategy import Strategy
 from static_dist.retrieval.answers._results import Answer
@@ -247,7 +247,7 @@ class Retriever(Stages):
         """For each request in order, the scores of its own `ids` [count, length] under its rules."""
         scored = [self._scoring(ready, own) for ready, own in zip(requests, ids, strict=True)]
         batcher = self._batcher.for_count(len(scored))
-        rule_kinds = RuleKinds.of(scored)
+        rule_kinds = kinds_used(scored)
         for window in batcher.windows(scored):
             found: dict[int, IdScores] = {}
             for running in self._run(batcher.batches(window, rule_kinds)):

@@ -1,97 +1,110 @@
-"""From requests' rules to the constraint of their batch."""
+"""From requests' rules to the constraint of their batch. Under a grammar, no request has any."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from static_dist._constraint import Constraint
-from static_dist._trie import IndexConstraint, check_request_rules
+from static_dist._trie import IndexConstraint, PreparedRules, RuleKinds
 from static_dist.retrieval._request_values import ItemId
-from static_dist.retrieval._requests import PreparedRules, ReadyRequest, Request
+from static_dist.retrieval._requests import RULE_KEYS, ReadyRequest, Request
 
-_FILTER_KEYS = ("allow", "prefix", "where", "boost")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RuleKinds:
-    """The kinds of rules that a compiled program can apply. A request need not use them all."""
-
-    subsets: bool = False
-    exclude: bool = False
-    max_exclude: int | None = None  # None lets each batch choose
-
-    @classmethod
-    def of(cls, requests: Sequence[ReadyRequest]) -> "RuleKinds":
-        """Those that any of `requests` uses."""
-        return cls(
-            subsets=any(ready.request.subset is not None for ready in requests),
-            exclude=any(ready.request.exclude is not None for ready in requests),
-        )
-
-    @classmethod
-    def possible(cls, constraint: Constraint, *, boosts: bool, max_exclude: int) -> "RuleKinds":
-        if not isinstance(constraint, IndexConstraint):
-            return cls()
-        return cls(subsets=True, exclude=True, max_exclude=max_exclude)
-
-    def example(self) -> dict[str, Any]:
-        return {"exclude": [0]} if self.exclude else {}
+NO_RULES = RuleKinds()
+_ALLOWS_ALL = PreparedRules()
 
 
-def has_edge_values(request: Request) -> bool:
-    return bool(request.given(_FILTER_KEYS)) or isinstance(request.subset, list)
+def kinds_used(requests: Sequence[ReadyRequest]) -> RuleKinds:
+    """The kinds of rule that any of `requests` has."""
+    given = [ready.request for ready in requests]
+    return RuleKinds(
+        subsets=any(request.subset is not None for request in given),
+        filters=any(map(_has_filter, given)),
+        boosts=any(request.boost is not None for request in given),
+        exclude=any(request.exclude is not None for request in given),
+    )
 
 
-def prepare(
-    constraint: Constraint, request: Request, *, max_exclude: int | None = None
-) -> PreparedRules | None:
-    if has_edge_values(request):
-        raise ValueError("allow, prefix, where, boost and lists of subsets are not available yet")
-    if isinstance(constraint, IndexConstraint) and request.exclude:
-        if max_exclude is not None and len(request.exclude) > max_exclude:
-            raise ValueError(f"exclude has at most {max_exclude:,} items")
-        check_request_rules(constraint.index, _subset(request), request.exclude)
-    return None
+def _has_filter(request: Request) -> bool:
+    joins_subsets = isinstance(request.subset, list) and len(request.subset) > 1
+    return joins_subsets or bool(request.given(("allow", "prefix", "where", "boost")))
 
 
-def _subset(request: Request) -> Any:
-    return request.subset
+def kinds_possible(constraint: Constraint, *, boosts: bool, max_exclude: int) -> RuleKinds:
+    """Every kind that the devices have room for, but boosts only if `boosts`."""
+    if not isinstance(constraint, IndexConstraint):
+        return NO_RULES
+    capacity = constraint._limits(max_exclude).capacity
+    return RuleKinds(
+        subsets=True,
+        filters=capacity.filters > 0,
+        boosts=boosts and capacity.filters > 0 and capacity.boosts > 0,
+        exclude=True,
+        max_exclude=max_exclude,
+    )
 
 
-def with_rules(constraint: Constraint, ready: ReadyRequest) -> ReadyRequest:
-    return ready
+def request_using(kinds: RuleKinds) -> Request:
+    """A request whose rules take every path to the devices that rules of these kinds can."""
+    return Request(
+        exclude=[0] if kinds.exclude else None,
+        prefix=[0] if kinds.filters else None,
+        boost="1" if kinds.boosts else None,
+    )
+
+
+def prepared(constraint: Constraint, ready: ReadyRequest, max_exclude: int | None = None) -> ReadyRequest:
+    """The request with its `rules`. That checks them, and is slow for a filter or a boost that is not cached."""
+    if ready.rules is not None:
+        return ready
+    given = ready.request.given(RULE_KEYS)
+    rules = _placed_index(constraint)._prepare(**given, max_exclude=max_exclude) if given else _ALLOWS_ALL
+    return dataclasses.replace(ready, rules=rules)
 
 
 def released(ready: ReadyRequest) -> ReadyRequest:
-    return ready
+    """The request without a filter's or a boost's values, which are as large as the index has edges."""
+    is_large = ready.rules is not None and ready.rules.is_filtered
+    return dataclasses.replace(ready, rules=None) if is_large else ready
 
 
 def count_fitting(constraint: Constraint, requests: Sequence[ReadyRequest]) -> int:
-    return len(requests)
+    """How many of the first requests can share a batch, given the devices' room for different rules."""
+    count = len(requests)
+    if isinstance(constraint, IndexConstraint):
+        rules = [_rules_of(constraint, ready) for ready in requests]
+        while count > 1 and not constraint._fits(rules[:count]):
+            count -= 1
+    return count
 
 
-def restricted(constraint: Constraint, requests: Iterable[ReadyRequest], kinds: RuleKinds) -> Constraint:
-    if kinds == RuleKinds():
+def restricted(constraint: Constraint, requests: Sequence[ReadyRequest], kinds: RuleKinds) -> Constraint:
+    """The constraint for a batch with these rows."""
+    if kinds == NO_RULES:
         return constraint
-    assert isinstance(constraint, IndexConstraint)
-    rows = [ready.request for ready in requests]
-    return constraint.restrict(
-        subsets=[_subset(request) for request in rows] if kinds.subsets else None,
-        exclude=[request.exclude for request in rows] if kinds.exclude else None,
-        max_exclude=kinds.max_exclude,
-    )
+    rules = [_rules_of(constraint, ready) for ready in requests]
+    return _placed_index(constraint)._restrict_prepared(rules, kinds)
 
 
 def allowed_items(
     constraint: Constraint, ready: ReadyRequest, ids: np.ndarray
 ) -> tuple[list[list[ItemId]], list[list[float]]]:
-    assert isinstance(constraint, IndexConstraint)
-    own = constraint.restrict(subsets=[_subset(ready.request)], exclude=[ready.request.exclude])
-    items = own.items(ids[None])[0] if len(ids) else []
-    return items, [[0.0] * len(each) for each in items]
+    """For each of `ids` [count, length], the items that the request allows, and their boosts."""
+    return _placed_index(constraint)._allowed_items(_rules_of(constraint, ready), ids)
 
 
 def cache_counts(constraint: Constraint) -> dict[str, int]:
-    return {"hits": 0, "misses": 0, "bytes": 0}
+    if not isinstance(constraint, IndexConstraint):
+        return {"hits": 0, "misses": 0, "bytes": 0}
+    return dataclasses.asdict(constraint._rule_cache())
+
+
+def _rules_of(constraint: Constraint, ready: ReadyRequest) -> PreparedRules:
+    rules = prepared(constraint, ready).rules
+    assert rules is not None
+    return rules
+
+
+def _placed_index(constraint: Constraint) -> IndexConstraint:
+    assert isinstance(constraint, IndexConstraint)
+    return constraint

@@ -22,7 +22,6 @@ from static_dist.retrieval._batching import WIDTHS, Batch
 from static_dist.retrieval._request_values import MAX_ITEM_IDS, MAX_PROMPT_TOKENS
 from static_dist.retrieval._requests import ReadyRequest, Request, Work, parse_request
 from static_dist.retrieval._retriever import Retriever
-from static_dist.retrieval._rules import RuleKinds
 from static_dist.retrieval._stages import RunningBatch, Stages
 from static_dist.retrieval.answers._results import Answer
 from static_dist.retrieval.backends._backend import LoadedModel
@@ -76,7 +75,7 @@ class ServingRetriever(Retriever):
         self._row_counts = sorted(
             {least, between if self._batch_size >= 8 * least else least, self._batch_size}
         )
-        self._all_rules = RuleKinds.possible(
+        self._all_rules = _rules.kinds_possible(
             self._constraint, boosts=self._obstacle_to_boosts() is None, max_exclude=self._limits.max_exclude
         )
 
@@ -107,8 +106,7 @@ class ServingRetriever(Retriever):
                 f"the prompt has {len(tokens):,} tokens, and max_prompt_tokens is {self._widths[-1]:,}; shorten it"
             )
         ready = self._without_rules(request, tokens, number)
-        rules = _rules.prepare(self._constraint, request, max_exclude=self._limits.max_exclude)
-        return dataclasses.replace(ready, rules=rules)
+        return _rules.prepared(self._constraint, ready, self._limits.max_exclude)
 
     def _take(self, waiting: Sequence[ReadyRequest]) -> Batch:
         """The first of `waiting`, and as many of the others as can share its batch."""
@@ -126,14 +124,14 @@ class ServingRetriever(Retriever):
         first = members[0]
         is_common = first.program == (Work.SEARCH, 0)
         longest = max(len(ready.tokens) for ready in members)
-        is_plain = is_common and RuleKinds.of(members) == RuleKinds()
+        is_plain = is_common and _rules.kinds_used(members) == _rules.NO_RULES
         return Batch(
             requests=members,
             rows=next(rows for rows in self._rows_for(first) if rows >= len(members)),
             width=next(width for width in self._widths if width >= longest)
             if is_common
             else self._widths[-1],
-            rule_kinds=RuleKinds() if is_plain else self._all_rules,
+            rule_kinds=_rules.NO_RULES if is_plain else self._all_rules,
             beam_size=self._batcher.widening.beam_size(first.widenings),
         )
 
@@ -174,7 +172,7 @@ class ServingRetriever(Retriever):
     def _examples(self) -> Iterator[list[ReadyRequest]]:
         """The requests for a batch of every shape."""
         plain = Request()
-        ruled = Request(**self._all_rules.example())
+        ruled = _rules.request_using(self._all_rules)
         for request, width in itertools.product((plain, ruled), self._widths):
             for rows in self._row_counts:
                 yield [ReadyRequest(request, np.zeros(width, np.int32), 0)] * rows
@@ -188,7 +186,8 @@ class ServingRetriever(Retriever):
             yield [dataclasses.replace(short, work=Work.SCORE_IDS, to_score=ids)]
         if self._settings.tokenizer is not None and self._model.text_room is not None:
             texts = np.zeros((1, self._model.text_room.length), np.int32)
-            yield [dataclasses.replace(short, request=plain, work=Work.SCORE_TEXTS, to_score=texts)]
+            with_text = Request(candidates=[{"text": ""}])
+            yield [dataclasses.replace(short, request=with_text, work=Work.SCORE_TEXTS, to_score=texts)]
 
     def _compile(self, batch: Batch) -> None:
         """Compiles the batch's program and runs nothing, so another thread may be dispatching meanwhile."""

@@ -14,7 +14,6 @@ from static_dist.grammar import Grammar
 from static_dist.retrieval import _rules
 from static_dist.retrieval._batching import Batch, Batcher
 from static_dist.retrieval._requests import ReadyRequest, Request, Work, parse_request
-from static_dist.retrieval._rules import RuleKinds
 from static_dist.retrieval._strategy import Widening
 from static_dist.retrieval.answers._results import Answer, Outcome, ResultWriter
 from static_dist.retrieval.answers._scored import RunningScores
@@ -92,9 +91,8 @@ class Stages:
     def _make_ready(self, request: Request, number: int) -> ReadyRequest:
         """The part of `_check` that needs the tokenizer, the model and the placed index."""
         ready = self._without_rules(request, self._prompts.tokens(request), number)
-        rules = _rules.prepare(self._constraint, request)
-        # A filter or a boost takes memory for every edge, so only the rule cache keeps those.
-        return ready if _rules.has_edge_values(request) else dataclasses.replace(ready, rules=rules)
+        # There may be any number of requests, so only the cache keeps their filters until their batches are due.
+        return _rules.released(_rules.prepared(self._constraint, ready))
 
     def _without_rules(self, request: Request, tokens: np.ndarray, number: int) -> ReadyRequest:
         if request.boost is not None and (obstacle := self._obstacle_to_boosts()):
@@ -177,7 +175,7 @@ class Stages:
         """Those of `requests[start:]`, each as soon as all before it are known. The numbers must ascend."""
         batcher = self._batcher.for_count(len(requests))
         # Every batch gets the rules that any request uses, so that one program serves them all.
-        rule_kinds = RuleKinds.of(requests)
+        rule_kinds = _rules.kinds_used(requests)
         for window in batcher.windows(requests, start):
             due = collections.deque(
                 ready.number for ready in window if ready.number >= requests[start].number
@@ -204,7 +202,7 @@ class Stages:
         """Each batch once the devices have finished it, and have been given the next."""
         running = None
         for batch in batches:
-            waiting = [_rules.with_rules(self._constraint, ready) for ready in batch.requests]
+            waiting = [_rules.prepared(self._constraint, ready) for ready in batch.requests]
             while waiting:
                 count = _rules.count_fitting(self._constraint, waiting)
                 if running is not None:

@@ -51,6 +51,10 @@ def test_only_requests_that_have_no_answer_yet_may_change(cli, interrupt, tmp_pa
     finished = (tmp_path / "out.jsonl.partial").read_text()
     support.write_requests("in.jsonl", [*PROMPTS[:3], [30], *PROMPTS[4:]])
     assert "differs in its requests, at line 4 of in.jsonl" in cli(COMMAND, fails=True)
+    support.write_requests("in.jsonl", PROMPTS)
+    requests = tmp_path / "in.jsonl"
+    requests.write_text(requests.read_text().replace("[1]}", '[1], "allow": []}'))
+    assert "differs in its requests, at line 2 of in.jsonl" in cli(COMMAND, fails=True)
     support.write_requests("in.jsonl", PROMPTS[:3])
     assert "there are now only 3" in cli(COMMAND, fails=True)
     support.write_requests("in.jsonl", [*PROMPTS[:4], [-1]])
@@ -68,6 +72,7 @@ def test_other_weights_options_or_items_are_refused(cli, interrupt, tmp_path, mo
     interrupt()
     finished = (tmp_path / "out.jsonl.partial").read_text()
     assert "differs in its options" in cli(f"{COMMAND} --beam_size=3", fails=True)
+    assert "differs in its options" in cli(f"{COMMAND} --exact", fails=True)
     assert "differs in its model" in cli(f"{DECODE} --batch_size=2", fails=True)
     with monkeypatch.context() as patch:
         patch.setenv("WEIGHTS", "1")

@@ -3,9 +3,9 @@
 import numpy as np
 from hypothesis import given, strategies as st
 
+from static_dist._trie import RuleKinds
 from static_dist.retrieval._batching import WIDTHS, WINDOW_BATCHES, Batcher
 from static_dist.retrieval._requests import ReadyRequest, Request
-from static_dist.retrieval._rules import RuleKinds
 from static_dist.retrieval._strategy import Widening
 
 

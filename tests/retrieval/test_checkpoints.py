@@ -11,6 +11,7 @@ import tokenizers
 
 import static_dist as sd
 from static_dist import grammar, models
+from static_dist._catalog import load_tokenizer
 from static_dist.retrieval import Retriever
 from tests import checkpoints, reference, support
 
@@ -199,3 +200,31 @@ def test_torch_refuses_to_make_up_missing_weights(index, tmp_path):
     folder = checkpoints.write_with_numpy(tmp_path, tie_word_embeddings=False)
     with pytest.raises(ValueError, match=r"lacks the weight lm_head\.weight"):
         Retriever(index, checkpoint=folder, backend="torch")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["jax", pytest.param("torch", marks=pytest.mark.torch)])
+def test_candidates_get_the_scores_of_one_pass(index, folder, backend):
+    if backend == "torch":
+        pytest.importorskip("torch")
+    library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    end_token = load_tokenizer(folder, None).end_token
+    texts = [checkpoints.WORDS[-1], " ".join(checkpoints.WORDS[-3:])]
+    outputs = checkpoints.token_map(folder)[np.arange(4), IDS[:2]].tolist()
+    outputs += [[*library.encode(text, add_special_tokens=False).ids, end_token] for text in texts]
+    checkpoint = models.load_checkpoint(folder)
+    prompts = checkpoints.padded([[5, 6]] * len(outputs))
+    logits = np.asarray(
+        jax.jit(checkpoint.logits)(checkpoint.params, *prompts, checkpoints.padded(outputs)[0])
+    )
+    expected = [
+        sum(reference.log_softmax(own[at])[token] for at, token in enumerate(tokens))
+        for own, tokens in zip(logits, outputs, strict=True)
+    ]
+
+    lists = [["item-0", "item-1"], [{"text": text} for text in texts]]
+    retriever = Retriever(index, checkpoint=folder, backend=backend, batch_size=1)
+    of_items, of_texts = retriever.retrieve([{"prompt": [5, 6], "candidates": each} for each in lists])
+    scores = {result["items"][0]: result["score"] for result in of_items["results"]}
+    scores |= {result["text"]: result["score"] for result in of_texts["results"]}
+    assert scores == pytest.approx(dict(zip([*lists[0], *texts], expected, strict=True)), abs=1e-3)
