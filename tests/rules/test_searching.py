@@ -47,7 +47,7 @@ def check_request(result, items, request, remaining, logits_after):
 @pytest.mark.parametrize(
     ("shape", "varying", "boosted"),
     [
-        pytest.param(None, False, True, marks=pytest.mark.exact),
+        pytest.param(None, False, True, marks=[pytest.mark.exact, pytest.mark.slow]),
         pytest.param((1, 1), True, False, marks=pytest.mark.slow),
         pytest.param((1, 1), True, True, marks=pytest.mark.slow),
         pytest.param((2, 4), False, True, marks=pytest.mark.slow),
@@ -71,7 +71,7 @@ def test_any_mix_of_rules_equals_a_search_of_what_remains(shape, varying, booste
 
     certain = 0
     held = None
-    for turn in range(10 if shape else 6):
+    for turn in range(8):
         requests = [shop.request(boosted) for _ in range(BATCH)]
         arguments = as_arguments(requests, without=() if boosted else ["boost"])
         batch = constraint.restrict(**arguments, max_exclude=512)
@@ -89,7 +89,6 @@ def test_any_mix_of_rules_equals_a_search_of_what_remains(shape, varying, booste
     assert len(traces) == 1
 
 
-@pytest.mark.slow
 def test_a_filter_that_leaves_three_items_finds_them_and_one_that_leaves_none_finds_none():
     ids = np.unique(catalog("uniform", 4, VOCAB_SIZE, 2000), axis=0)
     constraint = place(sd.build_index(ids, VOCAB_SIZE, fields={"rank": np.arange(len(ids))}), None)

@@ -5,7 +5,6 @@ The check reads DuckDB's own syntax tree of the very query that will run, so the
 
 import dataclasses
 import functools
-import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ MAX_DEPTH = 32
 TABLE = "items"
 _MAX_NODES = 4096
 _MAX_WILDCARDS = 2  # LIKE backtracks at each %, and cannot be interrupted within a value
-_PARSE_SECONDS = 5.0
+_PARSE_SECONDS = 10.0
 
 _Node = dict[str, Any]
 
@@ -81,23 +80,35 @@ def _parse(argument: str, text: str) -> Expression:
 
 
 def _check_tokens(argument: str, text: str) -> None:
-    """Refuses what would take the parser itself too much time or memory."""
-    encoded = text.encode()
-    starts = [start for start, _ in optional("duckdb", "tables").tokenize(text)]
-    tokens = [encoded[start:stop].lower() for start, stop in itertools.pairwise([*starts, len(encoded)])]
-    words = [re.split(rb"(?<=.)[^a-z_0-9]", token, maxsplit=1)[0] for token in tokens]
-    steps = ((word in (b"(", b"[", b"{", b"case")) - (word in (b")", b"]", b"}", b"end")) for word in words)
-    if max(itertools.accumulate(steps), default=0) > MAX_DEPTH:
-        raise _too_deep(argument)
-    # In `CASE operand WHEN`, the parser copies the operand for each WHEN, and with it any CASE inside.
-    in_operand = False
-    for word, following in itertools.pairwise([*words, b""]):
-        if word == b"case" and in_operand:
+    """In `CASE operand WHEN`, the parser copies the operand for each WHEN. Nested, that would never end."""
+    words = _token_words(text)
+    depth = 0
+    operand_depth = None  # of the CASE whose operand is being read
+    for before, word, after in zip([b"", *words], words, [*words[1:], b""], strict=False):
+        depth += (word in (b"(", b"[", b"{")) - (word in (b")", b"]", b"}"))
+        if depth > MAX_DEPTH:
+            raise _too_deep(argument)
+        if before in (b".", b"$"):  # then even a keyword is a name
+            continue
+        if word == b"case" and operand_depth is not None:
             raise ValueError(f"{argument}: a CASE cannot stand between another CASE and its first WHEN")
-        if word == b"case":
-            in_operand = following != b"when"
-        elif word == b"when":
-            in_operand = False
+        if word == b"case" and after != b"when":
+            operand_depth = depth
+        elif word == b"when" and depth == operand_depth:
+            operand_depth = None
+
+
+def _token_words(text: str) -> list[bytes]:
+    """The first character of each token but comments, with the letters and digits that follow it, in lower case."""
+    library = optional("duckdb", "tables")
+    encoded = text.encode().lower()
+    tokens = library.tokenize(text)
+    stops = [*(start for start, _ in tokens[1:]), len(encoded)]
+    return [
+        re.split(rb"(?s)(?<=.)[^\w$\x80-\xff]", encoded[start:stop], maxsplit=1)[0]
+        for (start, kind), stop in zip(tokens, stops, strict=False)
+        if kind != library.token_type.comment
+    ]
 
 
 def _too_deep(argument: str) -> ValueError:

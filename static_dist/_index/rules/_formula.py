@@ -21,7 +21,7 @@ Value = Scalar | list[Scalar]
 
 MAX_LIST = 10_000
 MAX_TEXT = 1024
-BASE_SECONDS = 2.0
+BASE_SECONDS = 5.0
 SECONDS_AN_ITEM = 1e-6
 _BLOCK_ROWS = 2**23  # in one query, so that its result stays within DuckDB's memory limit
 _NUMBER_TYPES = re.compile(r'\w*INT(EGER)?|FLOAT|DOUBLE|DECIMAL\(\d+,\d+\)|"NULL"')
