@@ -35,6 +35,7 @@ nav:
       - command-line.md
   - Search:
       - search.md
+      - evaluation.md
       - sampling.md
       - rules.md
       - updates.md

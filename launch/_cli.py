@@ -9,7 +9,17 @@ from types import ModuleType
 
 from absl import flags
 
-from static_dist.launch.commands import _build, _compact, _decode, _demo, _inspect, _plan, _serve, _update
+from static_dist.launch.commands import (
+    _build,
+    _compact,
+    _decode,
+    _demo,
+    _evaluate,
+    _inspect,
+    _plan,
+    _serve,
+    _update,
+)
 
 COMMANDS: dict[str, ModuleType] = {
     "demo": _demo,
@@ -17,6 +27,7 @@ COMMANDS: dict[str, ModuleType] = {
     "inspect": _inspect,
     "decode": _decode,
     "serve": _serve,
+    "evaluate": _evaluate,
     "update": _update,
     "compact": _compact,
     "plan": _plan,

@@ -2,7 +2,7 @@
 
 `Retriever` is the way in. It stands on `_stages`, which checks, batches and runs requests, and `_serving` adapts it to
 a server. `prompts/` makes tokens of a request, `backends/` runs the model, `answers/` reads its results, and `files/`
-reads and writes the files of `static-dist decode`.
+reads and writes the files of `static-dist decode`. `evaluate`, in `evaluation/`, measures the answers.
 """
 
 from static_dist.retrieval._batching import Batch as _Batch
@@ -25,7 +25,13 @@ from static_dist.retrieval._strategy import (
 from static_dist.retrieval.answers._results import Answer as _Answer, Outcome as _Outcome
 from static_dist.retrieval.backends._backend import IdScores as _IdScores
 from static_dist.retrieval.backends._untrained import untrained_model as _untrained_model
+from static_dist.retrieval.evaluation._evaluate import (
+    Evaluation as _Evaluation,
+    check_ks as _check_ks,
+    check_target as _check_target,
+    evaluate,
+)
 from static_dist.retrieval.files._answer_file import AnswerFile as _AnswerFile
 from static_dist.retrieval.files._request_file import RequestFile as _RequestFile
 
-__all__ = ["Retriever"]
+__all__ = ["Retriever", "evaluate"]
