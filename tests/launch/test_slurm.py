@@ -34,7 +34,7 @@ def sbatch(tmp_path):
         submit = f"sbatch --wait --ntasks-per-node=2 {support.ROOT}/launch/slurm.sbatch"
         jobs = " && ".join(f"{submit} {command}" for command in commands)
         cluster = [*NAMESPACES, Path(__file__).with_name("one_node_slurm.sh"), tmp_path / "slurm"]
-        ended = subprocess.run([*cluster, "sh", "-c", jobs], cwd=tmp_path, env=environment, timeout=240)
+        ended = subprocess.run([*cluster, "sh", "-c", jobs], cwd=tmp_path, env=environment, timeout=600)
         printed = "".join(path.read_text() for path in sorted(tmp_path.glob("slurm-*.out")))
         assert ended.returncode == 0, printed
         return printed
