@@ -37,7 +37,13 @@ def check_constraint(constraint: object) -> PackedConstraint:
         )
     # One that calls a placed constraint runs on that one's mesh.
     parts = jax.tree.leaves(constraint, is_leaf=lambda part: isinstance(part, PackedConstraint))
-    layout = common_layout([part for part in parts if isinstance(part, PackedConstraint)])
+    built_in = [part for part in parts if isinstance(part, PackedConstraint)]
+    if any(part._is_boosted for part in built_in):
+        raise ValueError(
+            f"{type(constraint).__name__} holds a constraint with a boost, which it cannot pass on; "
+            "combine the two with intersect instead"
+        )
+    layout = common_layout(built_in)
     return Adapter(ArraysAndSettings.of(constraint), _checked_sizes(constraint), layout)
 
 

@@ -56,9 +56,12 @@ class Constraint(abc.ABC):
         return jnp.zeros(beam_shape(state), bool)
 
     def sequence_masks(self, tokens: ArrayLike) -> jax.Array:
-        """bool [batch, positions, vocab_size]: the codes allowed at each position of `tokens` [batch, positions].
+        """bool [..., positions, vocab_size]: the codes that are allowed at each position of `tokens`.
 
         For a loss that is normalized over the allowed codes. After a forbidden code, nothing is allowed.
+
+        Args:
+          tokens: codes [batch, positions], or [batch, samples, positions] for several sequences a request.
         """
         from static_dist._constraint._adapter import check_constraint  # which imports this module
 

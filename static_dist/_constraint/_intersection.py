@@ -22,7 +22,8 @@ def intersect(first: Constraint, second: Constraint) -> Constraint:
 
     Args:
       first: any constraint, placed and restricted as needed.
-      second: one with the same `vocab_size` and `end_token`, and the same `length` unless lengths vary.
+      second: one with the same `vocab_size` and `end_token`, and the same `length` unless lengths vary. At
+        most one of the two may have a boost.
     """
     leader = check_constraint(first)
     other = check_constraint(second)
@@ -34,7 +35,12 @@ def intersect(first: Constraint, second: Constraint) -> Constraint:
     if leader._batch_size is not None:
         other._check_batch(leader._batch_size)
     common_layout([leader, other])
-    if leader._tails(range(leader.length)) is None and other._tails(range(other.length)) is not None:
+    if leader._is_boosted and other._is_boosted:
+        raise ValueError("only one of the constraints may have a boost; give one of them the sum of both")
+    only_other_has_tails = (
+        leader._tails(range(leader.length)) is None and other._tails(range(other.length)) is not None
+    )
+    if other._is_boosted or (only_other_has_tails and not leader._is_boosted):
         return Intersection(other, leader)
     return Intersection(leader, other)
 
@@ -42,7 +48,7 @@ def intersect(first: Constraint, second: Constraint) -> Constraint:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Intersection(PackedConstraint):
-    """The search takes the leader's shortcuts. The other constraint only strikes out tokens."""
+    """The search takes the leader's shortcuts and boosts. The other constraint only strikes out tokens."""
 
     _leader: PackedConstraint
     _other: PackedConstraint
@@ -90,6 +96,17 @@ class Intersection(PackedConstraint):
     def _struck_out(self, candidates: Candidates, state: _Pair, levels: range) -> Candidates:
         allowed = bit_at(self._other._masks(state[1], levels), candidates.tokens)
         return Candidates(candidates.tokens, candidates.live & allowed)
+
+    @property
+    def _is_boosted(self) -> bool:
+        return self._leader._is_boosted
+
+    def _boost(self, state: _Pair) -> jax.Array:
+        """The other constraint may forbid the best item, so this is an upper bound until the beam is finished."""
+        return self._leader._boost(state[0])
+
+    def _option_boosts(self, state: _Pair, options: Options, levels: range) -> jax.Array:
+        return self._leader._option_boosts(state[0], self._leader._options(state[0], levels), levels)
 
     def _settled(self, state: _Pair) -> jax.Array:
         return self._leader._settled(state[0])

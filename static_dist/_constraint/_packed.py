@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
+import einops
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -184,11 +185,12 @@ class PackedConstraint(Constraint):
 
     def sequence_masks(self, tokens: ArrayLike) -> jax.Array:
         tokens = jnp.asarray(tokens)
-        if tokens.ndim != 2 or 0 in tokens.shape or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        if tokens.ndim not in (2, 3) or 0 in tokens.shape or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise ValueError(
-                f"tokens must be integers [batch, positions], not {tokens.dtype}{list(tokens.shape)}"
+                "tokens must be integers [batch, positions] or [batch, samples, positions], "
+                f"not {tokens.dtype}{list(tokens.shape)}"
             )
-        return _sequence_masks(self, self.start(len(tokens)), tokens.astype(jnp.int32))
+        return _sequence_masks(self, self.start(*tokens.shape[:-1]), tokens.astype(jnp.int32))
 
     def _ended(self, state: State) -> jax.Array:
         return self._finished(state) | self._dead(state)
@@ -273,14 +275,15 @@ def advance_state(constraint: PackedConstraint, state: State, tokens: jax.Array,
 @jax.jit
 def _sequence_masks(constraint: PackedConstraint, state: State, tokens: jax.Array) -> jax.Array:
     """Walks each sequence once, and then masks all its positions together, as if they were beams."""
-    levels = range(min(constraint.length, tokens.shape[1]))
+    levels = range(min(constraint.length, tokens.shape[-1]))
 
-    def walk(constraint: PackedConstraint, state: State, tokens: jax.Array) -> State:
+    def masks(constraint: PackedConstraint, state: State, tokens: jax.Array) -> jax.Array:
         def step(state: State, column: jax.Array) -> tuple[State, State]:
-            return constraint._follow(state, column[:, None], levels), state
+            return constraint._follow(state, column.reshape(beam_shape(state)), levels), state
 
-        _, states = lax.scan(step, state, tokens.T)
-        return jax.tree.map(lambda leaf: leaf[:, :, 0].swapaxes(0, 1), states)
+        _, states = lax.scan(step, state, jnp.moveaxis(tokens, -1, 0))
+        as_beams = jax.tree.map(lambda leaf: einops.rearrange(leaf, "p b k ... -> b (k p) ..."), states)
+        allowed = first_bits(constraint._masks(as_beams, levels), constraint.vocab_size)
+        return allowed.reshape(*tokens.shape, constraint.vocab_size)
 
-    states = constraint._layout.partition(walk, *tokens.shape)(constraint, state, tokens)
-    return _mask(constraint, states, levels)
+    return constraint._layout.partition(masks, *tokens.shape[:2])(constraint, state, tokens)

@@ -235,6 +235,44 @@ class ReasoningConstraint(PackedConstraint):
         of_answer = placing.table_width or max(placing.offsets) + self._answer._needed_codes()
         return max(of_answer, self._end_token + 1, max(self._delimiter) + 1)
 
+    # The answer's boosts. In the free span, every beam can still reach the best of them.
+
+    @property
+    def _is_boosted(self) -> bool:
+        return self._answer._is_boosted
+
+    def _boost(self, state: _State) -> jax.Array:
+        return self._answer._boost(state.answer)
+
+    def _option_boosts(self, state: _State, options: Options, levels: range) -> jax.Array:
+        answer = self._answer
+        unchanged = self._boost(state)[..., None]
+        if not answer._branches(self._answer_levels):
+            columns = options.tokens.shape[-1] if isinstance(options, Candidates) else self.vocab_size
+            return jnp.broadcast_to(unchanged, (*state.taken.shape, columns))
+        if isinstance(options, Candidates):
+            listed = answer._options(state.answer, self._answer_levels)
+            assert isinstance(listed, Candidates)
+            boosts = answer._option_boosts(state.answer, listed, self._answer_levels)
+            if self._answer_tokens.table is not None:
+                _, boosts = lax.sort_key_val(self._listed_tokens(listed, state), boosts)
+        else:
+            masks = answer._masks(state.answer, self._answer_levels)
+            by_code = answer._option_boosts(state.answer, masks, self._answer_levels)
+            boosts = jnp.take_along_axis(by_code, self._code_of_each_token(state.taken), -1, mode="clip")
+        return choose_state(self._answering(state) & ~self._finished(state), boosts, unchanged)
+
+    def _code_of_each_token(self, taken: jax.Array) -> jax.Array:
+        """int32 [B, K, vocab_size], at the answer's level `taken`. It is anything for a token that is no code's."""
+        placing = self._answer_tokens
+        if placing.table is None:
+            tokens = lax.broadcasted_iota(jnp.int32, (*taken.shape, self.vocab_size), 2)
+            return placing.codes(tokens, taken[..., None], self._answer_levels)
+        rows, codes = jnp.indices(placing.table.shape, jnp.int32)
+        tokens = jnp.where(placing.table < 0, self.vocab_size, placing.table)
+        inverse = jnp.zeros((len(rows), self.vocab_size), jnp.int32).at[rows, tokens].set(codes, mode="drop")
+        return inverse.take(taken, 0, mode="clip")
+
     # The answer's shortcuts, which apply once every beam has left the free span.
 
     def _options(self, state: _State, levels: range) -> Options:
@@ -249,16 +287,18 @@ class ReasoningConstraint(PackedConstraint):
         return self._whole_candidates(self._answer._only_option(state.answer, self._answer_levels), state)
 
     def _whole_candidates(self, of_answer: Candidates, state: _State) -> Candidates:
+        tokens = self._listed_tokens(of_answer, state)
+        if self._answer_tokens.table is not None:  # a map need not keep the codes' order
+            tokens = jnp.sort(tokens)
+        return Candidates(tokens, tokens < self.vocab_size)
+
+    def _listed_tokens(self, of_answer: Candidates, state: _State) -> jax.Array:
+        """The model's token for each of the answer's candidates, or `vocab_size` if it is not live."""
         taken = jnp.broadcast_to(state.taken[..., None], of_answer.tokens.shape)
         tokens = self._answer_tokens.tokens(of_answer.tokens, taken, self._answer_levels)
         tokens = jnp.where(of_answer.live & (tokens >= 0), tokens, self.vocab_size)
         first = lax.broadcasted_iota(jnp.int32, tokens.shape, 2) == 0
-        tokens = choose_state(
-            self._finished(state), jnp.where(first, self._end_token, self.vocab_size), tokens
-        )
-        if self._answer_tokens.table is not None:  # a map need not keep the codes' order
-            tokens = jnp.sort(tokens)
-        return Candidates(tokens, tokens < self.vocab_size)
+        return choose_state(self._finished(state), jnp.where(first, self._end_token, self.vocab_size), tokens)
 
     def _past_free_span(self, state: _State) -> jax.Array:
         return self._answering(state) | self._dead(state)

@@ -22,13 +22,9 @@ from static_dist._search._reorder import make_reorder
 from static_dist._search._strategy import Strategy
 from static_dist._search._tails import spell_out, tokens_ahead
 from static_dist._search._unconstrained import unconstrained_search
-from static_dist._search.sampling._random import request_keys
-from static_dist._search.sampling._sampling import (
-    SampleResult,
-    check_sampling_options,
-    sample,
-    sampling_strategy,
-)
+from static_dist._search.sampling._drawing import SampleResult, sampling_strategy
+from static_dist._search.sampling._options import check_sampling_options
+from static_dist._search.sampling._sampling import sample
 from static_dist._search.scoring._no_constraint import NoConstraint
 from static_dist._search.scoring._score import MOST_LOGITS_A_CALL, score
 from static_dist._search.scoring._tally import ScoreResult, Scoring, check_ids, check_scoring_options
@@ -57,7 +53,6 @@ __all__ = [
     "extend_beams",
     "finish_beams",
     "make_reorder",
-    "request_keys",
     "sample",
     "sampling_strategy",
     "score",

@@ -14,7 +14,7 @@ from static_dist.hf._columns import check_model_size
 from static_dist.hf._generated import checked_result
 from static_dist.hf._masking import keep_allowed, without_missing
 from static_dist.hf._prompts import Tokens, to_numpy
-from static_dist.hf._walk import Walk, level_tokens
+from static_dist.hf._walk import Walk
 
 # The score of a token that a row takes for lack of any other. With -inf, greedy search would take token 0 and
 # sampling would fail. Beam search treats a beam with this score as an empty slot.
@@ -48,13 +48,15 @@ class LogitsProcessor(transformers.LogitsProcessor):
         token_map: ArrayLike | None = None,
     ):
         packed = check_constraint(constraint)
+        if packed._is_boosted:
+            raise ValueError(
+                "generate cannot steer its beams by a boost; use hf.beam_search, or restrict without boost"
+            )
         self._constraint = packed
         self._layout = TokenLayout.of(offsets, token_map, packed.length, packed.vocab_size)
         self._end_token = check_end_token(end_token)
         if end_token is None and packed.end_token is not None:
-            self._end_token = int(
-                level_tokens(self._layout, packed.length, packed.vocab_size)[packed.end_token]
-            )
+            self._end_token = int(self._layout.host_table(packed.vocab_size)[-1, packed.end_token])
             if self._end_token < 0:
                 raise ValueError(
                     f"token_map gives no token to the constraint's end token, {packed.end_token}"
@@ -95,7 +97,8 @@ class LogitsProcessor(transformers.LogitsProcessor):
         """What `generate` returned, as a `SearchResult` in which only whole, allowed IDs are `valid`.
 
         A row is not valid if it was cut off, if its request had nothing allowed, if transformers only filled a
-        spare beam with it, or if it repeats an earlier row. The next `generate` then starts afresh.
+        spare beam with it, or if it repeats an earlier row. None is `certain`, since `generate` does not
+        say what it dropped. The next `generate` then starts afresh.
 
         Args:
           output: from `generate`. If that was a beam search with `return_dict_in_generate=True` and

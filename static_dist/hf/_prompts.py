@@ -1,7 +1,7 @@
 """Checks the prompts, takes their padding off, and puts on the padding that a model needs."""
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -11,8 +11,13 @@ from static_dist.hf._model import TorchModel
 Tokens: TypeAlias = torch.Tensor | np.ndarray | Sequence[Sequence[int]]
 
 
+def from_torch(values: object) -> Any:
+    """A tensor as a NumPy array, and anything else as it is."""
+    return values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else values
+
+
 def to_numpy(values: object) -> np.ndarray:
-    return values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
+    return np.asarray(from_torch(values))
 
 
 def read_prompts(model: TorchModel, input_ids: Tokens, attention_mask: Tokens | None) -> list[np.ndarray]:

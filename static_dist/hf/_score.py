@@ -20,7 +20,7 @@ from static_dist._search import (
 )
 from static_dist.hf._columns import Others
 from static_dist.hf._model import TorchModel
-from static_dist.hf._prompts import Tokens, read_decoder_prefix, read_prompts
+from static_dist.hf._prompts import Tokens, from_torch, read_decoder_prefix, read_prompts
 from static_dist.hf._runner import Runner
 
 # IDs that share a call attend to one another's keys under a mask, which costs the square of their tokens.
@@ -52,9 +52,7 @@ def score(
     prompts = read_prompts(torch_model, input_ids, attention_mask)
     prefix = read_decoder_prefix(torch_model, decoder_prefix)
     packed = None if constraint is None else check_constraint(constraint)
-    given = np.asarray(
-        check_ids(ids.cpu().numpy() if isinstance(ids, torch.Tensor) else ids, len(prompts), packed)
-    )
+    given = np.asarray(check_ids(from_torch(ids), len(prompts), packed))
     if packed is None:
         packed = NoConstraint(torch_model.config.vocab_size, given.shape[2])
     layout = TokenLayout.of(offsets, token_map, packed.length, packed.vocab_size)

@@ -1,9 +1,10 @@
 """Beam search and sampling with an unported PyTorch model."""
 
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
+import numpy as np
 import torch
 from jax.typing import ArrayLike
 
@@ -15,13 +16,12 @@ from static_dist._search import (
     SearchResult,
     Strategy,
     beam_strategies,
-    request_keys,
     sampling_strategy,
 )
 from static_dist.hf._columns import Others
 from static_dist.hf._loop import Search
 from static_dist.hf._model import TorchModel
-from static_dist.hf._prompts import Tokens, read_decoder_prefix, read_prompts
+from static_dist.hf._prompts import Tokens, from_torch, read_decoder_prefix, read_prompts
 from static_dist.hf._runner import Runner
 
 
@@ -38,6 +38,7 @@ def beam_search(
     length_penalty: float = 0,
     stop_early: bool = False,
     decoder_prefix: Sequence[int] | None = None,
+    token_log_probs: bool = False,
 ) -> SearchResult:
     """`static_dist.beam_search` for a PyTorch model of transformers. Each prompt runs once.
 
@@ -58,14 +59,15 @@ def beam_search(
       decoder_prefix: tokens that are put before every answer and not scored: after a causal model's prompt, or
         after an encoder-decoder's start token. By default an encoder-decoder gets the `forced_bos_token_id` of
         its generation config, if it has one, as BART does; pass `[]` for none.
+      token_log_probs: whether the result gives each token's log-probability too.
     """
     packed = check_constraint(constraint)
-    strategies = beam_strategies(packed, beam_size, normalize, length_penalty)
+    strategies = beam_strategies(packed, beam_size, normalize, length_penalty, token_log_probs)
+    torch_model = TorchModel(model)
     return _run(
-        TorchModel(model),
+        torch_model,
         packed,
-        input_ids,
-        attention_mask,
+        read_prompts(torch_model, input_ids, attention_mask),
         decoder_prefix=decoder_prefix,
         layout=TokenLayout.of(offsets, token_map, packed.length, packed.vocab_size),
         strategies=strategies,
@@ -82,49 +84,55 @@ def sample(
     *,
     key: ArrayLike,
     num_samples: int = 1,
-    temperature: float = 1,
+    temperature: ArrayLike | torch.Tensor = 1,
     top_k: int | None = None,
-    top_p: float | None = None,
+    top_p: ArrayLike | torch.Tensor | None = None,
     distinct: bool = False,
     resample: bool = False,
     token_map: ArrayLike | None = None,
     offsets: int | Sequence[int] = 0,
     normalize: Normalize = "vocab",
     decoder_prefix: Sequence[int] | None = None,
+    token_log_probs: bool = False,
 ) -> SampleResult:
     """`static_dist.sample` for a PyTorch model of transformers. Arguments not listed are as in `hf.beam_search`.
 
     Args:
       key: a seed, a JAX key, or one key for each request. PyTorch's random state is not used.
       num_samples: for each request.
-      temperature: divides the logits. 0 is greedy.
+      temperature: divides the logits. 0 is greedy. One number, or one for each request.
       top_k: draws only from this many of the allowed tokens, and those that tie with the last.
-      top_p: then only from the likeliest that together have this probability.
+      top_p: then only from the likeliest that together have this probability. It too may differ by request.
       distinct: draws without replacement, by stochastic beam search.
       resample: corrects the bias of masking, as in `static_dist.sample`.
     """
     packed = check_constraint(constraint)
-    strategy = sampling_strategy(
-        num_samples,
-        normalize,
-        temperature=temperature,
+    torch_model = TorchModel(model)
+    prompts = read_prompts(torch_model, input_ids, attention_mask)
+    strategy, settings = sampling_strategy(
+        packed,
+        len(prompts),
+        key=key,
+        num_samples=num_samples,
+        temperature=from_torch(temperature),
         top_k=top_k,
-        top_p=top_p,
+        top_p=from_torch(top_p),
         distinct=distinct,
         resample=resample,
+        normalize=normalize,
+        token_log_probs=token_log_probs,
     )
     # At another temperature, `log_kept` needs a second total over the vocabulary, which the first cannot give.
-    over_vocab = Others.TOTAL if temperature in (0, 1) else Others.EACH
+    over_vocab = Others.EACH if strategy.has_temperature else Others.TOTAL
     result = _run(
-        TorchModel(model),
+        torch_model,
         packed,
-        input_ids,
-        attention_mask,
+        prompts,
         decoder_prefix=decoder_prefix,
         layout=TokenLayout.of(offsets, token_map, packed.length, packed.vocab_size),
         strategies=(strategy,) * packed.length,
         others=over_vocab if normalize == "vocab" else Others.NOTHING,
-        make_keys=lambda batch: request_keys(key, batch),
+        keys=settings,
     )
     return typing.cast(SampleResult, result)
 
@@ -132,19 +140,16 @@ def sample(
 def _run(
     model: TorchModel,
     constraint: PackedConstraint,
-    input_ids: Tokens,
-    attention_mask: Tokens | None,
+    prompts: list[np.ndarray],
     *,
     decoder_prefix: Sequence[int] | None,
     layout: TokenLayout,
     strategies: tuple[Strategy, ...],
     others: Others,
     stop_early: bool = False,
-    make_keys: Callable[[int], jax.Array] | None = None,
+    keys: jax.Array | None = None,
 ) -> SearchResult:
-    prompts = read_prompts(model, input_ids, attention_mask)
     prefix = read_decoder_prefix(model, decoder_prefix)
-    keys = None if make_keys is None else make_keys(len(prompts))
     constraint._check_batch(len(prompts))
     beams = max(strategy.width for strategy in strategies)
     with model.evaluating():

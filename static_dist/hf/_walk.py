@@ -27,7 +27,7 @@ class Walk:
                 f"the constraint is restricted for {requests} requests, and there are {rows} rows"
             )
         self._constraint = constraint
-        self._layout = layout
+        self._table = layout.host_table(constraint.vocab_size)
         self.shape = (requests, rows // requests)
         self.position = 0
         self._set(constraint.start(*self.shape))
@@ -39,7 +39,7 @@ class Walk:
 
     def code_tokens(self) -> np.ndarray:
         """int64 [vocab_size]: the model's token for each code at this position, or -1."""
-        return level_tokens(self._layout, self.position, self._constraint.vocab_size)
+        return self._table.take(self.position, 0, mode="clip").astype(np.int64)
 
     def codes(self, tokens: np.ndarray) -> np.ndarray:
         """int32 [rows]: the code that each of `tokens` stands for at this position, or -1."""
@@ -71,13 +71,6 @@ class Walk:
         """The first levels have the widest rows, so they get programs of their own; the rest share one."""
         start = min(self.position, 2, self._constraint.length - 1)
         return range(start, start + 1 if start < 2 else self._constraint.length)
-
-
-def level_tokens(layout: TokenLayout, position: int, vocab_size: int) -> np.ndarray:
-    """int64 [vocab_size]: the model's token for each code, or -1. Past the last level, that level's serve."""
-    if layout.table is not None:
-        return np.asarray(layout.table).take(position, 0, mode="clip").astype(np.int64)
-    return np.take(layout.offsets, position, mode="clip") + np.arange(vocab_size, dtype=np.int64)
 
 
 @jax.jit

@@ -4,7 +4,6 @@ Sums that decide a draw are taken over integers, so that no mesh rounds them dif
 """
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +12,10 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from static_dist._base import check_integer, is_integer
-from static_dist._constraint import Position
 
 CERTAIN = 2**30  # a probability of 1, as an integer
 _IMPL = "threefry2x32"
+_MOST_COMPARISONS = 2**16  # beyond this, many draws from one row find their columns by bisection
 
 
 def request_keys(key: ArrayLike, batch: int) -> jax.Array:
@@ -54,32 +53,46 @@ def integer_weights(log_probs: jax.Array) -> jax.Array:
     return jnp.round(jnp.exp(log_probs) * CERTAIN).astype(jnp.int32)
 
 
-def _each_beam(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    return jax.vmap(jax.vmap(function))
+def random_words(keys: jax.Array, slots: int, positions: int, *, as_keys: bool) -> jax.Array:
+    """uint32 [B, slots, positions, 2], each from its request's key [B, 2], its position and its slot alone.
+
+    They are for `pick`, or `as_keys` for `gumbel`. Making them all at once puts one copy of the generator in the
+    compiled program, and not one in every step.
+    """
+
+    def at_position(data: jax.Array, position: jax.Array) -> jax.Array:
+        key = jax.random.fold_in(jax.random.wrap_key_data(data, impl=_IMPL), position)
+        return jax.vmap(lambda slot: words(jax.random.fold_in(key, slot)))(jnp.arange(slots, dtype=jnp.int32))
+
+    def words(key: jax.Array) -> jax.Array:
+        if as_keys:
+            return jax.random.key_data(key)
+        return jax.vmap(lambda half: jax.random.bits(half, (), jnp.uint32))(jax.random.split(key))
+
+    of_request = jax.vmap(at_position, (None, 0), out_axes=1)
+    return jax.vmap(of_request, (0, None))(keys, jnp.arange(positions, dtype=jnp.int32))
 
 
-def slot_keys(keys: jax.Array, position: Position) -> jax.Array:
-    """Keys [B, K] that depend on the request's key, the position and the slot, and on nothing else."""
-
-    def derive(data: jax.Array, slot: jax.Array) -> jax.Array:
-        return jax.random.fold_in(
-            jax.random.fold_in(jax.random.wrap_key_data(data, impl=_IMPL), position), slot
-        )
-
-    return _each_beam(derive)(keys, lax.broadcasted_iota(jnp.int32, keys.shape[:2], 1))
-
-
-def pick(keys: jax.Array, weights: jax.Array) -> jax.Array:
-    """int32 [B, K]: for each key a column of `weights` [B, K or 1, C], drawn in proportion."""
+def pick(words: jax.Array, weights: jax.Array) -> jax.Array:
+    """int32 [B, K]: for each pair of `words` [B, K, 2] a column of `weights` [B, K or 1, C], drawn in proportion."""
     sums = weights.cumsum(-1, dtype=jnp.int32)
-    totals = jnp.broadcast_to(jnp.maximum(1, sums[..., -1]), keys.shape)
-    points = _each_beam(lambda key, total: jax.random.randint(key, (), 0, total, jnp.int32))(keys, totals)
-    find = functools.partial(jnp.searchsorted, side="right", method="scan_unrolled")
-    columns = _each_beam(find)(sums, points.reshape(*sums.shape[:2], -1))
-    return jnp.minimum(columns.reshape(keys.shape).astype(jnp.int32), weights.shape[-1] - 1)
+    points = _below(words, jnp.maximum(1, sums[..., -1]))
+    if sums.shape[1] == 1 and points.shape[1] * sums.shape[2] > _MOST_COMPARISONS:
+        columns = jax.vmap(functools.partial(jnp.searchsorted, side="right"))(sums[:, 0], points)
+    else:
+        columns = (sums <= points[..., None]).sum(-1)
+    return jnp.minimum(columns.astype(jnp.int32), weights.shape[-1] - 1)
 
 
-def likeliest(log_probs: jax.Array, weights: jax.Array, target: int) -> jax.Array:
+def _below(words: jax.Array, limits: jax.Array) -> jax.Array:
+    """int32 from 0 to below `limits`: what `jax.random.randint` makes of the same two words."""
+    span = limits.astype(jnp.uint32)
+    half_shift = jnp.uint32(2**16) % span
+    shift = (half_shift * half_shift) % span
+    return (((words[..., 0] % span) * shift + words[..., 1] % span) % span).astype(jnp.int32)
+
+
+def likeliest(log_probs: jax.Array, weights: jax.Array, target: int | jax.Array) -> jax.Array:
     """The likeliest columns whose `weights` reach `target`. It finds the threshold bit by bit, with no sort."""
     order = jnp.abs(log_probs).view(jnp.int32)
 
@@ -91,9 +104,10 @@ def likeliest(log_probs: jax.Array, weights: jax.Array, target: int) -> jax.Arra
     return order <= lax.fori_loop(0, 31, refine, jnp.zeros_like(order[..., :1]))
 
 
-def gumbel(keys: jax.Array, codes: jax.Array) -> jax.Array:
+def gumbel(words: jax.Array, codes: jax.Array) -> jax.Array:
     """Noise [B, K, C] that depends on each code, not on the column that it stands in."""
-    mixed = _each_beam(jax.vmap(jax.random.fold_in, (None, 0)))(keys, codes)
+    keys = jax.random.wrap_key_data(words, impl=_IMPL)
+    mixed = jax.vmap(jax.vmap(jax.vmap(jax.random.fold_in, (None, 0))))(keys, codes)
     uniform = ((jax.random.key_data(mixed)[..., 0] >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
     return -jnp.log(-jnp.log(uniform))
 

@@ -141,7 +141,5 @@ def _compiled(
         return lax.cond(is_needed, checked, lambda progress: progress, progress), None
 
     if first_size < to_feed:
-        progress, _ = lax.scan(
-            later_call, progress, np.arange(first_size + 1, to_feed + 1, most, dtype=np.int32)
-        )
+        progress, _ = lax.scan(later_call, progress, jnp.arange(first_size + 1, to_feed + 1, most, jnp.int32))
     return scoring.finish(progress.tally, progress.model_calls)

@@ -150,7 +150,8 @@ def _add(scoring: Scoring, tally: Tally, logits: jax.Array, position: Position) 
         levels = range(1, scoring.constraint.length)
         positions = position + jnp.arange(logits.shape[2], dtype=jnp.int32)
         log_probs, saw_nan = lax.map(
-            lambda each: _at_position(scoring, *each, levels), (jnp.moveaxis(logits, 2, 0), positions)
+            lambda each: _at_position(scoring, each[0], each[1], levels),
+            (jnp.moveaxis(logits, 2, 0), positions),
         )
         return Tally(
             lax.dynamic_update_slice_in_dim(tally.log_probs, jnp.moveaxis(log_probs, 0, 2), position, 2),
