@@ -37,6 +37,7 @@ nav:
       - search.md
       - evaluation.md
       - sampling.md
+      - scoring.md
       - rules.md
       - updates.md
       - constraints.md

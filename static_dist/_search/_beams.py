@@ -97,9 +97,7 @@ def _extend(
     levels: range,
     strategy: Strategy,
 ) -> Beams:
-    lacking = max(placing.offsets[level] for level in levels) + constraint.vocab_size - logits.shape[-1]
-    if placing.table is None and lacking > 0:  # codes that the constraint can do without
-        logits = jnp.pad(logits, ((0, 0), (0, 0), (0, lacking)), constant_values=-jnp.inf)
+    logits = with_every_code(logits, placing, levels, constraint.vocab_size)
     if constraint.end_token is not None:  # for a finished beam the end token is certain, so its score stays
         end_token = placing.tokens(jnp.int32(constraint.end_token), position, levels)
         certain = jnp.where(lax.broadcasted_iota(jnp.int32, logits.shape, 2) == end_token, 0, -jnp.inf)
@@ -142,6 +140,14 @@ def _extend(
         _cutoffs=cutoffs,
         _token_log_probs=token_log_probs,
     )
+
+
+def with_every_code(logits: jax.Array, placing: TokenLayout, levels: range, vocab_size: int) -> jax.Array:
+    """`logits` [B, K, M], with -inf for any last codes that the model lacks and the constraint can do without."""
+    lacking = max(placing.offsets[level] for level in levels) + vocab_size - logits.shape[-1]
+    if placing.table is not None or lacking <= 0:
+        return logits
+    return jnp.pad(logits, ((0, 0), (0, 0), (0, lacking)), constant_values=-jnp.inf)
 
 
 def check_length_penalty(penalty: object, constraint: PackedConstraint) -> float:

@@ -5,15 +5,14 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from static_dist._base import ArraysAndSettings, Setting, TokenLayout
 from static_dist._constraint import PackedConstraint, Phase, Position, State, Tails
-from static_dist._search._beams import check_logits, extend
+from static_dist._search._beams import extend
+from static_dist._search._calls import OutputChecks, check_first_logits, check_steady
 from static_dist._search._records import Beams, SearchResult
 from static_dist._search._reorder import Reorder, add_beam_axis, reorder_default
 from static_dist._search._strategy import Strategy
@@ -39,14 +38,10 @@ def run_search(
     reorder: Reorder | None,
     step_many: StepFunction | None,
     stop_early: bool = False,
-    keys: jax.Array | None = None,
+    settings: jax.Array | None = None,
 ) -> SearchResult:
-    """A search with one of `strategies` for each level."""
-    batch = np.shape(first_logits)[:1] or (1,)
-    check_logits("first_logits", first_logits, batch, constraint, placing, range(1))
-    # The compiled search cannot ask this of the host.
-    has_every_code = first_logits.shape[-1] >= placing.offsets[0] + constraint.vocab_size
-    needed_codes = None if has_every_code or placing.table is not None else constraint._needed_codes()
+    """A search with one of `strategies` for each level. `settings` are for their `start`."""
+    needed_codes = check_first_logits(first_logits, constraint, placing)
     functions = Setting(step), Setting(step_many), Setting(reorder)
     traced = ArraysAndSettings.of(params)
     return _compiled(
@@ -59,7 +54,7 @@ def run_search(
         constraint,
         first_logits,
         placing,
-        keys,
+        settings,
     )
 
 
@@ -74,7 +69,7 @@ def _compiled(
     constraint: PackedConstraint,
     first_logits: jax.Array,
     placing: TokenLayout,
-    keys: jax.Array | None,
+    settings: jax.Array | None,
 ) -> SearchResult:
     step, step_many, reorder = (function.value for function in functions)
     if reorder is None:
@@ -91,7 +86,7 @@ def _compiled(
         stop_early=stop_early,
         needed_codes=needed_codes,
     )
-    return search.run(cache, first_logits, keys)
+    return search.run(cache, first_logits, settings)
 
 
 class _Progress(NamedTuple):
@@ -115,10 +110,10 @@ class _Search:
     stop_early: bool
     needed_codes: int | None
 
-    def run(self, cache: Any, first_logits: jax.Array, keys: jax.Array | None) -> SearchResult:
+    def run(self, cache: Any, first_logits: jax.Array, settings: jax.Array | None) -> SearchResult:
         constraint = self.constraint
         first = self.strategies[0]
-        beams = first.start(constraint, len(first_logits), keys)
+        beams = first.start(constraint, len(first_logits), settings)
         beams = extend(constraint, beams, first_logits[:, None], self.placing, 0, range(1), first)
         # These parents may be constants, and XLA would take seconds to fold a gather from a cache of zeros.
         cache = self.reorder(cache, lax.optimization_barrier(beams.parents))
@@ -154,7 +149,7 @@ class _Search:
 
         def step(phase: Phase, position: jax.Array, progress: _Progress) -> _Progress:
             after = self._one_token(phase.view, phase.levels, self.strategies[-1], progress)
-            _check_steady(progress.cache, after.cache)
+            check_steady(progress.cache, after.cache)
             return after
 
         phases = self.constraint._phases(levels) + ([Phase(tails.view, tails.levels)] if tails else [])
@@ -218,15 +213,10 @@ class _Search:
     ) -> tuple[jax.Array, Any]:
         """Runs `step` or `step_many`, and checks what it returns."""
         output = getattr(self, name)(self.params, cache, tokens, position)
-        if not isinstance(output, tuple | list) or len(output) != 2:
-            raise ValueError(f"{name} must return the pair (logits, cache), not {type(output).__name__}")
-        logits, cache = output
-        check_logits(
-            f"{name}'s logits", logits, tokens.shape, self.constraint, self.placing, levels, self.needed_codes
+        checks = OutputChecks(
+            self.constraint, self.placing, self.needed_codes, self.reorder is reorder_default
         )
-        if self.reorder is reorder_default:
-            _check_default_cache(cache, tokens.shape[:2])
-        return logits, cache
+        return checks.checked(name, output, tokens, levels)
 
 
 def unrolled_levels(strategies: tuple[Strategy, ...], stop_early: bool) -> int:
@@ -251,27 +241,7 @@ def _repeat(
 
     def checked(progress: _Progress) -> _Progress:
         after = body(progress)
-        _check_steady(progress.cache, after.cache)
+        check_steady(progress.cache, after.cache)
         return after
 
     return lax.while_loop(unfinished, checked, progress)
-
-
-def _check_default_cache(cache: Any, shape: tuple[int, ...]) -> None:
-    try:
-        chex.assert_tree_shape_prefix(cache, shape)
-    except AssertionError:
-        shapes = jax.tree.map(np.shape, cache)
-        raise ValueError(
-            f"step's cache must have leaves [batch={shape[0]}, beams={shape[1]}, ...], not {shapes!s:.200}; "
-            "for another layout pass reorder=make_reorder(...)"
-        ) from None
-
-
-def _check_steady(before: Any, after: Any) -> None:
-    was, now = (jax.tree.map(np.shape, tree) for tree in (before, after))
-    if was != now:
-        raise ValueError(
-            f"step must return its cache in the shapes that it got, {was!s:.200}, not {now!s:.200}; "
-            "allocate the cache for the whole ID"
-        )

@@ -16,9 +16,11 @@ UNKNOWN_CALLS = -1
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Draws:
-    """What sampling keeps for each beam."""
+    """What sampling keeps. The first three belong to the slots of its full width, and the rest follow the beams."""
 
-    keys: jax.Array  # uint32 [B, K, 2], equal within a request
+    random_words: jax.Array  # uint32 [B, width, positions, 2]
+    temperatures: jax.Array  # float32 [B, width], equal within a request
+    top_p_weights: jax.Array  # int32 [B, width], likewise
     log_probs: jax.Array  # float32 [B, K]
     log_kept: jax.Array
     perturbed: jax.Array  # for distinct samples: `log_probs` with Gumbel noise, at most the parent's

@@ -32,7 +32,8 @@ class Strategy:
     stop_early: bool = False  # a request whose beams are all settled keeps its scores
     token_log_probs: bool = False
 
-    def start(self, constraint: PackedConstraint, batch: int, keys: jax.Array | None) -> Beams:
+    def start(self, constraint: PackedConstraint, batch: int, settings: jax.Array | None) -> Beams:
+        """`settings` [B, ...] are each request's own options, which only sampling has."""
         return empty_beams(constraint, constraint.start(batch), self.token_log_probs)
 
     def keeps_order(self, constraint: PackedConstraint, levels: range, width: int) -> bool:

@@ -30,8 +30,8 @@ _tokens_ahead = jax.jit(tokens_ahead, static_argnums=(4, 5))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
-def _start(strategy: Strategy, constraint: PackedConstraint, batch: int, keys: jax.Array | None) -> Beams:
-    return strategy.start(constraint, batch, keys)
+def _start(strategy: Strategy, constraint: PackedConstraint, batch: int, settings: jax.Array | None) -> Beams:
+    return strategy.start(constraint, batch, settings)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -49,13 +49,13 @@ class Search:
         strategies: tuple[Strategy, ...],
         *,
         stop_early: bool,
-        keys: jax.Array | None,
+        settings: jax.Array | None,
     ):
         self._runner = runner
         self._constraint = constraint
         self._strategies = strategies
         self._stop_early = stop_early
-        self._beams = _start(strategies[0], constraint, len(runner.first_logits), keys)
+        self._beams = _start(strategies[0], constraint, len(runner.first_logits), settings)
         self._position = 0
 
     def run(self) -> SearchResult:

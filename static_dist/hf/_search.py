@@ -132,7 +132,7 @@ def sample(
         layout=TokenLayout.of(offsets, token_map, packed.length, packed.vocab_size),
         strategies=(strategy,) * packed.length,
         others=over_vocab if normalize == "vocab" else Others.NOTHING,
-        keys=settings,
+        settings=settings,
     )
     return typing.cast(SampleResult, result)
 
@@ -147,11 +147,11 @@ def _run(
     strategies: tuple[Strategy, ...],
     others: Others,
     stop_early: bool = False,
-    keys: jax.Array | None = None,
+    settings: jax.Array | None = None,
 ) -> SearchResult:
     prefix = read_decoder_prefix(model, decoder_prefix)
     constraint._check_batch(len(prompts))
     beams = max(strategy.width for strategy in strategies)
     with model.evaluating():
         runner = Runner(model, prompts, prefix, constraint, layout, others=others, beams=beams)
-        return Search(runner, constraint, strategies, stop_early=stop_early, keys=keys).run()
+        return Search(runner, constraint, strategies, stop_early=stop_early, settings=settings).run()

@@ -322,10 +322,10 @@ def test_assisted_generation(tiny):
 def test_jax_is_told_to_leave_the_gpu_to_pytorch():
     program = (
         "import os, static_dist.hf, jax; jax.config.update('jax_num_cpu_devices', 2);"  # fails once JAX has started
-        "print(os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'])"
+        "from jaxlib import xla_client; print(xla_client.generate_pjrt_gpu_plugin_options()['preallocate'])"
     )
     environment = {name: value for name, value in os.environ.items() if "PREALLOCATE" not in name}
-    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == "false\n"
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == "False\n"
 
 
 @pytest.mark.slow

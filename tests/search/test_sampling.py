@@ -5,8 +5,10 @@ import collections
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import static_dist as sd
+from static_dist._search.sampling import _random
 from static_dist.launch import _cli
 from tests import reference, support
 
@@ -40,6 +42,69 @@ def test_draws_and_their_reports_match_enumeration(options):
     np.testing.assert_allclose(
         result.effective_size[0], expected[2].sum() ** 2 / (expected[2] ** 2).sum(), 1e-3
     )
+
+
+def test_each_request_has_its_own_traced_temperature_and_top_p():
+    model = copies(4)
+    constraint = support.place(sd.build_index(IDS), None)
+
+    @jax.jit
+    def draw(temperature, top_p):
+        options = {"temperature": temperature, "top_p": top_p, "token_log_probs": True}
+        return model.sample(constraint, key=0, num_samples=50, **options)
+
+    result = draw(np.float32([0.5, 3, 0, -1]), np.float32([1, 0.7, 0.9, 1]))
+    logits_after = model.logits_after(0)
+    for request, options in enumerate([{"temperature": 0.5}, {"temperature": 3, "top_p": 0.7}, {"top_k": 1}]):
+        odds = reference.sampling_odds(IDS, logits_after, **options)
+        rows = result.tokens[request].tolist()
+        reported = np.exp([result.scores[request], result.log_probs[request], result.log_kept[request]])
+        np.testing.assert_allclose(reported.T, [odds[tuple(row)] for row in rows], 1e-4)
+        by_token = [
+            [reference.log_softmax(logits_after(row[:at]))[row[at]] for at in range(3)] for row in rows
+        ]
+        np.testing.assert_allclose(result.token_log_probs[request], by_token, 1e-5, 1e-5)
+    assert result.saw_nan.tolist() == [False, False, False, True] and not result.valid[3].any()
+    assert result.certain.tolist() == [0] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("types", [None, (AxisType.Explicit,) * 2])
+def test_new_numbers_compile_nothing_and_draw_as_arrays_do(types):
+    mesh = support.make_mesh(2, 4, types=types)
+    constraint = sd.sharding.place(sd.build_index(IDS), mesh)
+    traces = []
+
+    def step(params, cache, tokens, position):
+        traces.append(position)
+        return (tokens[..., None] == np.arange(5)[None, None]).astype(np.float32), cache
+
+    def draw(**options):
+        first_logits = np.zeros((2, 5), np.float32)
+        return sd.sample(step, None, (), constraint, first_logits, key=3, num_samples=40, **options).tokens
+
+    cold = np.asarray(draw(temperature=0.25, top_p=0.5))
+    traced = len(traces)
+    hot = np.asarray(draw(temperature=4, top_p=0.9))
+    assert (cold != hot).any()
+    np.testing.assert_array_equal(draw(temperature=[0.25, 4], top_p=[0.5, 0.9]), [cold[0], hot[1]])
+    assert len(traces) == traced
+    split = jax.device_put(np.float32([4, 4]), NamedSharding(mesh, PartitionSpec("data")))
+    np.testing.assert_array_equal(jax.jit(draw)(temperature=split, top_p=0.9), hot)
+
+
+def test_a_draw_is_that_of_jax_random():
+    """Released programs drew with `randint`, and must keep their draws."""
+    keys = np.uint32([[1, 2], [3, 4]])
+    weights = np.random.default_rng(0).integers(0, 2**24, (2, 3, 50), np.int32)
+    weights[1] //= 2**16
+    picked = jax.jit(
+        lambda: _random.pick(_random.random_words(keys, 3, 2, as_keys=False)[:, :, 1], weights)
+    )()
+    for request, slot in np.ndindex(2, 3):
+        key = jax.random.fold_in(jax.random.fold_in(jax.random.wrap_key_data(keys[request]), 1), slot)
+        sums = weights[request, slot].cumsum()
+        assert picked[request, slot] == (sums <= int(jax.random.randint(key, (), 0, int(sums[-1])))).sum()
 
 
 @pytest.mark.slow
@@ -117,7 +182,11 @@ def test_greedy_is_a_beam_of_one_and_nan_is_reported():
     [
         {"temperature": -1},
         {"temperature": float("nan")},
+        {"temperature": [1, 2]},
+        {"temperature": [-1]},
+        {"temperature": "hot"},
         {"top_p": 0},
+        {"top_p": [1.5]},
         {"top_k": 0},
         {"key": 1.5},
         {"num_samples": 0},

@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -82,13 +83,9 @@ def _is_plainly(value: object, number: int) -> bool:
     return isinstance(value, numbers.Real) and value == number
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Draws(Draws):
-    """`keys` are from `random_words`. They and these two belong to the slots, and do not follow the beams."""
-
-    temperatures: jax.Array  # float32 [B, width], equal within a request
-    top_p_weights: jax.Array  # int32 [B, width], likewise
+class _Cut(NamedTuple):
+    by_count: jax.Array  # bool []: each token weighs 1, and not its probability
+    targets: jax.Array  # int32 [B, K, 1]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -102,14 +99,14 @@ class Sampling(Strategy):
     distinct: bool
     resample: bool
 
-    def start(self, constraint: PackedConstraint, batch: int, keys: jax.Array | None) -> Beams:
-        """`keys` are the settings from `sampling_strategy`."""
+    def start(self, constraint: PackedConstraint, batch: int, settings: jax.Array | None) -> Beams:
+        """`settings` are from `sampling_strategy`."""
 
         def with_draws(beams: Beams, settings: jax.Array) -> Beams:
             keys, temperatures, top_p_weights = unpack_settings(settings[:, None])
             positions = constraint.length + self.resample
-            draws = _Draws(
-                keys=_random.random_words(keys[:, 0], self.width, positions, as_keys=self.distinct),
+            draws = Draws(
+                random_words=_random.random_words(keys[:, 0], self.width, positions, as_keys=self.distinct),
                 temperatures=jnp.broadcast_to(temperatures, (batch, self.width)),
                 top_p_weights=jnp.broadcast_to(top_p_weights, (batch, self.width)),
                 log_probs=beams.scores,
@@ -122,9 +119,8 @@ class Sampling(Strategy):
                 beams, scores=scores, _saw_nan=has_bad_options, _draws=draws, _cutoffs=None
             )
 
-        return constraint._layout.partition(with_draws, batch, 1)(
-            super().start(constraint, batch, keys), keys
-        )
+        empty = super().start(constraint, batch, settings)
+        return constraint._layout.partition(with_draws, batch, 1)(empty, settings)
 
     def keeps_order(self, constraint: PackedConstraint, levels: range, width: int) -> bool:
         return width == self.width and not (self.distinct and constraint._branches(levels))
@@ -134,13 +130,15 @@ class Sampling(Strategy):
     ) -> Choice:
         batch, width = beams.scores.shape
         draws = beams._draws
-        assert isinstance(draws, _Draws)
+        assert draws is not None
         if isinstance(options, Candidates):
             logits = level.listed(options)
         else:
             logits = level.over_codes(lambda codes: masked(codes, options).reshape(batch, width, -1))
-        log_probs, log_kept = self._proposal(level, options, scorer, logits, draws)
-        words = lax.dynamic_index_in_dim(draws.keys, level.position, 2, keepdims=False)
+        # Without these barriers, XLA compiles the work again inside each of the operations that read its result.
+        logits = lax.optimization_barrier(logits)
+        log_probs, log_kept = lax.optimization_barrier(self._proposal(level, options, scorer, logits, draws))
+        words = lax.dynamic_index_in_dim(draws.random_words, level.position, 2, keepdims=False)
         stay = self.keeps_order(constraint, level.levels, width)
         slots = lax.broadcasted_iota(jnp.int32, (batch, self.width), 1)
         if self.distinct and not stay:
@@ -179,7 +177,7 @@ class Sampling(Strategy):
         )
 
     def _proposal(
-        self, level: LevelLogits, options: Options, scorer: Scorer, logits: jax.Array, draws: _Draws
+        self, level: LevelLogits, options: Options, scorer: Scorer, logits: jax.Array, draws: Draws
     ) -> tuple[jax.Array, jax.Array]:
         """The log-probabilities [B, K, C] to draw from, and the log of what the masks kept [B, K]."""
         zeros = jnp.zeros(logits.shape[:2], jnp.float32)
@@ -196,21 +194,31 @@ class Sampling(Strategy):
         log_probs = allowed(logits)
         log_kept = jnp.minimum(0, (allowed.peak - scorer.peak) + (allowed.log_total - scorer.log_total))
 
-        def among(kept: jax.Array) -> jax.Array:
-            rest = jnp.where(kept, log_probs, -jnp.inf)
-            return Scorer.over(rest, zeros)(rest)
-
         if self.may_be_greedy:
             first = logits.argmax(-1, keepdims=True).astype(jnp.int32)
             is_first = lax.broadcasted_iota(jnp.int32, logits.shape, 2) == first
             log_probs = jnp.where(temperatures == 0, jnp.where(is_first, jnp.float32(0), -jnp.inf), log_probs)
-        if self.top_k is not None and self.top_k < logits.shape[-1]:
-            log_probs = among(_random.likeliest(log_probs, jnp.ones(logits.shape, jnp.int32), self.top_k))
+        return self._truncated(log_probs, draws), log_kept[..., 0]
+
+    def _truncated(self, log_probs: jax.Array, draws: Draws) -> jax.Array:
+        """`log_probs` after top-k and then top-p. Each keeps the likeliest tokens, up to a total weight."""
+        top_p_weights = draws.top_p_weights[:, : log_probs.shape[1], None]
+        cuts = []
+        if self.top_k is not None and self.top_k < log_probs.shape[-1]:
+            cuts.append(_Cut(by_count=jnp.bool(True), targets=jnp.full_like(top_p_weights, self.top_k)))
         if self.has_top_p:
-            targets = draws.top_p_weights[:, : logits.shape[1], None]
-            nucleus = among(_random.likeliest(log_probs, _random.integer_weights(log_probs), targets))
-            log_probs = jnp.where(targets < _random.CERTAIN, nucleus, log_probs)
-        return log_probs, log_kept[..., 0]
+            cuts.append(_Cut(by_count=jnp.bool(False), targets=top_p_weights))
+
+        def apply(log_probs: jax.Array, cut: _Cut) -> tuple[jax.Array, None]:
+            weights = jnp.where(cut.by_count, 1, _random.integer_weights(log_probs))
+            rest = jnp.where(_random.likeliest(log_probs, weights, cut.targets), log_probs, -jnp.inf)
+            normalized = Scorer.over(rest, jnp.zeros(rest.shape[:2], jnp.float32))(rest)
+            return jnp.where(cut.targets < _random.CERTAIN, normalized, log_probs), None
+
+        if not cuts:
+            return log_probs
+        # As a loop, the two are compiled once.
+        return lax.scan(apply, log_probs, jax.tree.map(lambda *each: jnp.stack(each), *cuts))[0]
 
     def finish(self, constraint: PackedConstraint, beams: Beams) -> SampleResult:
         fields = constraint._layout.partition(self._ordered, len(beams.scores), 1)(constraint, beams)
@@ -222,12 +230,12 @@ class Sampling(Strategy):
     def _ordered(self, constraint: PackedConstraint, beams: Beams) -> dict[str, jax.Array]:
         fields = result_fields(constraint, beams)
         draws = beams._draws
-        assert isinstance(draws, _Draws)
+        assert draws is not None
         valid = fields["valid"]
         log_kept = jnp.where(valid, draws.log_kept, -jnp.inf)
         shares = Scorer.over(log_kept[:, None], jnp.zeros((len(log_kept), 1), jnp.float32))(log_kept[:, None])
         if self.resample:
-            order = _random.pick(draws.keys[:, :, -1], _random.integer_weights(shares))
+            order = _random.pick(draws.random_words[:, :, -1], _random.integer_weights(shares))
         elif self.distinct:
             order = jnp.argsort(
                 jnp.where(valid, draws.perturbed, -jnp.inf), axis=1, stable=True, descending=True

@@ -59,18 +59,19 @@ def random_words(keys: jax.Array, slots: int, positions: int, *, as_keys: bool) 
     They are for `pick`, or `as_keys` for `gumbel`. Making them all at once puts one copy of the generator in the
     compiled program, and not one in every step.
     """
-
-    def at_position(data: jax.Array, position: jax.Array) -> jax.Array:
-        key = jax.random.fold_in(jax.random.wrap_key_data(data, impl=_IMPL), position)
-        return jax.vmap(lambda slot: words(jax.random.fold_in(key, slot)))(jnp.arange(slots, dtype=jnp.int32))
-
-    def words(key: jax.Array) -> jax.Array:
-        if as_keys:
-            return jax.random.key_data(key)
-        return jax.vmap(lambda half: jax.random.bits(half, (), jnp.uint32))(jax.random.split(key))
-
-    of_request = jax.vmap(at_position, (None, 0), out_axes=1)
-    return jax.vmap(of_request, (0, None))(keys, jnp.arange(positions, dtype=jnp.int32))
+    shape = (len(keys), slots, positions)
+    # XLA compiles the generator several times faster for flat arrays.
+    _, slot, position = jnp.indices(shape, jnp.int32).reshape(3, -1)
+    derived = jax.random.wrap_key_data(jnp.repeat(keys, slots * positions, axis=0), impl=_IMPL)
+    derived, _ = lax.scan(
+        lambda derived, data: (jax.vmap(jax.random.fold_in)(derived, data), None),
+        derived,
+        jnp.stack([position, slot]),
+    )
+    if as_keys:
+        return jax.random.key_data(derived).reshape(*shape, 2)
+    halves = jax.vmap(jax.random.split)(derived).reshape(-1)
+    return jax.vmap(lambda half: jax.random.bits(half, (), jnp.uint32))(halves).reshape(*shape, 2)
 
 
 def pick(words: jax.Array, weights: jax.Array) -> jax.Array:
@@ -106,13 +107,14 @@ def likeliest(log_probs: jax.Array, weights: jax.Array, target: int | jax.Array)
 
 def gumbel(words: jax.Array, codes: jax.Array) -> jax.Array:
     """Noise [B, K, C] that depends on each code, not on the column that it stands in."""
-    keys = jax.random.wrap_key_data(words, impl=_IMPL)
-    mixed = jax.vmap(jax.vmap(jax.vmap(jax.random.fold_in, (None, 0))))(keys, codes)
+    keys = jax.random.wrap_key_data(jnp.repeat(words, codes.shape[2], axis=1), impl=_IMPL)
+    mixed = jax.vmap(jax.vmap(jax.random.fold_in))(keys, codes.reshape(keys.shape)).reshape(codes.shape)
     uniform = ((jax.random.key_data(mixed)[..., 0] >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
     return -jnp.log(-jnp.log(uniform))
 
 
 def shift_below(parent: jax.Array, children: jax.Array) -> jax.Array:
     """Shifts Gumbel draws so that their maximum is the parent's (Kool, van Hoof and Welling, 2019)."""
+    children = lax.optimization_barrier(children)  # or XLA compiles their making once for each use
     gap = parent - children + jnp.log(-jnp.expm1(children - children.max(-1, keepdims=True)))
     return jnp.where(children > -jnp.inf, parent - jnp.logaddexp(0, gap), -jnp.inf)

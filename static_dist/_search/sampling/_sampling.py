@@ -76,6 +76,6 @@ def sample(
         placing=TokenLayout.of(offsets, token_map, packed.length, packed.vocab_size),
         reorder=reorder,
         step_many=step_many,
-        keys=settings,
+        settings=settings,
     )
     return typing.cast(SampleResult, result)

@@ -12,9 +12,9 @@ from jax.typing import ArrayLike
 
 from static_dist._base import ArraysAndSettings, Setting, TokenLayout
 from static_dist._constraint import Constraint, PackedConstraint, Position, check_constraint
-from static_dist._search._beams import check_logits
+from static_dist._search._calls import OutputChecks, check_first_logits, check_steady
 from static_dist._search._logits import Normalize
-from static_dist._search._loop import StepFunction, _check_default_cache, _check_steady
+from static_dist._search._loop import StepFunction
 from static_dist._search._reorder import Reorder, add_beam_axis, reorder_default
 from static_dist._search.scoring._no_constraint import NoConstraint, layout_like
 from static_dist._search.scoring._tally import ScoreResult, Scoring, Tally, check_ids, check_scoring_options
@@ -59,10 +59,7 @@ def score(
         packed = NoConstraint(shape[1], checked_ids.shape[2], layout_like(first_logits))
     placing = TokenLayout.of(offsets, token_map, packed.length, packed.vocab_size)
     normalize, length_penalty = check_scoring_options(packed, placing, normalize, length_penalty)
-    check_logits("first_logits", first_logits, shape[:1] or (1,), packed, placing, range(1))
-    # The compiled program cannot ask this of the host.
-    has_every_code = shape[-1] >= placing.offsets[0] + packed.vocab_size
-    needed_codes = None if has_every_code or placing.table is not None else packed._needed_codes()
+    needed_codes = check_first_logits(first_logits, packed, placing)
     return _compiled(
         ArraysAndSettings.of(params),
         cache,
@@ -105,17 +102,15 @@ def _compiled(
     to_feed = min(width, constraint.length - 1)
     if not to_feed:
         return scoring.finish(tally, 0)
+    checks = OutputChecks(constraint, placing, needed_codes, has_default_cache=reorder is None)
 
     def feed(progress: _Progress, position: Position, size: int) -> _Progress:
         """One call of the model, for `size` tokens from number `position` on."""
         name, function = ("step", step) if size == 1 else ("step_many", step_many)
         tokens = lax.dynamic_slice_in_dim(scoring.ids.tokens, position - 1, size, 2)
         tokens = tokens[..., 0] if size == 1 else tokens
-        logits, cache = function(params.value, progress.cache, tokens, position)
-        levels = range(1, to_feed + 1)
-        check_logits(f"{name}'s logits", logits, tokens.shape, constraint, placing, levels, needed_codes)
-        if reorder is None:
-            _check_default_cache(cache, tokens.shape[:2])
+        output = function(params.value, progress.cache, tokens, position)
+        logits, cache = checks.checked(name, output, tokens, range(1, to_feed + 1))
         tally = scoring.add(progress.tally, logits[:, :, None] if size == 1 else logits, position)
         return _Progress(tally, cache, progress.model_calls + 1)
 
@@ -132,7 +127,7 @@ def _compiled(
     def later_call(progress: _Progress, position: jax.Array) -> tuple[_Progress, None]:
         def checked(progress: _Progress) -> _Progress:
             after = feed(progress, position, most)
-            _check_steady(progress.cache, after.cache)
+            check_steady(progress.cache, after.cache)
             return after
 
         if constraint.end_token is None and not isinstance(constraint, NoConstraint):

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from static_dist._base import TokenLayout, static
 from static_dist._constraint import PackedConstraint, Position
-from static_dist._search._beams import check_length_penalty, check_normalize
+from static_dist._search._beams import check_length_penalty, check_normalize, with_every_code
 from static_dist._search._logits import LevelLogits, Normalize, Scorer, masked
 from static_dist._search._records import count_tokens
 from static_dist._search.scoring._no_constraint import NoConstraint
@@ -172,9 +172,7 @@ def _at_position(
     def here(array: jax.Array) -> jax.Array:
         return lax.dynamic_index_in_dim(array, position, 2, keepdims=False)
 
-    lacking = max(placing.offsets[level] for level in levels) + vocab_size - logits.shape[-1]
-    if placing.table is None and lacking > 0:  # codes that the constraint can do without
-        logits = jnp.pad(logits, ((0, 0), (0, 0), (0, lacking)), constant_values=-jnp.inf)
+    logits = with_every_code(logits, placing, levels, vocab_size)
     level = LevelLogits(logits, placing, position, levels, vocab_size, scoring.constraint._layout.on_gpu)
     zeros = jnp.zeros(logits.shape[:2], jnp.float32)
     if ids.masks is not None:
