@@ -118,7 +118,7 @@ class DeviceIndex(PackedConstraint):
                 for number, trie in enumerate(self._tries)
             )
             return functools.reduce(jnp.maximum, by_token)
-        listed = self._built.listed_boosts(links[0], boosts[0], levels, self._filters)
+        listed = self._built.boosts_by_rank(links[0], boosts[0], levels, self._filters)
         if not self._takes_additions:
             return listed
         # `_options` has put the added trie's one token among the built trie's.

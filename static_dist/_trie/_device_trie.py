@@ -8,10 +8,11 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from static_dist._base import Layout, Read, static
 from static_dist._constraint import Candidates, Options
-from static_dist._index import Coding
+from static_dist._index import MASK, Coding
 from static_dist._trie import _links
 from static_dist._trie._local_trie import LocalTrie
 from static_dist._trie._request_filters import BeamFilters, RequestFilters
@@ -67,22 +68,33 @@ class DeviceTrie:
             boosts = jnp.where(_links.is_row(links), of_edges, boosts)
         return followed.links, jnp.where(_links.is_dead(followed.links), 0, boosts)
 
-    def listed_boosts(
+    def boosts_by_rank(
         self, links: jax.Array, boosts: jax.Array, levels: range, filters: RequestFilters
     ) -> jax.Array:
-        """float32 [B, K, C]: the boost after each of the links' `options`, where those are candidates."""
-        by_rank = self._boosts_by_rank(links, levels, filters)
-        if by_rank is None:
+        """float32 [B, K, edges]: the boost after each of a link's tokens in turn, whether it is allowed or not."""
+        if not self.kinds_at(levels).has_rows:
             return boosts[..., None]
-        return jnp.where(_links.is_row(links)[..., None], by_rank, boosts[..., None])
+        beam_filters = self._beam_filters(filters.only_boosts(), links, levels)
+        of_edges = self._run(LocalTrie.boosts_by_rank, levels, links, beam_filters)
+        if filters.lowered is not None:
+            of_edges = filters.lowered.over_rows(links, of_edges)
+        return jnp.where(_links.is_row(links)[..., None], of_edges, boosts[..., None])
 
     def boosts_by_token(
         self, links: jax.Array, boosts: jax.Array, levels: range, filters: RequestFilters
     ) -> jax.Array:
         """float32 [B, K, 32 W]: the boost after each token, or -inf if the link has no such token."""
-        by_rank = self._boosts_by_rank(links, levels, filters)
-        beam_filters = self._beam_filters(filters, links, levels)
-        return self._run(LocalTrie.boosts_by_token, levels, links, boosts, by_rank, beam_filters)
+
+        def read(trie: DeviceTrie) -> jax.Array:
+            by_rank = trie.boosts_by_rank(links, boosts, levels, filters)
+            return trie._run(LocalTrie.boosts_by_token, levels, links, by_rank)
+
+        if self.layout.on_gpu or levels.start < self.dense_levels or not self.kinds_at(levels).has_masks:
+            return read(self)
+        # Below the dense levels few rows are masks, and their boosts cost several times as much as those of lists.
+        lists = tuple(dataclasses.replace(kinds, has_masks=False) for kinds in self.level_kinds)
+        without_masks = dataclasses.replace(self, level_kinds=lists)
+        return lax.cond((_links.kind(links) == MASK).any(), lambda: read(self), lambda: read(without_masks))
 
     def take(self, links: jax.Array, tokens: jax.Array, options: Options, levels: range) -> jax.Array:
         return self._run(LocalTrie.take, levels, links, tokens, options)
@@ -107,13 +119,6 @@ class DeviceTrie:
         return dataclasses.replace(
             self, segments=pools, on_host=on_host, level_kinds=narrowed, dense_levels=0
         )
-
-    def _boosts_by_rank(self, links: jax.Array, levels: range, filters: RequestFilters) -> jax.Array | None:
-        if not self.kinds_at(levels).has_rows:
-            return None
-        beam_filters = self._beam_filters(filters.only_boosts(), links, levels)
-        boosts = self._run(LocalTrie.boosts_by_rank, levels, links, beam_filters)
-        return boosts if filters.lowered is None else filters.lowered.over_rows(links, boosts)
 
     def _beam_filters(self, filters: RequestFilters, links: jax.Array, levels: range) -> BeamFilters:
         return filters.for_beams(links, self.kinds_at(levels).edge_bit_words(self.coding))

@@ -3,10 +3,8 @@
 import dataclasses
 from collections.abc import Callable
 
-import einops
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from static_dist._base import (
     U32,
@@ -16,11 +14,10 @@ from static_dist._base import (
     deposit_bits,
     first_bits,
     pack_bits,
-    unpack_bits,
 )
 from static_dist._constraint import Candidates, Options, first_option
 from static_dist._index import LIST, MASK, POOL, Coding
-from static_dist._trie import _links, _vntk
+from static_dist._trie import _by_token, _links, _vntk
 from static_dist._trie._request_filters import BeamFilters
 from static_dist._trie._segment import LinkKinds, Segment
 from static_dist._trie.host_tier._host_segment import HostSegment
@@ -58,8 +55,7 @@ class LocalTrie:
             live = listed.live
             if open_edges is not None:
                 live &= first_bits(open_edges, kinds.widest_list)
-            is_first = jnp.arange(kinds.widest_list, dtype=jnp.int32)[None] == 0
-            return Candidates(jnp.where(on_tail, tail_token, listed.tokens), live | (on_tail & is_first))
+            return _with_tails(Candidates(listed.tokens, live), tail_token, on_tail)
 
         masks = self._row_masks(links, token_words)
         if open_edges is not None:
@@ -107,19 +103,22 @@ class LocalTrie:
         queries = {"links": links, "boost_slots": filters.boost_slots}
         return self._ask_rows(_vntk.read_boosts, queries, kinds=self.kinds).view(jnp.float32)
 
-    def boosts_by_token(
-        self, links: jax.Array, tail_boosts: jax.Array, by_rank: jax.Array | None, filters: BeamFilters
-    ) -> jax.Array:
-        """float32 [N, 32 W]: the boost after each token, or -inf if the link has no such token."""
-        tail_token, on_tail = self._tail_tokens(links)
-        tokens = jnp.arange(WORD_BITS * self.coding.mask_words, dtype=jnp.int32)[None]
-        is_next = tokens == jnp.where(on_tail, tail_token, -1)[:, None]
-        boosts = jnp.where(is_next, tail_boosts[:, None], -jnp.inf)
-        if by_rank is None:
+    def boosts_by_token(self, links: jax.Array, by_rank: jax.Array) -> jax.Array:
+        """float32 [N, 32 W]: each link's n-th of `by_rank` at its n-th token, and -inf at the tokens that it lacks."""
+        tail_token, on_tail = (array[:, None] for array in self._tail_tokens(links))
+        columns = WORD_BITS * self.coding.mask_words
+        if not self.kinds.has_rows:
+            return _by_token.of_lists(by_rank, Candidates(tail_token, on_tail), columns)
+        token_words, _ = self._rows(links, BeamFilters())
+        lists = Candidates(tail_token, on_tail)
+        if self.kinds.widest_list:
+            lists = _with_tails(self._lists(links, token_words), tail_token, on_tail)
+        boosts = _by_token.of_lists(by_rank[:, : lists.tokens.shape[1]], lists, columns)
+        if not self.kinds.has_masks:
             return boosts
-        # The filters are not needed. With them this is the very read that `options` makes, so XLA makes one.
-        token_words, _ = self._rows(links, filters)
-        return jnp.maximum(boosts, _spread(by_rank, self._row_masks(links, token_words)))
+        return _by_token.of_masks(
+            by_rank, token_words, _links.kind(links) == MASK, boosts, are_few=self.kinds.widest_list > 0
+        )
 
     # Rows.
 
@@ -218,14 +217,7 @@ class LocalTrie:
         return rest
 
 
-def _spread(by_rank: jax.Array, masks: jax.Array) -> jax.Array:
-    """float32 [N, 32 W]: each row's n-th entry at the n-th set bit of `masks` [N, W], and -inf at the others."""
-    counts = lax.population_count(masks).astype(jnp.int32)
-    row_starts = by_rank.shape[1] * lax.broadcasted_iota(jnp.int32, masks.shape, 0)
-    word_starts = row_starts + counts.cumsum(1) - counts
-    lower_bits = (U32(1) << jnp.arange(WORD_BITS, dtype=U32)) - 1
-    places = word_starts[..., None] + lax.population_count(masks[..., None] & lower_bits[None, None]).astype(
-        jnp.int32
-    )
-    spread = by_rank.ravel().at[places].get(mode="clip", wrap_negative_indices=False)
-    return einops.rearrange(jnp.where(unpack_bits(masks), spread, -jnp.inf), "n w bit -> n (w bit)")
+def _with_tails(lists: Candidates, tail_token: jax.Array, on_tail: jax.Array) -> Candidates:
+    """`lists`, in which each beam that is `on_tail` [N, 1] has its one token."""
+    is_first = jnp.arange(lists.tokens.shape[1], dtype=jnp.int32)[None] == 0
+    return Candidates(jnp.where(on_tail, tail_token, lists.tokens), lists.live | (on_tail & is_first))
