@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from static_dist._base import (
     U32,
@@ -59,7 +60,7 @@ class LocalTrie:
 
         masks = self._row_masks(links, token_words)
         if open_edges is not None:
-            masks = deposit_bits(open_edges, masks)
+            masks = _only_open(masks, open_edges, links)
         if kinds.has_tails:
             masks |= pack_bits(tail_token, on_tail, self.coding.mask_words)
         return masks
@@ -215,6 +216,18 @@ class LocalTrie:
         if self.coding.end_token is not None:
             rest = jnp.where(_links.is_finished(links)[:, None], links, rest)
         return rest
+
+
+def _only_open(masks: jax.Array, open_edges: jax.Array, links: jax.Array) -> jax.Array:
+    """The `masks` [N, W] of these links' rows, without the edges whose bit of `open_edges`, by rank, is clear."""
+
+    def if_any_is_closed() -> jax.Array:
+        """The branch also keeps XLA from copying this into every use of the masks, which is slow to compile."""
+        edges = jnp.where(_links.is_row(links), _links.count(links), 0)
+        any_closed = (count_bits_below(open_edges, edges) < edges).any()
+        return lax.cond(any_closed, deposit_bits, lambda _, masks: masks, open_edges, masks)
+
+    return lax.platform_dependent(cpu=if_any_is_closed, default=lambda: deposit_bits(open_edges, masks))
 
 
 def _with_tails(lists: Candidates, tail_token: jax.Array, on_tail: jax.Array) -> Candidates:
