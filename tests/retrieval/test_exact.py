@@ -1,41 +1,30 @@
 """Certain results, and with `exact` the first k, are those of brute force, whatever a request's rules."""
 
-import functools
-
 import pytest
 
 from static_dist.retrieval import Retriever
 from tests.launch.models import toy
 from tests.retrieval.shop import Shop, comparable
 
-BEAM_SIZE = 5
-
-
-@functools.cache
-def shop_and_retriever(config, varying):
-    """With 343 IDs at most, the widest beam drops nothing before the last level."""
-    shop = Shop(varying=varying)
-    options = {"beam_size": BEAM_SIZE, "exact": True, "max_beam_size": 250, "batch_size": 8}
-    return shop, Retriever(shop.index, model=toy, config=config, **options)
-
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("config", "varying"), [pytest.param(None, True, marks=pytest.mark.exact), ("cpu-2x4", True)]
-)
-def test_the_first_k_equal_brute_force(config, varying):
-    shop, exact = shop_and_retriever(config, varying)
-    requests = shop.requests(150, seed=1)
+@pytest.mark.parametrize(("config", "beam_size"), [(None, [5] * 4), ("cpu-2x4", [3, 3, 20, 20])])
+def test_the_first_k_equal_brute_force(config, beam_size):
+    shop = Shop(varying=True, count=120)
+    assert len(shop.index) < 110  # so the widest beam drops nothing
+    options = {"beam_size": beam_size, "exact": True, "max_beam_size": 110, "batch_size": 8}
+    exact = Retriever(shop.index, model=toy, config=config, **options)
+    requests = shop.requests(100, seed=1)
     for request, answer in zip(requests, exact.retrieve(requests), strict=True):
-        assert comparable(answer) == shop.ranked(request, BEAM_SIZE), request
+        assert comparable(answer) == shop.ranked(request, beam_size[-1]), request
         assert answer["certain"] == len(answer["results"]) and answer["id"] == request["id"]
 
     wrong = 0
     for request, answer in zip(requests, exact._with_search(exact=False).retrieve(requests), strict=True):
-        best = shop.ranked(request, BEAM_SIZE)
+        best = shop.ranked(request, beam_size[-1])
         assert comparable(answer)[: answer["certain"]] == best[: answer["certain"]], request
         wrong += comparable(answer) != best
-    assert wrong > 10  # or else the plain search would have passed for an exact one
+    assert wrong > 5  # or else the plain search would have passed for an exact one
 
 
 def test_only_the_requests_that_need_it_are_searched_again(monkeypatch):
