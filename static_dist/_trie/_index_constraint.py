@@ -208,7 +208,7 @@ class IndexConstraint(DeviceIndex):
             max_exclude=_prepared.exclusion_limit(max_exclude),
         )
 
-    @property
+    @functools.cached_property
     def _row_levels(self) -> int:
         """The most edges on the path to an item, in any index that fits these shapes."""
         return max(sum(kinds.has_rows for kinds in trie.level_kinds) for trie in self._tries)

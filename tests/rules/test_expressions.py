@@ -54,6 +54,10 @@ def values_of(index, **rule):
         ("released < $until", {"until": np.datetime64("2026-04-02T00:00:00.000000000")}, [0]),
         ("CASE stock WHEN 0 THEN CASE brand WHEN '1' THEN true END ELSE $rest END", {"rest": False}, [3]),
         ("(price::DECIMAL(6, 2) > 10) IS TRUE", None, [1, 3]),
+        ("coalesce(tags, []) = [] OR tags = ['vegan']", None, [0, 1, 3]),
+        ("released >= $at", {"at": datetime.datetime.fromisoformat("2026-04-21T02:00+02:00")}, [2, 3]),
+        ("stock IN $counts", {"counts": [2**63, -1, 2, None]}, [1]),
+        ("stock IN $counts OR brand = $none", {"counts": [0.5, 5], "none": None}, [2]),
         ("true", None, [0, 1, 2, 3]),
     ],
 )
@@ -65,7 +69,12 @@ def test_conditions(index, where, values, passing):
 
 def test_null_is_no_boost_and_minus_infinity_rules_out(index):
     assert values_of(index, boost="0.5 * price") == [2.5, 10, 0, 20]
-    assert values_of(index, boost="log2(stock // 2)") == [-math.inf, 0, 1, -math.inf]
+    assert values_of(index, boost="if(stock > 0, stock // 5, $never)", values={"never": -math.inf}) == [
+        -math.inf,
+        0,
+        1,
+        -math.inf,
+    ]
     assert values_of(index, boost="NULL") == [0] * 4
 
 
@@ -137,6 +146,7 @@ def nested(template, depth):
         ({"where": "repeat(brand, 1000000000) = ''"}, "'repeat' is not allowed"),
         ({"where": "brand || brand = ''"}, "is not allowed"),
         ({"where": "len([tags, tags]) = 1"}, "only constants and values"),
+        ({"where": "if(stock > 0, ['a'], NULL)::VARCHAR = ''"}, "may only be compared"),
         ({"where": "brand::INT[99999] IS NULL"}, "a cast to"),
         ({"where": "brand LIKE '%a%a%a%a_'"}, "LIKE pattern"),
         ({"where": "brand LIKE $p", "values": {"p": "%a%a%a%a_"}}, "LIKE pattern"),
@@ -155,7 +165,7 @@ def nested(template, depth):
         ({"where": "brand IN $a", "values": {"a": ["x", 1]}}, "mixes int and str"),
         ({"where": "stock IN $a", "values": {"a": range(10**9)}}, "more than 10,000 entries"),
         # Boosts that are no number.
-        ({"boost": "sqrt(-price)"}, "boost is nan for the item 0"),
+        ({"boost": "0 / stock"}, "boost is nan for the item 0"),
         ({"boost": "1 / (stock - 2)"}, "boost is inf for the item 1"),
         ({"boost": "price * 1e37"}, r"boost is 4e\+38 for the item 3.*fits float32"),
         ({"boost": "price * -1e37"}, "fits float32"),

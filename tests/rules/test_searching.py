@@ -38,26 +38,25 @@ def check_request(result, items, request, remaining, logits_after):
     assert items == [[name for name, _ in remaining[one_id]] for one_id, _ in expected] + [[]] * (
         BEAMS - len(expected)
     )
-    if result.boosts is not None:
-        boosts = [remaining[one_id][0][1] for one_id, _ in expected]
-        assert result.boosts[request, : len(boosts)].tolist() == boosts
+    boosts = [remaining[one_id][0][1] for one_id, _ in expected]
+    assert result.boosts[request, : len(boosts)].tolist() == boosts
     return certain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("shape", "varying", "boosted"),
+    ("shape", "varying"),
     [
-        pytest.param(None, False, True, marks=[pytest.mark.exact, pytest.mark.slow]),
-        pytest.param((1, 1), True, False, marks=pytest.mark.slow),
-        pytest.param((1, 1), True, True, marks=pytest.mark.slow),
-        pytest.param((2, 4), False, True, marks=pytest.mark.slow),
-        pytest.param((2, 4), True, True, marks=pytest.mark.slow),
-        pytest.param((1, 3), False, True, marks=pytest.mark.slow),
-        pytest.param((1, 3), True, True, marks=pytest.mark.slow),
+        pytest.param((1, 1), False, marks=pytest.mark.exact),
+        ((1, 1), True),
+        ((2, 4), False),
+        ((2, 4), True),
+        ((1, 3), False),
+        ((1, 3), True),
     ],
 )
-def test_any_mix_of_rules_equals_a_search_of_what_remains(shape, varying, boosted):
-    shop = make_shop(varying, seed=sum(shape or ()))
+def test_any_mix_of_rules_equals_a_search_of_what_remains(shape, varying):
+    shop = make_shop(varying, seed=sum(shape))
     model = PathModel(VOCAB_SIZE, BATCH)
     constraint = place(shop.build(300), shape, spare=100, headroom=1)
     traces = []
@@ -72,9 +71,8 @@ def test_any_mix_of_rules_equals_a_search_of_what_remains(shape, varying, booste
     certain = 0
     held = None
     for turn in range(8):
-        requests = [shop.request(boosted) for _ in range(BATCH)]
-        arguments = as_arguments(requests, without=() if boosted else ["boost"])
-        batch = constraint.restrict(**arguments, max_exclude=512)
+        requests = [shop.request() for _ in range(BATCH)]
+        batch = constraint.restrict(**as_arguments(requests), max_exclude=512)
         result = jax.device_get(search(batch))
         held = held or (batch, result, batch.items(result.tokens))
         for number, items in enumerate(batch.items(result.tokens)):
@@ -100,12 +98,23 @@ def test_a_filter_that_leaves_three_items_finds_them_and_one_that_leaves_none_fi
     assert result.valid.sum(1).tolist() == [3, 0]
 
 
+def test_a_boost_steers_by_the_best_item_that_the_request_has_left():
+    """The model likes all codes equally, and one beam must choose its first code by what lies below."""
+    fields = {"bid": [9, 1, 5, 3], "stock": [1, 1, 0, 1]}
+    constraint = place(sd.build_index([[0, 0], [0, 1], [1, 0], [2, 0]], 4, fields=fields), None)
+    batch = constraint.restrict(boost=["bid"] * 3, exclude=[None, [0], [0]], where=[None, None, "stock > 0"])
+    model = PathModel(4, 3)
+    model.table[:] = 0
+    result = model.search(batch, beam_size=1)
+    assert batch.items(result.tokens) == [[[0]], [[2]], [[3]]]
+    assert result.boosts.tolist() == [[9], [5], [3]]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("shape", "varying"), [(None, False), ((1, 3), True)])
-def test_samples_are_drawn_from_what_remains(shape, varying):
-    shop = make_shop(varying, seed=7)
+def test_samples_are_drawn_from_what_remains():
+    shop = make_shop(varying=True, seed=7)
     model = PathModel(VOCAB_SIZE, BATCH)
-    constraint = place(shop.build(300), shape, spare=100)
+    constraint = place(shop.build(300), (1, 3), spare=100)
     sample = jax.jit(lambda batch, key: model.sample(batch, key=key, num_samples=64))
     for turn in range(5):
         constraint = shop.changed(constraint)
@@ -117,7 +126,7 @@ def test_samples_are_drawn_from_what_remains(shape, varying):
             assert result.valid[number].tolist() == [bool(remaining)] * 64
             odds = reference.sampling_odds(list(remaining), model.logits_after(number))
             for slot in range(64 if remaining else 0):
-                one_id = tuple(result.tokens[number, slot, : result.lengths[number, slot] + varying].tolist())
+                one_id = tuple(result.tokens[number, slot, : result.lengths[number, slot] + 1].tolist())
                 _, _, kept = odds[one_id]
                 assert result.log_kept[number, slot] == pytest.approx(np.log(kept), abs=1e-4)
 

@@ -23,8 +23,9 @@ NODE_TYPES = _names("""
 LIKE_FUNCTIONS = _names("~~ !~~ ~~* !~~*")
 PATTERN_FUNCTIONS = LIKE_FUNCTIONS | _names("regexp_matches regexp_full_match")
 
-# Only these take a list from `values`. Others might copy it for every item.
+# Only these take a list in brackets, or one from `values`. Others might copy it for every item.
 LIST_FUNCTIONS = _names("contains list_contains list_has_any list_has_all list_position list_extract")
+LIST_OPERATORS = _names("ARRAY_EXTRACT COMPARE_EQUAL COMPARE_NOTEQUAL")
 
 FUNCTIONS = (
     PATTERN_FUNCTIONS

@@ -168,8 +168,10 @@ class _Checker:
             self._cast(node)
         elif kind == "FUNCTION":
             self._function(function, node, operands)
+        if function == "list_value" and operands and not may_be_list:
+            raise self._refusal("a list in brackets may only be compared, or searched as by list_has_any")
 
-        takes_lists = function in _allowed.LIST_FUNCTIONS or kind == "ARRAY_EXTRACT"
+        takes_lists = function in _allowed.LIST_FUNCTIONS or kind in _allowed.LIST_OPERATORS
         sizes = [self.visit(operand, depth + 1, takes_lists) for operand in operands]
         size = 1 + sum(sizes)
         if kind.endswith(("_BETWEEN", "_IN")) or function == "nullif":  # these repeat their first operand

@@ -67,7 +67,7 @@ def make_formulas(
     contents: Contents, where: object, boost: object, values: object
 ) -> tuple[Formula | None, Formula | None]:
     """Checks a request's two expressions, and the values that they share. It reads no item."""
-    given = _checked_values({} if values is None else values)
+    given = {} if values is None else _checked_values(values)
     condition = None if where is None else _bind(contents, _expression.parse("where", where), given)
     number = None if boost is None else _bind(contents, _expression.parse("boost", boost), given)
     for name in given:

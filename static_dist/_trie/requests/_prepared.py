@@ -140,18 +140,17 @@ def prepare(
                 rules = PreparedRules(values=evaluated[digest])
             if request.exclude is not None:
                 positions = tuple(keys[_span(keys, number)] - (number << SCOPE_SHIFT) for keys in excluded)
-                closed = closed_under_subsets[number]
-                lowered = NO_EDGES
                 if rules.is_filtered:
                     closed, lowered = _close_under_rule(contents, rules, positions)
-                needed = max(len(np.unique(closed.rows)), -(-len(lowered) // limits.row_levels))
-                _check_size(needed, limits.max_exclude)
-                size = max(needed, request.exclude_count)
+                else:
+                    closed = closed_under_subsets[number]
+                    lowered = NO_EDGES
+                size = max(request.exclude_count, _entries_needed(closed, lowered, limits))
                 exclusions = Exclusions(positions=positions, closed=closed, lowered=lowered, size=size)
                 rules = dataclasses.replace(rules, exclusions=exclusions)
+        except DamagedIndexError:
+            raise
         except ValueError as error:
-            if isinstance(error, DamagedIndexError):
-                raise
             raise RequestError(number, str(error)) from None
         prepared.append(rules)
     return prepared
@@ -163,6 +162,13 @@ def _check_room(rule: Rule, capacity: RuleCapacity) -> None:
     given = {"boost": rule.boost, "where": rule.where, "allow": rule.allow, "prefix": rule.prefix or None}
     key = next((key for key, part in given.items() if part is not None), "subset")
     raise ValueError(f"{key}: the devices have no room for this rule; place the index with more rule_bytes")
+
+
+def _entries_needed(closed: ChangedEdges, lowered: ChangedEdges, limits: Limits) -> int:
+    """One entry of the table of exclusions has room for a row with closed edges, and for a path of lowered ones."""
+    needed = max(len(np.unique(closed.rows)), -(-len(lowered) // limits.row_levels))
+    _check_size(needed, limits.max_exclude)
+    return needed
 
 
 def _check_size(size: int, limit: int) -> None:

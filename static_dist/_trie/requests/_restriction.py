@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from static_dist._base import WORD_BITS
+from static_dist._base import WORD_BITS, DamagedIndexError
 from static_dist._index import RuleEvaluator
 from static_dist._trie._batch_rules import BatchRules, EdgeValues, LoweredBoosts, RuleCapacity, RuleValues
 from static_dist._trie.requests._prepared import (
@@ -60,6 +60,8 @@ def prepare_batch(
             requests.append(
                 RequestRules.checked(evaluator.contents, exclude, limits.max_exclude, subset=subset, **own)
             )
+        except DamagedIndexError:
+            raise
         except ValueError as error:
             raise _numbered(error, number) from None
     try:
