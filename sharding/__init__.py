@@ -2,6 +2,7 @@
 
 `_segment_shape` and `_trie_shape` decide, from sizes alone, how an index is divided among the devices. `_shards`
 reads each shard, `_placement` sends them, and `_exchange` combines their answers during a search.
+`_rule_tables` keeps recent filters and boosts beside the shards.
 """
 
 from static_dist.sharding._config import (

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -27,6 +28,8 @@ from static_dist.sharding._rule_tables import RuleTables, Tables
 from static_dist.sharding._segment_shape import OWNED_SHAPE, SegmentShape
 from static_dist.sharding._trie_shape import TrieShape
 
+_TINY_BYTES = 1024
+_TINY_ARRAYS = 256
 _MAKE_ROOM = "nothing was changed. Swap in a compacted index, or place this one with more spare"
 
 
@@ -38,6 +41,9 @@ class Placement:
     added_shape: TrieShape | None = None
     spare: int | None = None  # None if the constraint is not live
     rule_bytes: int | None = None  # None for the default
+    _fitted_shapes: weakref.WeakKeyDictionary[Contents, list[TrieShape]] = dataclasses.field(
+        default_factory=weakref.WeakKeyDictionary, repr=False, compare=False
+    )
 
     @property
     def rule_capacity(self) -> RuleCapacity:
@@ -82,9 +88,7 @@ class Placement:
     def send_rules(self, index: Index, on_devices: DeviceIndex, rules: BatchRules) -> DeviceIndex:
         """`on_devices`, which holds `index` and has no rules, with those of one batch."""
         contents = index._contents
-        shapes = [self.built_shape.fit(contents.outline)] if rules.filters or rules.boosts else []
-        if shapes and self.added_shape is not None:
-            shapes.append(self._fit_additions(self.added_shape, contents))
+        shapes = self._fitted(contents) if rules.filters or rules.boosts else []
         filter_slots = None
         boost_slots = None
         root_boosts = None
@@ -115,20 +119,38 @@ class Placement:
                 tries[0], on_host=host_segments(self.built_shape.on_host, rows, self.put)
             )
 
-        def put(array: np.ndarray | None) -> jax.Array | None:
-            return None if array is None else self.put(array)
-
-        names_subsets = rules.subset_bits is not None and self.built_shape.bitmaps > 0
-        filters = RequestFilters(
-            subset_bits=put(rules.subset_bits) if names_subsets else on_devices._filters.subset_bits,
-            filter_slots=put(filter_slots),
-            closed_rows=put(rules.closed_rows),
-            closed_edges=put(rules.closed_edges),
-            boost_slots=put(boost_slots),
-            root_boosts=put(root_boosts),
+        names_subsets = self.built_shape.bitmaps > 0 and rules.subset_bits is not None
+        arrays = {
+            "subset_bits": rules.subset_bits if names_subsets else None,
+            "filter_slots": filter_slots,
+            "closed_rows": rules.closed_rows,
+            "closed_edges": rules.closed_edges,
+            "boost_slots": boost_slots,
+            "root_boosts": root_boosts,
+        }
+        filters = dataclasses.replace(
+            on_devices._filters,
             lowered=None if rules.lowered is None else rules.lowered.sent(self.put),
+            **{name: self._put_again(array) for name, array in arrays.items() if array is not None},
         )
         return DeviceIndex(tuple(tries), filters)
+
+    def _put_again(self, array: np.ndarray) -> jax.Array:
+        """`put`, which keeps the latest tiny arrays: batches repeat them, and each transfer has a fixed cost."""
+        if array.nbytes > _TINY_BYTES:
+            return self.put(array)
+        return self._put_tiny(array.tobytes(), array.dtype, array.shape)
+
+    @functools.cached_property
+    def _put_tiny(self) -> Callable[[bytes, np.dtype, tuple[int, ...]], jax.Array]:
+        devices = self.devices
+
+        @functools.lru_cache(_TINY_ARRAYS)
+        def put(data: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> jax.Array:
+            with jax.ensure_compile_time_eval():  # a tracer must not be kept
+                return devices.put(np.frombuffer(data, dtype).reshape(shape))
+
+        return put
 
     def send_trie(self, shape: TrieShape, trie: Trie | None) -> DeviceTrie:
         """Without a trie, the result allows nothing."""
@@ -151,6 +173,13 @@ class Placement:
         read = functools.partial(_shards.read_owned, trie, segment)
         owned = self.devices.make(OWNED_SHAPE, segment.shards, read)
         return Segment(owned, arrays, levels=segment.levels, sharded=segment.shards > 1)
+
+    def _fitted(self, contents: Contents) -> list[TrieShape]:
+        """The shape of each trie on the devices, divided for `contents`."""
+        if contents not in self._fitted_shapes:
+            added = [self._fit_additions(self.added_shape, contents)] if self.added_shape else []
+            self._fitted_shapes[contents] = [self.built_shape.fit(contents.outline), *added]
+        return self._fitted_shapes[contents]
 
     def _fit_additions(self, shape: TrieShape, contents: Contents) -> TrieShape:
         if not contents.added:

@@ -64,7 +64,7 @@ class RuleTable:
         keys = [None if rule is None else (division, *(values.key for values in rule)) for rule in rules]
         distinct = {key: rule for key, rule in zip(keys, rules, strict=True) if rule is not None}
         self._check_room(len(distinct), shapes)
-        with self._lock:
+        with self._lock, jax.ensure_compile_time_eval():  # the tables outlive any trace that calls this
             # Nothing is kept until all is filled, so an interruption leaves the cache as it was.
             slots = self._slots.copy()
             for key in distinct:

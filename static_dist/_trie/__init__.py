@@ -2,8 +2,9 @@
 
 From the bottom up: `_vntk` is the kernel, which reads one shard of one `Segment`. `DeviceTrie` joins a trie's
 segments. `DeviceIndex` is the pytree that a search sees: the built trie, the trie of added items and the requests'
-filters. `HostIndex` is what stays on the host, for looking items up, restricting and updating; `requests/` works
-out each batch's rules for it. Users hold both sides as one `IndexConstraint`.
+filters. `host_tier/` reads the levels that the devices have no room for. `HostIndex` is what stays on the host, for
+looking items up, restricting and updating; `requests/` works out each batch's rules for it. Users hold both sides
+as one `IndexConstraint`.
 """
 
 from static_dist._trie._batch_rules import BatchRules, EdgeValues, LoweredBoosts, RuleCapacity, RuleValues

@@ -20,35 +20,16 @@ def of_lists(values: jax.Array, lists: Candidates, columns: int) -> jax.Array:
     return empty.at[places].set(values, mode="drop", wrap_negative_indices=False).reshape(-1, columns)
 
 
-def of_masks(
-    values: jax.Array, masks: jax.Array, is_mask: jax.Array, others: jax.Array, *, are_few: bool
-) -> jax.Array:
-    """float32 [N, 32 W]: where `is_mask`, the n-th of `values` at the n-th set bit of `masks`; elsewhere `others`.
-
-    `are_few` says that most rows are likely not to be masks.
-    """
+def of_masks(values: jax.Array, masks: jax.Array) -> jax.Array:
+    """float32 [N, 32 W]: each row's n-th of `values` at the n-th set bit of `masks` [N, W], and -inf at the others."""
     counts = lax.population_count(masks).astype(jnp.int32)
-    word_starts = counts.cumsum(1) - counts
-
-    def all_at_once() -> jax.Array:
-        return jnp.where(is_mask[:, None], _spread(values, masks, word_starts), others)
+    inputs = values, masks, counts.cumsum(1) - counts
 
     def behind_a_branch() -> jax.Array:
         """Only a branch or a loop stops XLA's CPU back end from working out the inputs again for every token."""
-        spread = lax.cond(is_mask.any(), _spread, lambda values, *_: values, values, masks, word_starts)
-        return jnp.where(is_mask[:, None], spread, others)
+        return lax.cond(masks.any(), _spread, lambda values, *_: jnp.full_like(values, -jnp.inf), *inputs)
 
-    def row_by_row() -> jax.Array:
-        ends = is_mask.cumsum(dtype=jnp.int32)
-
-        def write(turn: jax.Array, result: jax.Array) -> jax.Array:
-            row = (ends <= turn).sum(dtype=jnp.int32)
-            own = (lax.dynamic_slice_in_dim(array, row, 1) for array in (values, masks, word_starts))
-            return lax.dynamic_update_slice_in_dim(result, _spread(*own), row, 0)
-
-        return lax.fori_loop(jnp.int32(0), ends[-1], write, others)
-
-    return lax.platform_dependent(cpu=row_by_row if are_few else behind_a_branch, default=all_at_once)
+    return lax.platform_dependent(cpu=behind_a_branch, default=lambda: _spread(*inputs))
 
 
 def _spread(values: jax.Array, masks: jax.Array, word_starts: jax.Array) -> jax.Array:

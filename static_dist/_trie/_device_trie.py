@@ -8,11 +8,10 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from static_dist._base import Layout, Read, static
 from static_dist._constraint import Candidates, Options
-from static_dist._index import MASK, Coding
+from static_dist._index import Coding
 from static_dist._trie import _links
 from static_dist._trie._local_trie import LocalTrie
 from static_dist._trie._request_filters import BeamFilters, RequestFilters
@@ -84,17 +83,9 @@ class DeviceTrie:
         self, links: jax.Array, boosts: jax.Array, levels: range, filters: RequestFilters
     ) -> jax.Array:
         """float32 [B, K, 32 W]: the boost after each token, or -inf if the link has no such token."""
-
-        def read(trie: DeviceTrie) -> jax.Array:
-            by_rank = trie.boosts_by_rank(links, boosts, levels, filters)
-            return trie._run(LocalTrie.boosts_by_token, levels, links, by_rank)
-
-        if self.layout.on_gpu or levels.start < self.dense_levels or not self.kinds_at(levels).has_masks:
-            return read(self)
-        # Below the dense levels few rows are masks, and their boosts cost several times as much as those of lists.
-        lists = tuple(dataclasses.replace(kinds, has_masks=False) for kinds in self.level_kinds)
-        without_masks = dataclasses.replace(self, level_kinds=lists)
-        return lax.cond((_links.kind(links) == MASK).any(), lambda: read(self), lambda: read(without_masks))
+        by_rank = self.boosts_by_rank(links, boosts, levels, filters)
+        beam_filters = self._beam_filters(filters, links, levels)
+        return self._run(LocalTrie.boosts_by_token, levels, links, by_rank, beam_filters)
 
     def take(self, links: jax.Array, tokens: jax.Array, options: Options, levels: range) -> jax.Array:
         return self._run(LocalTrie.take, levels, links, tokens, options)

@@ -56,7 +56,8 @@ class LocalTrie:
             live = listed.live
             if open_edges is not None:
                 live &= first_bits(open_edges, kinds.widest_list)
-            return _with_tails(Candidates(listed.tokens, live), tail_token, on_tail)
+            is_first = jnp.arange(kinds.widest_list, dtype=jnp.int32)[None] == 0
+            return Candidates(jnp.where(on_tail, tail_token, listed.tokens), live | (on_tail & is_first))
 
         masks = self._row_masks(links, token_words)
         if open_edges is not None:
@@ -104,22 +105,17 @@ class LocalTrie:
         queries = {"links": links, "boost_slots": filters.boost_slots}
         return self._ask_rows(_vntk.read_boosts, queries, kinds=self.kinds).view(jnp.float32)
 
-    def boosts_by_token(self, links: jax.Array, by_rank: jax.Array) -> jax.Array:
+    def boosts_by_token(self, links: jax.Array, by_rank: jax.Array, filters: BeamFilters) -> jax.Array:
         """float32 [N, 32 W]: each link's n-th of `by_rank` at its n-th token, and -inf at the tokens that it lacks."""
-        tail_token, on_tail = (array[:, None] for array in self._tail_tokens(links))
-        columns = WORD_BITS * self.coding.mask_words
-        if not self.kinds.has_rows:
-            return _by_token.of_lists(by_rank, Candidates(tail_token, on_tail), columns)
-        token_words, _ = self._rows(links, BeamFilters())
-        lists = Candidates(tail_token, on_tail)
-        if self.kinds.widest_list:
-            lists = _with_tails(self._lists(links, token_words), tail_token, on_tail)
-        boosts = _by_token.of_lists(by_rank[:, : lists.tokens.shape[1]], lists, columns)
         if not self.kinds.has_masks:
-            return boosts
-        return _by_token.of_masks(
-            by_rank, token_words, _links.kind(links) == MASK, boosts, are_few=self.kinds.widest_list > 0
-        )
+            lists = self.options(links, BeamFilters())
+            assert isinstance(lists, Candidates)
+            return _by_token.of_lists(by_rank, lists, columns=WORD_BITS * self.coding.mask_words)
+        # The filters change nothing here, but with them this is the very read of `options`, so XLA makes only one.
+        token_words, _ = self._rows(links, filters)
+        tail_token, on_tail = (array[:, None] for array in self._tail_tokens(links))
+        masks = self._row_masks(links, token_words) | pack_bits(tail_token, on_tail, self.coding.mask_words)
+        return _by_token.of_masks(by_rank, masks)
 
     # Rows.
 
@@ -228,9 +224,3 @@ def _only_open(masks: jax.Array, open_edges: jax.Array, links: jax.Array) -> jax
         return lax.cond(any_closed, deposit_bits, lambda _, masks: masks, open_edges, masks)
 
     return lax.platform_dependent(cpu=if_any_is_closed, default=lambda: deposit_bits(open_edges, masks))
-
-
-def _with_tails(lists: Candidates, tail_token: jax.Array, on_tail: jax.Array) -> Candidates:
-    """`lists`, in which each beam that is `on_tail` [N, 1] has its one token."""
-    is_first = jnp.arange(lists.tokens.shape[1], dtype=jnp.int32)[None] == 0
-    return Candidates(jnp.where(on_tail, tail_token, lists.tokens), lists.live | (on_tail & is_first))
