@@ -127,3 +127,22 @@ def test_plan_shows_the_split():
     assert plan.device_bytes + plan.host_bytes == pytest.approx(plan.total_bytes, abs=10_000)
     whole = sharding.plan(1e6, "cpu-1", length=8, vocab_size=2048, device_bytes="100MB")
     assert (whole.device_levels, whole.host_bytes) == (None, 0)
+
+
+@pytest.mark.slow
+def test_restrict_gives_the_same_on_the_host():
+    ids = support.catalog("skewed", 4, 40, 900)
+    prices = np.random.default_rng(0).random(900)
+    index = sd.build_index(ids, 40, fields={"price": prices}, subsets={"even": np.arange(900) % 2 == 0})
+    constraint = sharding.place(index, spare=0, device_bytes=1).update(remove=np.arange(0, 900, 5))
+    dearest = np.argsort(prices)[-100:]
+    restricted = constraint.restrict(
+        subsets=["even", None], where=[None, "price > 0.3"], boost=["9 * price"] * 2, exclude=[dearest] * 2
+    )
+    model = support.PathModel(40, 2)
+    result = model.search(restricted, beam_size=BEAMS)
+    rows = np.arange(900)
+    remaining = (rows % 5 > 0) & ~np.isin(rows, dearest)
+    for request, allowed in enumerate([rows % 2 == 0, prices > 0.3]):
+        boosts = np.where(remaining & allowed, 9 * prices, -np.inf)
+        support.assert_found(result, boosted_search(ids, boosts, model.logits_after(request)), request)
