@@ -25,6 +25,7 @@ def save_checkpoint(params: Params, folder: Path, *, like: Params, weights: Para
             shutil.copyfile(source / name, folder / name)
     unfinished = folder / "model.safetensors.partial"
     optional("safetensors.numpy", "models").save_file(tensors, unfinished, metadata={"format": "pt"})
+    shutil.copymode(folder / "config.json", unfinished)  # safetensors lets only the owner read it
     unfinished.replace(folder / "model.safetensors")
 
 

@@ -17,6 +17,7 @@ def assert_saves_doubled(source, folder, **options):
     before, after = (load_file(path / "model.safetensors") for path in (source, folder))
     np.testing.assert_equal(after, {name: 2 * weight for name, weight in before.items()})
     assert {path.name for path in folder.iterdir()} == {path.name for path in source.iterdir()}
+    assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
 
 
 @pytest.mark.parametrize("shares", [1, 4])
