@@ -56,4 +56,5 @@ nav:
       - api.md
       - format.md
       - benchmarks.md
+      - next-item.md
       - cold-start.md

@@ -7,6 +7,7 @@ import re
 import sys
 
 import duckdb
+import jax
 import numpy as np
 import pyarrow
 import pytest
@@ -49,7 +50,12 @@ def test_rules_applied_afterwards():
 @pytest.fixture(scope="module")
 def run():
     def run_command(name, flags):
-        with pytest.MonkeyPatch.context() as patch:
+        """Under the promotion rules that the commands have, and that optax needs."""
+        with (
+            pytest.MonkeyPatch.context() as patch,
+            jax.numpy_dtype_promotion("standard"),
+            jax.numpy_rank_promotion("allow"),
+        ):
             patch.setattr(sys, "argv", [name, *flags.split()])
             importlib.import_module(f"examples.next_item.{name}").main()
 
