@@ -96,7 +96,7 @@ class Follower:
                 del self._retrievers[version]
         digest = message.payload.decode()
         for _ in range(_OPEN_ATTEMPTS):
-            self._opened = self._opener.open()
+            self._opened = self._opener.open(self._retrievers[self._current]._index)
             if self._opened._digest == digest:
                 return
             time.sleep(_OPEN_PAUSE_SECONDS)

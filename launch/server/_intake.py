@@ -63,6 +63,7 @@ class Intake:
         self._max_queue = max_queue
         self._in_flight = 0
         self._numbers = itertools.count()
+        self._turn_to_check = asyncio.Lock()
         # Together these two can fill half of the queue, which leaves the rest to quick requests.
         self._large = _Pool("large requests", max(1, max_queue // 4))
         self._new_rules = _Pool("new filters and boosts", max(1, max_queue // 4))
@@ -103,18 +104,23 @@ class Intake:
         is_large = len(body) > _SMALL_BODY_BYTES
         fields, rule = await self._large.run(lambda: _read(body)) if is_large else _read(body)
         if rule is None and not is_large:
-            return _checked(fields, number, version)  # that takes less time than handing it to a thread
+            # A thread would only compete for Python's lock. Between two checks the loop reads its sockets, so
+            # that a backlog counts against the queue, and does not grow unseen in their buffers.
+            async with self._turn_to_check:
+                await asyncio.sleep(0)
+                return _checked(fields, number, version)
 
         check = functools.partial(self._check_everywhere, body, fields, number, version)
         if rule is None:
             return await self._large.run(check)
+        slow_pool = self._large if is_large else self._new_rules
         while evaluated := self._being_evaluated.get(rule):
-            with self._new_rules:
+            with slow_pool:
                 await evaluated.wait()
         if rule in self._known:
             self._known.move_to_end(rule)
             return await (self._large if is_large else self._known_rules).run(check)
-        return await self._check_new(rule, check, self._large if is_large else self._new_rules)
+        return await self._check_new(rule, check, slow_pool)
 
     async def _check_new(self, rule: bytes, check: Callable[[], ReadyRequest], pool: _Pool) -> ReadyRequest:
         """Requests with the same rule wait for this one, and take no thread meanwhile."""

@@ -3,7 +3,7 @@
 import dataclasses
 import weakref
 
-from static_dist._index import Index, StoredArray, load_index
+from static_dist._index import Index, StoredArray, Trie, load_index
 from static_dist.retrieval import _ServingRetriever as ServingRetriever
 
 NAME_LENGTH = 16  # as `static-dist inspect` shows a digest
@@ -47,8 +47,17 @@ class IndexOpener:
         self._verifies = verify
         self._verified: set[tuple[str, str, str]] = set()
 
-    def open(self) -> Index:
-        return load_index(self.folder)
+    def open(self, served: Index | None) -> Index:
+        """After an update, the result has the very trie of `served`, and only other pending changes.
+
+        That is how the devices and the cache of rules know that what they hold of it is still good.
+        """
+        index = load_index(self.folder)
+        built = index._contents.built
+        if served is None or not _hold_the_same(built.trie, served._contents.built.trie):
+            return index
+        shared = dataclasses.replace(built, trie=served._contents.built.trie)
+        return Index(dataclasses.replace(index._contents, built=shared), index._digest)
 
     def verify(self, index: Index) -> None:
         if not self._verifies:
@@ -64,3 +73,15 @@ class IndexOpener:
                 array[start : start + _VERIFY_ENTRIES]  # reading a block verifies it
                 array.release_pages()
         self._verified = set(stored)
+
+
+def _hold_the_same(*tries: Trie) -> bool:
+    """By their checksums, so that processes with their own copies of the files all decide alike."""
+    first, second = (
+        (
+            trie.outline,
+            {name: array.entry for name, array in trie.arrays.items() if isinstance(array, StoredArray)},
+        )
+        for trie in tries
+    )
+    return first == second

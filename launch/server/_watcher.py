@@ -65,7 +65,7 @@ class Watcher(threading.Thread):
         elif time.monotonic() < self._retry_at:
             return
         try:
-            self._take_up(self._opener.open())
+            self._take_up(self._opener.open(self._versions.current.retriever._index))
         finally:
             self._retry_at = time.monotonic() + self._retry_seconds
             self._retry_seconds = min(2 * self._retry_seconds, _LAST_RETRY_SECONDS)

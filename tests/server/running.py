@@ -25,11 +25,14 @@ ITEMS = 400
 MODEL = ["--model=tests.server.models:toy", "--beam_size=6", "--nodetect_cluster"]
 
 
-def make_index(count=ITEMS, seed=0, vocab_size=VOCAB, length=3):
+def make_index(count=ITEMS, seed=0, end_token=None):
+    """Its IDs are short, since every level adds to the time that a server takes to compile."""
     rng = np.random.default_rng(seed)
     return sd.build_index(
-        rng.integers(0, VOCAB, (count, length)),
-        vocab_size,
+        rng.integers(0, VOCAB, (count, 2)),
+        VOCAB if end_token is None else end_token + 1,
+        end_token=end_token,
+        dense_levels=1,
         item_ids=[f"i{number}" for number in range(count)],
         subsets={"even": np.arange(count) % 2 == 0},
         fields={"price": rng.integers(1, 100, count), "brand": rng.choice(["a", "b", "c"], count).tolist()},

@@ -22,8 +22,8 @@ pytestmark = pytest.mark.slow
 
 PROMPT = [5, 6]
 JOBS = {
-    "one process": ["--config=cpu-2x4", "--batch_size=8"],
     "two processes": ["--config=cpu-8", "--mesh_index=2", "--local_processes=2", "--batch_size=2"],
+    "one process": ["--config=cpu-2x4", "--batch_size=8"],
 }
 
 
@@ -106,7 +106,7 @@ def test_updates_and_rebuilds_that_fit_compile_no_search(server):
         sd.update_index(server.index, set_fields={"price": {"n0": 99}})
         changed()
         for number in range(1, 5):  # faster than they are taken up
-            running.add_item(server.index, f"n{number}", [*best["tokens"][:2], number])
+            running.add_item(server.index, f"n{number}", [best["tokens"][0], number])
             changed(wait=number == 4)
         sd.compact_index(server.index)
         changed()
@@ -151,7 +151,7 @@ def test_a_damaged_or_unfitting_index_is_reported_and_the_old_one_serves(server,
         served = changed()
 
         refused = server.metric("index_updates_total", outcome="refused")
-        running.make_index(vocab_size=2000, length=4).save(server.index)
+        running.make_index(end_token=running.VOCAB).save(server.index)
         until(lambda: server.metric("index_updates_total", outcome="refused") > refused)
         assert server.answer({"prompt": PROMPT})["version"] == served
         running.make_index(seed=3).save(server.index)
@@ -195,19 +195,21 @@ def test_hosts_that_see_different_files_and_a_lost_worker(tmp_path):
             hosts.append(stack.enter_context(Server.of_index(folder, *flags, f"--process_id={number}")))
         first, second = hosts
         served = first.ready().answer({"prompt": PROMPT})["version"]
-        version = running.add_item(first.index, "n0", [1, 2, 3])
+        version = running.add_item(first.index, "n0", [1, 2])
         until(lambda: f"process 1: its folder holds version {served}" in first.log())
         assert first.answer({"prompt": PROMPT})["version"] == served
-        running.add_item(second.index, "n0", [1, 2, 3])
+        running.add_item(second.index, "n0", [1, 2])
         first.wait_for_version(version)
-        assert first.answer({"prompt": PROMPT, "allow": ["n0"]})["results"][0]["tokens"] == [1, 2, 3]
+        assert first.answer({"prompt": PROMPT, "allow": ["n0"]})["results"][0]["tokens"] == [1, 2]
 
         supervisor = second.process.pid
         children = Path(f"/proc/{supervisor}/task/{supervisor}/children")
         if not children.exists():
             pytest.skip("needs /proc to find the worker")
-        os.kill(int(children.read_text()), signal.SIGKILL)
-        assert second.ending() == 1 and "worker 1 was killed by SIGKILL" in second.log()
+        worker = int(children.read_text())
+        os.kill(worker, signal.SIGSTOP)
         until(lambda: first.client.get("/readyz").status_code == 503)
-        assert first.post({"prompt": PROMPT}).status_code == 503
+        assert first.post({"prompt": PROMPT}).json() == {"detail": "a process of the job does not answer"}
+        os.kill(worker, signal.SIGKILL)
+        assert second.ending() == 1 and "worker 1 was killed by SIGKILL" in second.log()
         assert first.ending() == 1 and "another process died or failed" in first.log()

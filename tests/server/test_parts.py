@@ -11,6 +11,7 @@ from static_dist.launch.server import _description
 from static_dist.launch.server._body import parse_body
 from static_dist.launch.server._routes import _json
 from static_dist.launch.server._settings import Refusal
+from static_dist.launch.server._versions import IndexOpener
 from static_dist.retrieval import _REQUEST_KEYS
 from tests.server import running
 
@@ -59,6 +60,19 @@ def test_the_description_has_the_real_keys():
     for request in [{}, {"prompt": [1], "text": "a"}, {"prompt": [1], "top": 3}]:
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate(request, schema)
+
+
+def test_an_update_shares_the_trie_that_is_served(tmp_path):
+    running.make_index().save(tmp_path)
+    opener = IndexOpener(tmp_path, verify=True)
+    served = opener.open(None)
+    version = running.add_item(tmp_path, "i3", [1, 2], price=77)
+    updated = opener.open(served)
+    assert updated._contents.built.trie is served._contents.built.trie
+    assert updated._digest.startswith(version) and updated.ids_of("i3") == [[1, 2]] != served.ids_of("i3")
+    assert updated._fields_of(["i3"], ["price"]) == [{"price": 77}]
+    running.make_index(seed=1).save(tmp_path)
+    assert opener.open(updated).ids_of("i3") == running.make_index(seed=1).ids_of("i3")
 
 
 def test_where_the_token_comes_from(tmp_path, monkeypatch):
