@@ -7,9 +7,10 @@ import jax
 import numpy as np
 
 from static_dist._constraint import Constraint
+from static_dist._index import Index
 from static_dist.retrieval._batching import Batch
 from static_dist.retrieval._request_values import ItemId
-from static_dist.retrieval._requests import ReadyRequest, Work
+from static_dist.retrieval._requests import ReadyRequest, Request, Work
 from static_dist.retrieval._rules import allowed_items
 from static_dist.retrieval.answers._results import Answer, Outcome, ResultWriter, boost_parts, shortest
 from static_dist.retrieval.backends._backend import IdScores
@@ -81,9 +82,8 @@ class RunningScores:
         wanted = set(map(str, request.candidate_items))
         items = []
         boosts = np.zeros(len(ready.sequences), np.float32)
-        for place, found in enumerate(
-            zip(*allowed_items(self.constraint, ready, ready.sequences), strict=True)
-        ):
+        sharing_items, sharing_boosts = allowed_items(self.constraint, ready, ready.sequences)
+        for place, found in enumerate(zip(sharing_items, sharing_boosts, strict=True)):
             own = [(item, boost) for item, boost in zip(*found, strict=True) if str(item) in wanted]
             items.append([item for item, _ in own])
             boosts[place] = max((boost for _, boost in own), default=-np.inf)
@@ -100,21 +100,27 @@ class RunningScores:
             boosts=boosts[order],
             scores=totals[order],
         )
-
-        ranked = {str(item) for each in ranked_items for item in each}
-        allowed = {str(item) for each in items for item in each}
-        left_out = [item for item in request.candidate_items if str(item) not in ranked]
         assert writer.index is not None
-        answer["rejected"] = [
-            {
-                "candidate": item,
-                "reason": "impossible" if str(item) in allowed else "not allowed" if ids else "unknown",
-            }
-            for item, ids in zip(
-                left_out, writer.index._ids_of_batch(left_out) if left_out else [], strict=True
-            )
-        ]
-        return answer
+        return answer | {"rejected": _rejected(request, writer.index, ranked=ranked_items, allowed=items)}
+
+
+def _rejected(
+    request: Request, index: Index, *, ranked: Sequence[list[ItemId]], allowed: Sequence[list[ItemId]]
+) -> list[dict[str, object]]:
+    """The candidates that are not among `ranked`, each with the reason."""
+    ranked_names = {str(item) for items in ranked for item in items}
+    allowed_names = {str(item) for items in allowed for item in items}
+    left_out = [item for item in request.candidate_items if str(item) not in ranked_names]
+    if not left_out:
+        return []
+
+    def reason(item: ItemId, ids: list[list[int]]) -> str:
+        if not ids:
+            return "unknown"
+        return "impossible" if str(item) in allowed_names else "not allowed"
+
+    found = zip(left_out, index._ids_of_batch(left_out), strict=True)
+    return [{"candidate": item, "reason": reason(item, ids)} for item, ids in found]
 
 
 def _answer(
