@@ -59,7 +59,9 @@ def of_class(name, cls):
     if made_by_users(cls):
         entries[f"{name}()"] = signature(name, cls)
     if dataclasses.is_dataclass(cls):
-        fields = [field.name for field in dataclasses.fields(cls) if is_public(field.name)]
+        # In the order of the constructor and of `match`, where keyword-only fields take no place.
+        in_order = sorted(dataclasses.fields(cls), key=lambda field: field.kw_only)
+        fields = [field.name for field in in_order if is_public(field.name)]
         if fields:
             entries[f"{name} fields"] = f"[{', '.join(fields)}]"
     own = [base for base in cls.__mro__ if base.__module__.split(".")[0] == cls.__module__.split(".")[0]]
