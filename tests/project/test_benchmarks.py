@@ -29,3 +29,12 @@ def test_the_quick_suite(tmp_path):
 def test_scale_checks_its_results_and_cleans_up(tmp_path):
     figures = json.loads(run("benchmarks.scale", "--items=1.2e6", f"--folder={tmp_path}"))
     assert figures["results_checked"] == 16 * 70 and not list(tmp_path.iterdir())
+
+
+def test_rules_checks_its_results_and_the_budget():
+    assert "most on the device, MB" in run("benchmarks.rules", "--quick")
+
+
+def test_tiers_checks_its_results_and_cleans_up(tmp_path):
+    assert "× resident" in run("benchmarks.tiers", "--quick", f"--folder={tmp_path}")
+    assert not list(tmp_path.iterdir())

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 _CONTENT_LENGTH = re.compile(rb"content-length: (\d+)")
@@ -128,3 +129,17 @@ class Load(contextlib.ExitStack):
                 exchange.body = body
                 self.done.append(self._open.pop(connection))
                 self._idle.append(connection)
+
+
+def for_a_while(load: Load, clients: int, seconds: float, *, least: int) -> list[Exchange]:
+    end = time.perf_counter() + seconds
+    return load.closed_loop(clients, lambda sent: sent < least or time.perf_counter() < end)
+
+
+def requests_per_second(exchanges: Sequence[Exchange]) -> float:
+    return len(exchanges) / (max(each.received for each in exchanges) - min(each.sent for each in exchanges))
+
+
+def latencies(exchanges: Sequence[Exchange]) -> dict[str, float]:
+    median, high = np.percentile([exchange.ms for exchange in exchanges], [50, 99]).tolist()
+    return {"p50 ms": median, "p99 ms": high}
