@@ -93,6 +93,7 @@ def _wait(workers: Sequence[_Worker]) -> None:
     if any(statuses):
         time.sleep(10 * _POLL_SECONDS)  # the worker at fault may be seen to end after its peers
         _, message = min(worker.cause() for worker in workers if worker.process.poll())
+        _end_progress_line()
         raise ValueError(message)
 
 
@@ -108,7 +109,13 @@ def _stop_gently(workers: Sequence[_Worker], seconds: float) -> bool:
     return not any(statuses)
 
 
+def _end_progress_line() -> None:
+    """A worker that is killed leaves its progress bar open, and our message would run on from it."""
+    print(file=sys.stderr)
+
+
 def _terminated(*_: object) -> NoReturn:
+    _end_progress_line()
     print("static-dist: stopped by SIGTERM", file=sys.stderr)
     sys.exit(128 + signal.SIGTERM)
 

@@ -29,7 +29,10 @@ def test_a_boosted_search_equals_the_jax_one(tiny, placed):
     result = hf.beam_search(model, boosted, PROMPTS, **options)
     step, cache, first_logits = plain_step(model, PROMPTS)
     assert_same(result, sd.beam_search(step, None, cache, boosted, first_logits, **options))
-    assert result.certain.all() and result.boosts.all()
+    assert result.boosts.all()
+    # An untrained model prefers no ID by enough for a narrow beam to prove it. One with room to spare does.
+    whole = hf.beam_search(model, boosted, PROMPTS, beam_size=len(IDS) + 1, token_map=table)
+    assert whole.certain.tolist() == [len(IDS), (BIDS < 4).sum()]
 
     with pytest.raises(ValueError, match="boost"):
         hf.sample(model, boosted, PROMPTS, key=0, token_map=table)
