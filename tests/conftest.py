@@ -2,6 +2,7 @@
 
 import os
 import signal
+from importlib.metadata import version
 from pathlib import Path
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -10,7 +11,11 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 if not os.environ.get("OPTIMIZED"):
-    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+    quicker = " --xla_backend_optimization_level=0"
+    if version("jaxlib").startswith("0.10."):  # XLA aborts at a flag that it does not know
+        quicker += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        quicker += " --xla_llvm_disable_expensive_passes=true"
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + quicker
 
 import hypothesis
 import jax

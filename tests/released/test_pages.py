@@ -248,6 +248,7 @@ def test_the_cold_start_experiment_and_its_model():
     bought = np.concatenate([np.sort(rng.choice(range(user % 5, 100, 5), 4, False)) for user in range(300)])
     users, positions = np.divmod(np.arange(len(bought)), 4)
     write_table("beauty_interactions.parquet", user=users, position=positions, item=bought, time=bought)
-    shell("".join(blocks("docs/cold-start.md", "sh")))
+    commands = "".join(blocks("docs/cold-start.md", "sh"))
+    shell(commands.replace("--cold=0.02", "--cold=0.02 --rqvae_steps=20 --steps=40"))  # train briefly
     assert {item for result in results("answers.jsonl") for item in result["items"]} <= {98, 99}
     assert results("answers.jsonl")
