@@ -11,6 +11,7 @@ from static_dist._constraint._options import Candidates, Options, first_option
 from static_dist._constraint._packed import (
     PackedConstraint,
     Phase,
+    Shortcut,
     Sizes,
     Tails,
     advance_state,
@@ -28,6 +29,7 @@ __all__ = [
     "Phase",
     "Position",
     "ReasoningConstraint",
+    "Shortcut",
     "Sizes",
     "State",
     "Tails",

@@ -44,6 +44,14 @@ class Tails:
     reached: Callable[[State], jax.Array]  # bool [B, K]; dead and finished beams have
 
 
+@dataclasses.dataclass(frozen=True)
+class Shortcut:
+    """A cheaper `view` of the constraint, which gives the same step whenever it `serves` every beam."""
+
+    view: "PackedConstraint"
+    serves: Callable[[State], jax.Array]  # bool [B, K]
+
+
 class PackedConstraint(Constraint):
     """The base of the built-in constraints. A user's own is wrapped in one by `check_constraint`.
 
@@ -124,6 +132,9 @@ class PackedConstraint(Constraint):
     def _boost(self, state: State) -> jax.Array:
         """float32 [B, K]: the largest boost that each live beam can still reach."""
         return jnp.zeros(beam_shape(state), jnp.float32)
+
+    def _boost_shortcut(self, levels: range) -> Shortcut | None:
+        return None
 
     def _option_boosts(self, state: State, options: Options, levels: range) -> jax.Array:
         """`_boost` after each of `options`: float32 [B, K, C] for candidates, and [B, K, V or more] for masks.

@@ -189,10 +189,21 @@ class _Search:
         beams = progress.beams
         logits, cache = self._call("step", progress.cache, beams.tokens, position, levels)
         stays = strategy.keeps_order(view, levels, beams.scores.shape[1])
-        beams = extend(view, beams, logits, self.placing, position, levels, strategy)
+
+        def extended(view: PackedConstraint) -> Beams:
+            return extend(view, beams, logits, self.placing, position, levels, strategy)
+
+        shortcut = (
+            None if view._layout.on_gpu else view._boost_shortcut(levels)
+        )  # a GPU would wait for the host
+        if shortcut is None:
+            after = extended(view)
+        else:
+            is_served = shortcut.serves(beams._state).all()
+            after = lax.cond(is_served, lambda: extended(shortcut.view), lambda: extended(view))
         if levels.start < self.constraint.length - 1 and not stays:
-            cache = self.reorder(cache, beams.parents)
-        return _Progress(progress.position + 1, progress.model_calls + 1, beams, cache)
+            cache = self.reorder(cache, after.parents)
+        return _Progress(progress.position + 1, progress.model_calls + 1, after, cache)
 
     def _many_tokens(self, tails: Tails, count: int, progress: _Progress) -> _Progress:
         position = progress.position

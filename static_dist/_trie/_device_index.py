@@ -10,11 +10,15 @@ import jax
 import jax.numpy as jnp
 
 from static_dist._base import U32, Layout
-from static_dist._constraint import Candidates, Options, PackedConstraint, Phase, Sizes, Tails
+from static_dist._constraint import Candidates, Options, PackedConstraint, Phase, Shortcut, Sizes, Tails
+from static_dist._index import MASK
 from static_dist._trie import _links
 from static_dist._trie._device_trie import DeviceTrie
 from static_dist._trie._request_filters import RequestFilters
 from static_dist._trie._segment import LinkKinds
+
+# With fewer codes, laying boosts out by token costs too little to be worth compiling a step twice.
+_FEWEST_CODES_FOR_SHORTCUT = 1024
 
 
 @jax.tree_util.register_dataclass
@@ -127,6 +131,18 @@ class DeviceIndex(PackedConstraint):
         return jnp.maximum(
             _with_gap(listed, options, added.tokens), jnp.where(is_added, boosts[1][..., None], -jnp.inf)
         )
+
+    def _boost_shortcut(self, levels: range) -> Shortcut | None:
+        """If any row may be a mask, every beam's boosts are laid out by token. But deep down, few beams are on one."""
+        built = self._built
+        kinds = built.kinds_at(levels)
+        has_both = kinds.has_masks and kinds.widest_list > 1 and levels.start >= built.dense_levels
+        if not (self._is_boosted and has_both and self.vocab_size >= _FEWEST_CODES_FOR_SHORTCUT):
+            return None
+        view = DeviceIndex((built.for_lists(levels), *self._tries[1:]), self._filters)
+        if view._kinds_at(levels).has_masks:  # in the trie of additions
+            return None
+        return Shortcut(view, serves=lambda state: _links.kind(state[..., :2]) != MASK)
 
     # Shortcuts for one step.
 

@@ -100,6 +100,14 @@ class DeviceTrie:
         )
         return dataclasses.replace(self, level_kinds=narrowed)
 
+    def for_lists(self, levels: range) -> "DeviceTrie":
+        """A cheaper trie, for links at these levels that are not masks."""
+        narrowed = tuple(
+            dataclasses.replace(kinds, has_masks=False) if level in levels else kinds
+            for level, kinds in enumerate(self.level_kinds)
+        )
+        return dataclasses.replace(self, level_kinds=narrowed)
+
     def for_tails(self) -> "DeviceTrie":
         """A cheaper trie, for links that are tails or dead. It has no rows."""
         pools = tuple(segment for segment in self.segments if segment.is_pool)

@@ -18,6 +18,7 @@ CODES = 1003  # no other test has these shapes, so no program that was traced fo
 def as_on_gpu(monkeypatch):
     monkeypatch.setattr(Layout, "on_gpu", True)
     monkeypatch.setattr(sharding._exchange.MeshLayout, "on_gpu", True)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, default, **_: default(*args))
 
 
 @pytest.mark.parametrize("case", [(4481, 70), *slow((70_001, 3), (9000, 2100))], ids=str)

@@ -104,6 +104,41 @@ def test_boosts_steer_the_beams(case):
             support.assert_found(result, expected, request)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("mesh", "added"), [(None, 0), ((2, 4), 3)])
+def test_boosts_whether_or_not_a_beam_is_on_the_one_wide_row(mesh, added):
+    ids = np.random.default_rng(0).integers(0, 6, (500, 4))
+    ids[:200] = [[9, 9, 5 * number, 1] for number in range(200)]
+    ids = np.unique(ids, axis=0)
+    is_wide = ids[:, 0] == 9
+    bids = np.random.default_rng(1).normal(0, 3, len(ids)).astype(np.float32)
+    fields = {"bid": bids, "wide": is_wide}
+    index = sd.build_index(
+        ids[added:], 1024, item_ids=range(added, len(ids)), fields=slices(fields, added, None)
+    )
+    constraint = support.place(index, mesh, spare=added or None)
+    if added:
+        constraint = constraint.update(
+            add=ids[:added], item_ids=range(added), fields=slices(fields, 0, added)
+        )
+    model = support.PathModel(1024, 2)
+    for bonus in (-50, 3, 50):
+        boost = f"bid + if(wide, {bonus}, 0)"
+        restricted = constraint.restrict(
+            boost=[boost] * 2, where=[None, "bid < 2"], exclude=[range(0, 400, 7), None]
+        )
+        assert any(phase.view._boost_shortcut(phase.levels) for phase in restricted._phases(range(2, 4)))
+        result = model.search(restricted, beam_size=BEAMS)
+        rows = np.arange(len(ids))
+        for request, is_out in enumerate([(rows % 7 == 0) & (rows < 400), bids >= 2]):
+            boosts = np.where(is_out, -np.inf, bids + bonus * is_wide)
+            support.assert_found(result, boosted_search(ids, boosts, model.logits_after(request)), request)
+
+
+def slices(fields, start, stop):
+    return {name: values[start:stop] for name, values in fields.items()}
+
+
 def test_a_held_constraint_outlives_its_slots():
     ids = np.arange(64)[:, None]
     constraint = support.place(sd.build_index(ids, 64), None, rule_bytes=80)
