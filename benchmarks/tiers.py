@@ -105,7 +105,7 @@ def speed_rows(folder: str, device_bytes: str, checkpoint: str, seconds: float) 
         np.testing.assert_array_equal(cases[1].output.tokens, cases[0].output.tokens)
         np.testing.assert_allclose(cases[1].output.scores, cases[0].output.scores, rtol=1e-6)
         whole, top = (
-            row["ms"] for row in timing.interleave(cases, seconds if name == "lookup" else 5 * seconds)
+            row["ms"] for row in timing.interleave(cases, seconds if name == "lookup" else 15 * seconds)
         )
         row = {"items": f"{index.num_items:,}", "model": name, "resident_ms": whole, "tiered_ms": top}
         rows.append(row | {"× resident": top / whole})
