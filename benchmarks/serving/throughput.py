@@ -13,12 +13,11 @@ from static_dist.retrieval import Retriever
 
 
 def against_clients(setup: Setup, port: int, sizes: Sizes, *, count: int) -> report.Rows:
-    """The Retriever answers `count` requests at once, and then one at a time; before the server, and again after."""
+    """The Retriever answers `count` requests at once before the server's turn, and again after it."""
     requests = setup.requests[:count]
     expected = setup.retriever.retrieve(requests)
     setup.retriever.retrieve(requests[:1])
     rates = []
-    single_ms = []
 
     def time_retriever() -> None:
         end = time.perf_counter() + sizes.seconds / 2
@@ -26,11 +25,11 @@ def against_clients(setup: Setup, port: int, sizes: Sizes, *, count: int) -> rep
             rates.append(len(requests) / _seconds(setup.retriever, requests))
             if time.perf_counter() > end:
                 break
-        single_ms.extend(1000 * _seconds(setup.retriever, [request]) for request in requests[: count // 4])
 
     time_retriever()
     runs = {}
     with Load(port, requests) as load:
+        alone_ms, served_ms = _one_at_a_time(setup.retriever, load, requests)
         for clients in sizes.clients:
             before = http_load.metrics(port)["batch_size_count"]
             exchanges = for_a_while(load, clients, sizes.seconds, least=sizes.rounds * clients)
@@ -38,17 +37,26 @@ def against_clients(setup: Setup, port: int, sizes: Sizes, *, count: int) -> rep
     time_retriever()
 
     rate = statistics.median(rates)
-    alone_ms = statistics.median(single_ms)
     rows: report.Rows = [{"clients": "Retriever", "requests/s": rate, "p50 ms": alone_ms}]
+    rows[0]["served in turns with it, p50 ms"] = served_ms
     for clients, (exchanges, batches) in runs.items():
         for exchange in exchanges:
             check_answer(answer_of(exchange), expected[exchange.request])
         row = {"clients": clients, "requests/s": requests_per_second(exchanges)} | latencies(exchanges)
         row["mean batch"] = len(exchanges) / batches
         row["× Retriever's throughput"] = row["requests/s"] / rate
-        row["p50 × Retriever's one request"] = row["p50 ms"] / alone_ms
         rows.append(row)
     return rows
+
+
+def _one_at_a_time(retriever: Retriever, load: Load, requests: Sequence[Request]) -> tuple[float, float]:
+    """The median ms of a lone request, in the Retriever and through the server. The two take turns."""
+    alone = []
+    served = []
+    for request in [*requests, *requests]:
+        alone.append(1000 * _seconds(retriever, [request]))
+        served += [exchange.ms for exchange in load.closed_loop(1, lambda sent: sent < 1)]
+    return statistics.median(alone), statistics.median(served)
 
 
 def plot(tables: dict[str, report.Rows], path: Path) -> None:
