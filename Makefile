@@ -55,5 +55,5 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.installed-%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/pip install --quiet $(INSTALL_FLAGS) --editable ".[$*]"
 	touch $@
