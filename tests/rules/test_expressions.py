@@ -2,6 +2,8 @@
 
 import datetime
 import math
+import sys
+import unicodedata
 
 import duckdb
 import numpy as np
@@ -39,6 +41,8 @@ def values_of(index, **rule):
     [
         ("PRICE BETWEEN 5 AND $most -- a comment", {"most": np.float32(20)}, [0, 1]),
         ("NOT price < 10", None, [1, 3]),
+        ("\ufeffNOT\xa0price\u3000<\u200b10 AND len('a\u3000\u200cb') = 4", None, [1, 3]),
+        ("CASE\xa0WHEN brand = 'Acme' THEN true END AND 'a\xa0b' <> 'a b'", None, [0]),
         ("price IS NULL OR stock NOT IN (0, 5)", None, [1, 2]),
         ("brand = $name", {"name": "o'neil"}, [1]),
         ("brand = $name", {"name": "x' OR true --"}, []),
@@ -143,6 +147,10 @@ def nested(template, depth):
             )
             for name in ("a.when", "a. /* */ when", "$when", "whené", "(SELECT 1 AS when)", "'éééé when'")
         ),
+        (
+            {"boost": "/* ' */" + nested("CASE\xa0{} WHEN 1 THEN 1 WHEN 2 THEN 2 END", 8) + "/* ' */"},
+            "has a no-break space",
+        ),
         ({"where": "repeat(brand, 1000000000) = ''"}, "'repeat' is not allowed"),
         ({"where": "brand || brand = ''"}, "is not allowed"),
         ({"where": "len([tags, tags]) = 1"}, "only constants and values"),
@@ -174,6 +182,22 @@ def nested(template, depth):
 def test_refusals(index, rule, message):
     with pytest.raises(ValueError, match=message):
         values_of(index, **rule)
+
+
+def test_nothing_that_duckdb_reads_as_a_space_hides_a_nested_case(index):
+    """The parser copies such a CASE for every WHEN, so a kilobyte of them would take all the memory."""
+    codes = range(1, sys.maxunicode + 1)
+    blanks = [
+        chr(code) for code in codes if unicodedata.category(chr(code)) in ("Zs", "Zl", "Zp", "Cf", "Cc")
+    ]
+    parse = (
+        "SELECT blank, json_serialize_sql('SELECT NOT' || blank || 'stock') FROM unnest(?) AS given(blank)"
+    )
+    spaces = [blank for blank, tree in duckdb.execute(parse, [blanks]).fetchall() if "OPERATOR_NOT" in tree]
+    assert " " in spaces
+    for space in spaces:
+        with pytest.raises(ValueError, match="a CASE cannot stand"):
+            values_of(index, boost=nested(f"CASE{space}{{}} WHEN 1 THEN 1 WHEN 2 THEN 2 END", 3))
 
 
 def test_no_expression_reaches_a_file(index, tmp_path):

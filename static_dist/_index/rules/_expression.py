@@ -19,6 +19,7 @@ TABLE = "items"
 _MAX_NODES = 4096
 _MAX_WILDCARDS = 2  # LIKE backtracks at each %, and cannot be interrupted within a value
 _PARSE_SECONDS = 10.0
+_UNICODE_SPACE = r"[\xa0\u2000-\u200f\u202f\u205f\u2060\u3000\ufeff]"
 
 _Node = dict[str, Any]
 
@@ -62,6 +63,7 @@ def check_like_pattern(argument: str, pattern: str) -> None:
 @functools.lru_cache(maxsize=1024)
 def _parse(argument: str, text: str) -> Expression:
     check_text(argument, text)
+    text = _with_plain_spaces(argument, text)
     _check_tokens(argument, text)
     query = f"SELECT {text}\nFROM {TABLE}"
     clauses, selected = _syntax_tree(argument, query)
@@ -77,6 +79,19 @@ def _parse(argument: str, text: str) -> Expression:
         scalar_parameters=frozenset(checker.scalar_parameters),
         like_parameters=frozenset(checker.like_parameters),
     )
+
+
+def _with_plain_spaces(argument: str, text: str) -> str:
+    """Outside quotes, DuckDB's parser takes a Unicode space for a space, but its tokenizer takes it for a letter.
+
+    That would hide keywords from `_check_tokens`. The two agree once all such spaces are within quotes or comments.
+    """
+    plain = re.sub(f"""('[^']*'|"[^"]*")|{_UNICODE_SPACE}""", lambda found: found[1] or " ", text)
+    blanked = re.sub(_UNICODE_SPACE, lambda found: " " * len(found[0].encode()), plain)
+    tokenize = optional("duckdb", "tables").tokenize
+    if tokenize(plain) != tokenize(blanked):
+        raise ValueError(f"{argument} has a no-break space or another Unicode space; use plain spaces")
+    return plain
 
 
 def _check_tokens(argument: str, text: str) -> None:
