@@ -52,7 +52,8 @@ class Scorer:
 
     def __call__(self, logits: jax.Array) -> jax.Array:
         """Never NaN, and never less for a larger logit: the best logit of a group has its best score."""
-        scores = self.base + ((logits.astype(jnp.float32) - self.peak) - self.log_total)
+        # If this subtracted as `over` does, XLA would store the differences for both to share, which is slower.
+        scores = self.base + ((logits.astype(jnp.float32) + -self.peak) - self.log_total)
         return jnp.where(jnp.isnan(scores), -jnp.inf, scores)
 
     def of_beams(self, beams: jax.Array) -> "Scorer":

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from static_dist._base import U32, WORD_BITS, unpack_bits
+from static_dist._base import U32, WORD_BITS, bits_before_words, unpack_bits
 from static_dist._constraint import Candidates
 
 
@@ -22,20 +22,25 @@ def of_lists(values: jax.Array, lists: Candidates, columns: int) -> jax.Array:
 
 def of_masks(values: jax.Array, masks: jax.Array) -> jax.Array:
     """float32 [N, 32 W]: each row's n-th of `values` at the n-th set bit of `masks` [N, W], and -inf at the others."""
-    counts = lax.population_count(masks).astype(jnp.int32)
-    inputs = values, masks, counts.cumsum(1) - counts
+    inputs = values, masks, bits_before_words(masks).astype(U32)
 
     def behind_a_branch() -> jax.Array:
-        """Only a branch or a loop stops XLA's CPU back end from working out the inputs again for every token."""
-        return lax.cond(masks.any(), _spread, lambda values, *_: jnp.full_like(values, -jnp.inf), *inputs)
+        """Only a branch or a loop stops XLA's CPU back end from fusing this with its neighbours, which is slower."""
+        shape = (*masks.shape, WORD_BITS)
+        return lax.cond(masks.any(), _spread, lambda *_: jnp.zeros(shape, jnp.float32), *inputs)
 
-    return lax.platform_dependent(cpu=behind_a_branch, default=lambda: _spread(*inputs))
+    spread = lax.platform_dependent(cpu=behind_a_branch, default=lambda: _spread(*inputs))
+    return einops.rearrange(jnp.where(unpack_bits(masks), spread, -jnp.inf), "n w bit -> n (w bit)")
 
 
 def _spread(values: jax.Array, masks: jax.Array, word_starts: jax.Array) -> jax.Array:
-    row_starts = values.shape[1] * lax.broadcasted_iota(jnp.int32, masks.shape, 0)
+    """float32 [N, W, 32], with anything at the clear bits."""
+    row_starts = values.shape[1] * lax.broadcasted_iota(U32, masks.shape, 0)
     lower_bits = (U32(1) << jnp.arange(WORD_BITS, dtype=U32)) - 1
-    in_word = lax.population_count(masks[..., None] & lower_bits[None, None]).astype(jnp.int32)
+    in_word = lax.population_count(masks[..., None] & lower_bits[None, None])
     places = (row_starts + word_starts)[..., None] + in_word
-    spread = values.ravel().at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
-    return einops.rearrange(jnp.where(unpack_bits(masks), spread, -jnp.inf), "n w bit -> n (w bit)")
+    # NumPy's indexing would make the places signed, and the CPU then takes half as long again.
+    one_entry = lax.GatherDimensionNumbers(offset_dims=(), collapsed_slice_dims=(0,), start_index_map=(0,))
+    return lax.gather(
+        values.ravel(), places[..., None], one_entry, slice_sizes=(1,), mode="promise_in_bounds"
+    )
