@@ -12,7 +12,7 @@ from static_dist._index import Index
 from static_dist.launch.server import _peers
 from static_dist.launch.server._body import parse_body
 from static_dist.launch.server._peers import Kind, Message
-from static_dist.launch.server._versions import NAME_LENGTH, IndexOpener
+from static_dist.launch.server._versions import NAME_LENGTH, IndexOpener, served_index, with_trie_of
 from static_dist.launch.server._watcher import describe_failure, place_and_compile
 from static_dist.retrieval import _Batch as Batch, _ServingRetriever as ServingRetriever
 
@@ -94,14 +94,15 @@ class Follower:
         for version in list(self._retrievers):
             if version > self._current:
                 del self._retrievers[version]
-        digest = message.payload.decode()
+        digest, keeps_trie = json.loads(message.payload)
         for _ in range(_OPEN_ATTEMPTS):
-            self._opened = self._opener.open(self._retrievers[self._current]._index)
-            if self._opened._digest == digest:
+            index = self._opener.open()
+            if index._digest == digest:
+                served = served_index(self._retrievers[self._current])
+                self._opened = with_trie_of(served, index) if keeps_trie else index
                 return
             time.sleep(_OPEN_PAUSE_SECONDS)
-        assert self._opened is not None
-        raise ValueError(f"its folder holds version {self._opened._digest[:NAME_LENGTH]}")
+        raise ValueError(f"its folder holds version {index._digest[:NAME_LENGTH]}")
 
     def _place(self, message: Message) -> None:
         assert self._opener is not None and self._opened is not None

@@ -3,7 +3,7 @@
 import dataclasses
 import weakref
 
-from static_dist._index import Index, StoredArray, Trie, load_index
+from static_dist._index import Index, StoredArray, load_index
 from static_dist.retrieval import _ServingRetriever as ServingRetriever
 
 NAME_LENGTH = 16  # as `static-dist inspect` shows a digest
@@ -47,17 +47,8 @@ class IndexOpener:
         self._verifies = verify
         self._verified: set[tuple[str, str, str]] = set()
 
-    def open(self, served: Index | None) -> Index:
-        """After an update, the result has the very trie of `served`, and only other pending changes.
-
-        That is how the devices and the cache of rules know that what they hold of it is still good.
-        """
-        index = load_index(self.folder)
-        built = index._contents.built
-        if served is None or not _hold_the_same(built.trie, served._contents.built.trie):
-            return index
-        shared = dataclasses.replace(built, trie=served._contents.built.trie)
-        return Index(dataclasses.replace(index._contents, built=shared), index._digest)
+    def open(self) -> Index:
+        return load_index(self.folder)
 
     def verify(self, index: Index) -> None:
         if not self._verifies:
@@ -75,13 +66,26 @@ class IndexOpener:
         self._verified = set(stored)
 
 
-def _hold_the_same(*tries: Trie) -> bool:
-    """By their checksums, so that processes with their own copies of the files all decide alike."""
-    first, second = (
-        (
-            trie.outline,
-            {name: array.entry for name, array in trie.arrays.items() if isinstance(array, StoredArray)},
-        )
-        for trie in tries
-    )
-    return first == second
+def served_index(retriever: ServingRetriever) -> Index:
+    assert retriever._index is not None  # a grammar has no versions
+    return retriever._index
+
+
+def is_update(index: Index, served: Index) -> bool:
+    """Whether both were loaded from the very same files, but for those of their pending changes.
+
+    Equal contents are not enough: the files that a rebuild has replaced are deleted after a time.
+    """
+
+    def built_files(of: Index) -> object:
+        trie = of._contents.built.trie
+        stored = {name: array for name, array in trie.arrays.items() if isinstance(array, StoredArray)}
+        return trie.outline, {name: (array.folder, array.entry) for name, array in stored.items()}
+
+    return built_files(index) == built_files(served)
+
+
+def with_trie_of(served: Index, update: Index) -> Index:
+    """Holding the very same trie tells the devices and the cache of rules that what they have of it is still good."""
+    built = dataclasses.replace(update._contents.built, trie=served._contents.built.trie)
+    return Index(dataclasses.replace(update._contents, built=built), *update._stored_as)

@@ -2,16 +2,24 @@
 
 import functools
 import itertools
+import json
 import threading
 import time
 from concurrent.futures import CancelledError
 
-from static_dist._index import Index, stored_digest
+from static_dist._index import Index, StoredAs, stored_as
 from static_dist.launch.server._log import log
 from static_dist.launch.server._metrics import Metrics
 from static_dist.launch.server._peers import Kind, Peers
 from static_dist.launch.server._scheduler import Scheduler
-from static_dist.launch.server._versions import IndexOpener, Version, Versions
+from static_dist.launch.server._versions import (
+    IndexOpener,
+    Version,
+    Versions,
+    is_update,
+    served_index,
+    with_trie_of,
+)
 from static_dist.retrieval import _Batch as Batch, _ServingRetriever as ServingRetriever
 
 _FIRST_RETRY_SECONDS = 0.5
@@ -39,7 +47,7 @@ class Watcher(threading.Thread):
         self._metrics = metrics
         self._numbers = itertools.count(1)
         self._problem: str | None = None
-        self._tried: str | None = None  # the digest of the last attempt
+        self._tried: StoredAs | None = None  # in the last attempt
         self._retry_seconds = _FIRST_RETRY_SECONDS
         self._retry_at = 0.0
 
@@ -53,19 +61,19 @@ class Watcher(threading.Thread):
                 self._report(describe_failure(error))
 
     def _poll(self) -> None:
-        digest = stored_digest(self._opener.folder)
-        if digest == self._versions.current.digest:
+        stored = stored_as(self._opener.folder)
+        if stored == served_index(self._versions.current.retriever)._stored_as:
             self._tried = None
             self._report(None)
             return
         # A version that was refused is tried again, ever less often, since its files may be repaired.
-        if digest != self._tried:
-            self._tried = digest
+        if stored != self._tried:
+            self._tried = stored
             self._retry_seconds = _FIRST_RETRY_SECONDS
         elif time.monotonic() < self._retry_at:
             return
         try:
-            self._take_up(self._opener.open(self._versions.current.retriever._index))
+            self._take_up(self._opener.open())
         finally:
             self._retry_at = time.monotonic() + self._retry_seconds
             self._retry_seconds = min(2 * self._retry_seconds, _LAST_RETRY_SECONDS)
@@ -74,9 +82,13 @@ class Watcher(threading.Thread):
         """The files are mapped from here on, so a later change of the folder waits for the next poll."""
         started = time.monotonic()
         served = self._versions.current
-        opening = self._peers.tell(Kind.OPEN, served.number, index._digest.encode())
+        # Decided here for all processes, which must agree although each may have its own copy of the files.
+        keeps_trie = is_update(index, served_index(served.retriever))
+        if keeps_trie:
+            index = with_trie_of(served_index(served.retriever), index)
+        opening = self._peers.tell(Kind.OPEN, served.number, json.dumps([index._digest, keeps_trie]).encode())
         if problem := self._peers_problem(opening):
-            if stored_digest(self._opener.folder) != index._digest:
+            if stored_as(self._opener.folder) != index._stored_as:
                 return  # it changed again before they had opened it
             raise ValueError(problem)
 

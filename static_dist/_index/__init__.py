@@ -55,7 +55,7 @@ from static_dist._index.rules._exclusions import ChangedEdges, without_items
 from static_dist._index.rules._items import NOT_ALLOWED
 from static_dist._index.rules._rule import Rule
 from static_dist._index.store._arrays import Array, StoredArray
-from static_dist._index.store._store import stored_digest
+from static_dist._index.store._store import StoredAs, stored_as
 
 __all__ = [
     "ADDRESS_BITS",
@@ -95,6 +95,7 @@ __all__ = [
     "Rule",
     "RuleEvaluator",
     "StoredArray",
+    "StoredAs",
     "Trie",
     "TrieValues",
     "added_dense_levels",
@@ -106,7 +107,7 @@ __all__ = [
     "load_index",
     "make_token_map",
     "nested",
-    "stored_digest",
+    "stored_as",
     "unpack_links",
     "update_index",
     "without_items",

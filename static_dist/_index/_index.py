@@ -38,9 +38,14 @@ NewValues = Mapping[str, Mapping[Any, Any]]  # by field, and then by item id
 class Index:
     """A set of IDs, and the items that have them. Made by `build_index` or `load_index`, and never changed."""
 
-    def __init__(self, contents: Contents, digest: str = ""):
+    def __init__(self, contents: Contents, digest: str = "", data_folders: frozenset[str] = frozenset()):
         self._contents = contents
-        self._digest = digest  # of the stored arrays, for an index that was loaded
+        self._digest = digest  # this and the next are as in `StoredAs`, for an index that was loaded
+        self._data_folders = data_folders
+
+    @property
+    def _stored_as(self) -> _store.StoredAs:
+        return _store.StoredAs(self._digest, self._data_folders)
 
     @property
     def _reading(self) -> Reading | None:
@@ -285,7 +290,7 @@ def load_index(path: str | os.PathLike[str]) -> Index:
       path: the index's folder.
     """
     stored = _store.read(path)
-    return Index(Contents.from_stored(stored), stored.digest)
+    return Index(Contents.from_stored(stored), *stored.stored_as)
 
 
 def check_max_length(max_length: int | None, end_token: int | None, *, least: int) -> int | None:

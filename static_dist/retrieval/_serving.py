@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from static_dist._base import DamagedIndexError, check_integer
 from static_dist._constraint import Constraint, check_constraint
-from static_dist._index import MAX_ADDED, Index, StoredArray
+from static_dist._index import MAX_ADDED, Index
 from static_dist._trie import IndexConstraint
 from static_dist.grammar import Grammar
 from static_dist.retrieval import _rules
@@ -220,7 +220,6 @@ class ServingRetriever(Retriever):
         if self._settings.tokenizer is not None:
             check_same_tokenizer(index, self._settings.tokenizer.path)
         options, widening = self._strategy.check(index.length)
-        index = _sharing_built_trie(index, self._constraint.index)
         try:
             constraint: Constraint = self._constraint.swap(index)
         except DamagedIndexError:
@@ -246,23 +245,6 @@ class ServingRetriever(Retriever):
         if lacking.any():
             level, code = np.argwhere(lacking)[0]
             raise ValueError(f"the model has no token for the code {code}, which items use at level {level}")
-
-
-def _sharing_built_trie(index: Index, earlier: Index) -> Index:
-    """After an update of a folder, two loads map the same built files. Holding them as one object tells the placed
-    arrays, the cached rules and the verified blocks that they are still good."""
-
-    def files(of: Index) -> object:
-        trie = of._contents.built.trie
-        return trie.outline, {
-            name: (array.folder, array.entry) if isinstance(array, StoredArray) else id(array)
-            for name, array in trie.arrays.items()
-        }
-
-    if files(index) != files(earlier):
-        return index
-    built = dataclasses.replace(index._contents.built, trie=earlier._contents.built.trie)
-    return Index(dataclasses.replace(index._contents, built=built), index._digest)
 
 
 def _shape(batch: Batch) -> _Shape:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import static_dist as sd
-from static_dist._index import stored_digest
+from static_dist._index import stored_as
 from tests.support import catalog
 
 IDS = catalog("uniform", 3, 40, 100)
@@ -74,11 +74,13 @@ def test_the_time_can_be_set(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("data-*"))) == 1
 
 
-def test_the_stored_digest_follows_the_index(tmp_path):
+def test_the_manifest_tells_every_write_from_the_last(tmp_path):
     sd.build_index(IDS).save(tmp_path)
-    first = stored_digest(tmp_path)
-    assert first == sd.load_index(tmp_path)._digest
-    assert sd.update_index(tmp_path, remove=[0])._digest == stored_digest(tmp_path) != first
+    first = stored_as(tmp_path)
+    assert first == sd.load_index(tmp_path)._stored_as
+    sd.build_index(IDS).save(tmp_path)
+    assert stored_as(tmp_path) != first and stored_as(tmp_path).digest == first.digest
+    assert sd.update_index(tmp_path, remove=[0])._digest == stored_as(tmp_path).digest != first.digest
 
 
 def test_every_write_locks_as_nfs_requires(tmp_path, monkeypatch):

@@ -112,17 +112,6 @@ def test_the_shapes_are_few_and_the_limits_are_kept():
         retriever._check({"prompt": [1], "exclude": shop.names[:3]})
 
 
-def test_a_stored_update_is_applied_as_a_change(tmp_path):
-    Shop().index.save(tmp_path)
-    retriever = _ServingRetriever(tmp_path, limits=LIMITS, model=toy)
-    sd.load_index(tmp_path).update(remove=["item-0"]).save(tmp_path)
-    updated = retriever._with_index(sd.load_index(tmp_path))
-    assert updated._index._digest == sd.load_index(tmp_path)._digest
-    assert updated._index.ids_of("item-0") == [] != retriever._index.ids_of("item-0")
-    old, new = (each._constraint._built.segments[0].arrays["links"] for each in (retriever, updated))
-    assert new is old
-
-
 def test_an_index_that_the_model_cannot_spell_is_refused():
     index = sd.build_index([[0, 1], [1, 0]], 3, item_ids=["a", "b"])
     model = dataclasses.replace(toy(index, None), token_map=np.array([[0, 1, -1]]))

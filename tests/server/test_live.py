@@ -117,6 +117,22 @@ def test_updates_and_rebuilds_that_fit_compile_no_search(server):
     assert server.metric("index_updates_total", outcome="compiled") == 0 == server.metric("index_stale")
 
 
+def test_a_rebuild_with_the_same_items_lets_go_of_the_replaced_files(server):
+    """Emptying a mapped file does here what deleting it from another host does on NFS: a read of it is a SIGBUS."""
+    request = {"history": ["i7"], "fields": ["brand"]}
+    running.make_index(seed=4).save(server.index)
+    version = running.version_of(server.index)
+    server.wait_for_version(version)
+    expected = server.answer(request)
+    replaced = list(server.index.glob("data-*/*.bin"))
+    running.make_index(seed=4).save(server.index)
+    until(lambda: server.log().count(f"Serving version {version}") == 2)
+    for file in replaced:
+        file.write_bytes(b"")
+    assert server.answer(request) == expected
+    assert server.answer(request | {"where": "price < 77"})["results"]
+
+
 def test_a_request_is_answered_by_the_version_that_checked_it(server):
     request = {"history": ["i7"], "where": "price < 31"}
     expected = server.answer(request | {"id": "slow"})

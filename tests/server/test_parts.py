@@ -5,14 +5,16 @@ import socket
 import jsonschema
 import pytest
 
+import static_dist as sd
 from static_dist.launch import _cli
 from static_dist.launch.commands import _serve
 from static_dist.launch.server import _description
 from static_dist.launch.server._body import parse_body
 from static_dist.launch.server._routes import _json
 from static_dist.launch.server._settings import Refusal
-from static_dist.launch.server._versions import IndexOpener
-from static_dist.retrieval import _REQUEST_KEYS
+from static_dist.launch.server._versions import is_update, with_trie_of
+from static_dist.retrieval import _REQUEST_KEYS, _ServingLimits, _ServingRetriever
+from tests.launch.models import toy
 from tests.server import running
 
 
@@ -62,17 +64,21 @@ def test_the_description_has_the_real_keys():
             jsonschema.validate(request, schema)
 
 
-def test_an_update_shares_the_trie_that_is_served(tmp_path):
+def test_a_stored_update_is_applied_as_a_change(tmp_path):
     running.make_index().save(tmp_path)
-    opener = IndexOpener(tmp_path, verify=True)
-    served = opener.open(None)
+    retriever = _ServingRetriever(tmp_path, limits=_ServingLimits(spare=8), model=toy)
+    served = retriever._index
     version = running.add_item(tmp_path, "i3", [1, 2], price=77)
-    updated = opener.open(served)
-    assert updated._contents.built.trie is served._contents.built.trie
+    assert is_update(sd.load_index(tmp_path), served)
+    updated = with_trie_of(served, sd.load_index(tmp_path))
     assert updated._digest.startswith(version) and updated.ids_of("i3") == [[1, 2]] != served.ids_of("i3")
     assert updated._fields_of(["i3"], ["price"]) == [{"price": 77}]
-    running.make_index(seed=1).save(tmp_path)
-    assert opener.open(updated).ids_of("i3") == running.make_index(seed=1).ids_of("i3")
+    retrievers = retriever, retriever._with_index(updated)
+    old, new = (each._constraint._built.segments[0].arrays["links"] for each in retrievers)
+    assert new is old
+
+    running.make_index().save(tmp_path)
+    assert not is_update(sd.load_index(tmp_path), served)
 
 
 def test_where_the_token_comes_from(tmp_path, monkeypatch):

@@ -96,7 +96,7 @@ def compact_index(
             dense_levels=outline.dense_levels,
             provenance=contents.provenance,
             progress=progress,
-            source=stored.digest,
+            source=stored.stored_as.digest,
         )
         return build.run(_releasing_pages(contents.chunks(), stored), path, contents.num_items)
 

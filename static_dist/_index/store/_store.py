@@ -12,7 +12,7 @@ import shutil
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -34,6 +34,17 @@ _held = threading.local()
 Manifest = dict[str, Any]
 
 
+class StoredAs(NamedTuple):
+    """Tells one write of an index from any other."""
+
+    digest: str  # equal for equal arrays, whichever files they were read from
+    data_folders: frozenset[str]
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Self:
+        return cls(manifest["digest"], frozenset(manifest["folders"].values()))
+
+
 @dataclasses.dataclass(frozen=True)
 class Stored:
     """An index as it lies in its folder."""
@@ -41,7 +52,7 @@ class Stored:
     outline: Outline
     arrays: dict[str, StoredArray]
     provenance: Provenance
-    digest: str  # equal for equal arrays, whichever files they were read from
+    stored_as: StoredAs
 
 
 def prepare_folder(path: str | os.PathLike[str]) -> Path:
@@ -193,7 +204,7 @@ def read(path: str | os.PathLike[str], *, keep_pages: bool = True) -> Stored:
             provenance = Provenance(version=1, next_row=_pop_version_1_next_row(outline, arrays))
         else:
             provenance = Provenance.from_json(manifest["provenance"], manifest["fields"])
-        return Stored(outline, arrays, provenance, manifest["digest"])
+        return Stored(outline, arrays, provenance, StoredAs.of(manifest))
 
 
 def _pop_version_1_next_row(outline: Outline, arrays: dict[str, StoredArray]) -> int | None:
@@ -202,12 +213,12 @@ def _pop_version_1_next_row(outline: Outline, arrays: dict[str, StoredArray]) ->
     return None if "item_lookup" in arrays else outline.origin + outline.num_items
 
 
-def stored_digest(path: str | os.PathLike[str]) -> str:
-    """The digest that the index in a folder would have if it were loaded now. Reads only the manifest.
+def stored_as(path: str | os.PathLike[str]) -> StoredAs:
+    """What would be loaded from a folder now. Reads only the manifest.
 
     The manifest is opened each time, because NFS may answer `stat` from a cache that is a minute old.
     """
-    return str(_read_manifest(Path(path))["digest"])
+    return StoredAs.of(_read_manifest(Path(path)))
 
 
 def stored_checksum(folder: Path) -> str:
