@@ -27,6 +27,7 @@ _FILTER_KEYS = ("where", "boost", "allow", "prefix")
 _REMEMBERED_RULES = 4096
 _SLOW_CHECK_SECONDS = 0.02
 _THREADS_A_POOL = 2
+_CHECKS_A_TURN = 4  # of the event loop. With fewer, refusals crowd out answers; with more, refusals are slow
 
 _Result = TypeVar("_Result")
 
@@ -63,7 +64,7 @@ class Intake:
         self._max_queue = max_queue
         self._in_flight = 0
         self._numbers = itertools.count()
-        self._turn_to_check = asyncio.Lock()
+        self._turn_to_check = asyncio.Semaphore(_CHECKS_A_TURN)
         # Together these two can fill half of the queue, which leaves the rest to quick requests.
         self._large = _Pool("large requests", max(1, max_queue // 4))
         self._new_rules = _Pool("new filters and boosts", max(1, max_queue // 4))
@@ -104,7 +105,7 @@ class Intake:
         is_large = len(body) > _SMALL_BODY_BYTES
         fields, rule = await self._large.run(lambda: _read(body)) if is_large else _read(body)
         if rule is None and not is_large:
-            # A thread would only compete for Python's lock. Between two checks the loop reads its sockets, so
+            # A thread would only compete for Python's lock. Every few checks the loop reads its sockets, so
             # that a backlog counts against the queue, and does not grow unseen in their buffers.
             async with self._turn_to_check:
                 await asyncio.sleep(0)
