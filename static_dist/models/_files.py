@@ -4,6 +4,7 @@ import hashlib
 import os
 import zlib
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from tqdm import tqdm
@@ -47,12 +48,28 @@ def local_folder(name: str | os.PathLike[str], *, weights: bool = False) -> Path
             super().__init__(*arguments, **options)
 
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=wanted, tqdm_class=Bar))
+        commit = _commit_of_settings(hub, name)
+        return Path(hub.snapshot_download(name, revision=commit, allow_patterns=wanted, tqdm_class=Bar))
     except Exception as error:  # the hub's errors have no common base
         cause = str(error).partition("\n")[0]
         raise ValueError(
             f"the checkpoint {name!r} is no folder, and the hub does not give it: {cause}"
         ) from None
+
+
+def _commit_of_settings(hub: ModuleType, name: str) -> str:
+    """The commit from which the hub serves a model's settings, or an adapter's.
+
+    transformers loads that commit. A mirror's description of the model may name another, which it does not hold.
+    """
+    try:
+        settings = hub.hf_hub_download(name, "config.json")
+    except hub.errors.EntryNotFoundError as no_config:
+        try:
+            settings = hub.hf_hub_download(name, "adapter_config.json")
+        except hub.errors.EntryNotFoundError:
+            raise no_config from None
+    return Path(settings).parent.name
 
 
 def fingerprint(folder: Path) -> str:

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -175,6 +176,21 @@ def test_bad_arguments_are_refused(folder):
     ]:
         with pytest.raises(ValueError, match=message):
             models.load_checkpoint(name, **options)
+
+
+@pytest.mark.parametrize("settings", ["config.json", "adapter_config.json"])
+def test_a_hub_name_gives_the_commit_that_its_settings_come_from(monkeypatch, tmp_path, settings):
+    def one_file(name, file):
+        if file != settings:
+            raise huggingface_hub.errors.LocalEntryNotFoundError(file)
+        return str(tmp_path / "served" / file)
+
+    def whole_folder(name, revision="described", **options):
+        return str(tmp_path / revision)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", one_file)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", whole_folder)
+    assert models._local_folder("owner/model") == tmp_path / "served"
 
 
 def test_the_fingerprint_follows_the_contents_and_not_the_path(folder, copy):
