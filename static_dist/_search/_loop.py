@@ -193,9 +193,8 @@ class _Search:
         def extended(view: PackedConstraint) -> Beams:
             return extend(view, beams, logits, self.placing, position, levels, strategy)
 
-        shortcut = (
-            None if view._layout.on_gpu else view._boost_shortcut(levels)
-        )  # a GPU would wait for the host
+        # To choose between the shortcut and the full step, a GPU would have to wait for the host.
+        shortcut = None if view._layout.on_gpu else view._boost_shortcut(levels)
         if shortcut is None:
             after = extended(view)
         else:
