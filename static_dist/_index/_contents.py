@@ -212,6 +212,15 @@ class Contents:
                 found[place].add(tuple(one_id[one_id != self.outline.end_token].tolist()))
         return [[list(one_id) for one_id in sorted(ids)] for ids in found]
 
+    def history_ids(self, item_ids: np.ndarray) -> list[list[int] | None]:
+        """The first ID of each item, or the first that it had when it was removed."""
+        found = self.ids_of(item_ids)
+        places, positions = self.built.trie.positions(item_ids)
+        had: list[list[list[int]]] = [[] for _ in item_ids]
+        for place, one_id in zip(places.tolist(), self.built.trie.ids(positions), strict=True):
+            had[place].append(one_id[one_id != self.outline.end_token].tolist())
+        return [min(now or before, default=None) for now, before in zip(found, had, strict=True)]
+
     @functools.cached_property
     def codes_in_use(self) -> np.ndarray:
         """As `_codes` stores them, with those of the added items."""

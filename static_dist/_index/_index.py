@@ -151,6 +151,13 @@ class Index:
         given = np.asarray(item_ids).tolist() if hasattr(item_ids, "__array__") else item_ids
         return [found.get(str(item_id), []) for item_id in given]
 
+    def _history_ids(self, item_ids: ItemIds) -> list[list[int] | None]:
+        """Each item's first ID, also if it was removed; None if the index never had the item."""
+        possible = possible_item_ids("item_id", item_ids, self._contents.item_id_dtype)
+        found = dict(zip(map(str, possible.tolist()), self._contents.history_ids(possible), strict=True))
+        given = np.asarray(item_ids).tolist() if hasattr(item_ids, "__array__") else item_ids
+        return [found.get(str(item_id)) for item_id in given]
+
     def _fields_of(self, item_ids: ItemIds, names: Sequence[str]) -> list[dict[str, Any]]:
         """Each item's values, ready for JSON: those of its lowest ID if it has several, and None if it is unknown."""
         given = np.asarray(item_ids).tolist() if hasattr(item_ids, "__array__") else list(item_ids)
