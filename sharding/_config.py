@@ -9,6 +9,7 @@ from collections.abc import Hashable, Sequence
 from importlib.resources.abc import Traversable
 from pathlib import Path
 
+import jax
 import yaml
 
 from static_dist._base import check_integer, is_integer
@@ -20,15 +21,16 @@ MAX_CPU_DEVICES = 256
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The keys of a config file."""
+    """The keys of a config file, or what stands for them where there is none."""
 
-    platform: str
+    platform: str | None  # None, which no file can say, is the one that JAX chooses when it starts
     mesh: dict[str, int]  # the size of some of `AXES`; -1 takes the devices that the others leave
     topology: str | None = None  # one TPU slice, such as v5e:4x4; only `plan` needs it
     slices: int = 1
+    takes_all: bool = False  # there is no file, so `data` takes the accelerators that the other axes leave
 
     def __post_init__(self) -> None:
-        if self.platform not in PLATFORMS:
+        if self.platform not in (*PLATFORMS, None):
             raise ValueError(f"platform must be one of {', '.join(PLATFORMS)}, not {self.platform!r}")
         _check_keys(self.mesh, AXES, "mesh")
         for axis, size in self.mesh.items():
@@ -56,6 +58,12 @@ class Config:
             return self.fixed_devices
         return self.slices * math.prod(map(int, self.topology.partition(":")[2].split("x")))
 
+    def on(self, platform: str, processes: int) -> "Config":
+        """This config, once JAX has started on `platform`. A lone process has no use for further CPU devices."""
+        grows = self.takes_all and (platform != "cpu" or processes > 1) and -1 not in self.mesh.values()
+        mesh = {"data": -1} | self.mesh if grows else self.mesh
+        return dataclasses.replace(self, platform=self.platform or platform, mesh=mesh)
+
     def shape(self, devices: int) -> dict[str, int]:
         """The axes' sizes on `devices` devices. `data` and `index` are always there."""
         sizes = {"data": 1, "index": 1} | self.mesh
@@ -75,16 +83,22 @@ def has_config_axes(names: tuple[str, ...]) -> bool:
     return names == tuple(axis for axis in AXES if axis in (*names, "data", "index"))
 
 
-def read_config(config: str | os.PathLike[str], *, platform: str | None = None, **axes: int | None) -> Config:
-    """The config in a file, or the bundled one of that name, under the overrides that are not None."""
+def read_config(
+    config: str | os.PathLike[str] | None, *, platform: str | None = None, **axes: int | None
+) -> Config:
+    """The config in a file, the bundled one of that name, or this machine's, under the overrides that are not None."""
+    sizes = {axis: size for axis, size in axes.items() if size is not None}
+    if config is None:
+        # The hosts of a TPU slice must join before JAX starts. Importing JAX has set this if there are TPU chips.
+        has_tpus = (jax.config.values["jax_platforms"] or "").startswith("tpu")
+        return Config(platform or ("tpu" if has_tpus else None), sizes, takes_all=True)
     try:
         values = yaml.load(_find(config).read_bytes(), _Loader)
-        _check_keys(values, [field.name for field in dataclasses.fields(Config)], "the config")
-        if missing := [key for key in ("platform", "mesh") if key not in values]:
+        _check_keys(values, ("platform", "mesh", "topology", "slices"), "the config")
+        if missing := [key for key in ("platform", "mesh") if values.get(key) is None]:
             raise ValueError(f"the key {missing[0]!r} is missing")
         _check_keys(values["mesh"], AXES, "mesh")
-        mesh = values["mesh"] | {axis: size for axis, size in axes.items() if size is not None}
-        return Config(**values | {"mesh": mesh, "platform": platform or values["platform"]})
+        return Config(**values | {"mesh": values["mesh"] | sizes, "platform": platform or values["platform"]})
     except (ValueError, yaml.YAMLError) as error:
         raise ValueError(f"config {config}: {' '.join(str(error).split())}") from None
 

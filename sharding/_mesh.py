@@ -10,18 +10,19 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
-from static_dist.sharding._config import Config, read_config
+from static_dist.sharding._config import MAX_CPU_DEVICES, Config, read_config
 
 
-def load_mesh(config: str | os.PathLike[str]) -> Mesh:
-    """The mesh of a YAML file, or of a bundled config such as "cpu-8". Its axes are Auto.
+def load_mesh(config: str | os.PathLike[str] | None = None) -> Mesh:
+    """The mesh of a YAML file, of a bundled config such as "cpu-8", or of this machine. Its axes are Auto.
 
     For `platform: cpu` this sets up the simulated devices, so call it before any other use of JAX.
     In a job of several processes, call `jax.distributed.initialize` first; for CPUs, also set
     `jax_num_cpu_devices` to each process's share.
 
     Args:
-      config: the file's path, or the bundled config's name.
+      config: the file's path, or the bundled config's name. By default the mesh has all the GPUs or TPUs,
+        each with a copy of the index; or one CPU device, if there are none.
     """
     return build_mesh(read_config(config))
 
@@ -30,6 +31,7 @@ def build_mesh(config: Config, devices: Sequence[jax.Device] | None = None) -> M
     """By default, the devices are those of the config's platform."""
     if devices is None:
         devices = select_platform(config, jax.process_count() if jax.distributed.is_initialized() else 1)
+    config = config.on(devices[0].platform, jax.process_count())
     _check_slices(config, devices)
     try:
         shape = config.shape(len(devices))
@@ -42,6 +44,16 @@ def build_mesh(config: Config, devices: Sequence[jax.Device] | None = None) -> M
             f"the mesh has {needed} devices, but the processes have {len(devices)}; set an axis to -1"
         )
     return Mesh(arrange(devices[:needed], list(shape.values())), tuple(shape))
+
+
+def describe_mesh(mesh: Mesh) -> str:
+    """Its devices and axes, for a log."""
+    device = mesh.devices.flat[0]
+    kind = device.device_kind
+    if device.platform == "cpu":
+        kind = "CPU" if mesh.size == 1 else "simulated CPU"
+    axes = " × ".join(f"{size} {axis}" for axis, size in mesh.shape.items())
+    return f"{axes}, on {mesh.size} {kind} device{'s' if mesh.size > 1 else ''}"
 
 
 def _check_slices(config: Config, devices: Sequence[jax.Device]) -> None:
@@ -61,16 +73,21 @@ def _count_slices(devices: Sequence[jax.Device]) -> int:
 
 def select_platform(config: Config, processes: int) -> Sequence[jax.Device]:
     """Starts JAX on the config's platform. `processes` share the simulated devices of a CPU config."""
-    if config.platform == "cpu":
+    if config.platform in ("cpu", None):
         with contextlib.suppress(RuntimeError):  # JAX has started, so the devices that it has must do
-            share = -(-config.fixed_devices // processes)
+            share = min(-(-config.fixed_devices // processes), MAX_CPU_DEVICES)
             set_by_flag = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
             if not set_by_flag and jax.config.values["jax_num_cpu_devices"] < share:
                 jax.config.update("jax_num_cpu_devices", share)
-            jax.config.update("jax_platforms", "cpu")
+            if config.platform == "cpu":
+                jax.config.update("jax_platforms", "cpu")
     try:
         return jax.devices(config.platform)
     except RuntimeError as error:
+        if config.platform is None:
+            raise ValueError(
+                f"JAX cannot start on this machine's devices ({error}); for the CPU, use the config cpu-1"
+            ) from None
         raise ValueError(
             f"the config asks for platform {config.platform}, which JAX cannot start ({error}); "
             "install the tpu or cuda extra on a machine with that hardware, or use a CPU config such as cpu-8"

@@ -80,7 +80,7 @@ def _local_members(count: int, config: Config) -> list[Member]:
         raise ValueError(f"--local_processes needs a CPU config, not one for {config.platform}")
     if not 1 <= count <= MAX_LOCAL_PROCESSES:
         raise ValueError(f"--local_processes must be from 1 to {MAX_LOCAL_PROCESSES}, not {count}")
-    if config.fixed_devices % count and -1 not in config.mesh.values():
+    if config.fixed_devices % count and -1 not in config.on("cpu", count).mesh.values():
         raise ValueError(f"{count} processes cannot share the config's {config.fixed_devices} devices evenly")
     coordinator = f"{LOOPBACK}:{free_port()}"
     return [Member(coordinator, num_processes=count, process_id=number) for number in range(count)]

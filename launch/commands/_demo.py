@@ -1,5 +1,6 @@
-"""Run the main job on a made-up catalog and simulated devices."""
+"""Run the main job on a made-up catalog."""
 
+import dataclasses
 import functools
 import time
 
@@ -13,8 +14,13 @@ from static_dist._index import build_index
 from static_dist._search import search_prompts, unconstrained_search
 from static_dist.launch.commands.flags import _flags
 from static_dist.retrieval import _untrained_model as untrained_model
-from static_dist.sharding import _build_mesh as build_mesh
+from static_dist.sharding import (
+    _build_mesh as build_mesh,
+    _describe_mesh as describe_mesh,
+    _select_platform as select_platform,
+)
 
+_SIMULATED_SHARDS = 8
 _ITEMS = 2_000_000
 _LENGTH = 4
 _VOCAB_SIZE = 256
@@ -24,14 +30,18 @@ _HISTORY_ITEMS = 3
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    _flags.define_config(values, "cpu-8")
+    _flags.define_config(values, otherwise="cpu-8")
 
 
 def run(values: flags.FlagValues) -> None:
     config = _flags.config(values)
+    if values.config is None:
+        # The simulated devices must be asked for before JAX starts, and only then is its platform known.
+        simulated = dataclasses.replace(config, mesh={"index": _SIMULATED_SHARDS} | config.mesh)
+        if select_platform(simulated, 1)[0].platform == "cpu":
+            config = simulated
     mesh = build_mesh(config)
-    kind = "simulated CPU" if config.platform == "cpu" else mesh.devices.flat[0].device_kind
-    print(f"Mesh     {' × '.join(f'{size} {axis}' for axis, size in mesh.shape.items())}, on {kind} devices")
+    print(f"Mesh     {describe_mesh(mesh)}")
 
     rng = np.random.default_rng(0)
     catalog = rng.integers(0, _VOCAB_SIZE, (_ITEMS, _LENGTH), np.uint8)

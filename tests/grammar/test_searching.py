@@ -116,6 +116,6 @@ def test_decode_takes_each_kind(tokenizer_file, tmp_path, monkeypatch):
         ["--json_schema=schema"],
         ["--grammar=lark", "--num_samples=9", "--distinct"],
     ):
-        assert _cli.run(command + flags) == 0
+        assert _cli.run([*command, "--model=untrained", *flags]) == 0
         assert {result["text"] for result in support.read_answers("out")[0]["results"]} == {"12", "35"}
     assert _cli.run([*command, "--regex=a", "--index=index"]) == 2

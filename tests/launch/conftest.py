@@ -10,6 +10,7 @@ from tests import support
 
 IDS = support.catalog("skewed", 3, 40, 300)
 DECODE = "decode --index=index --requests=in.jsonl --output=out.jsonl"
+UNTRAINED = f"{DECODE} --model=untrained"
 
 
 @pytest.fixture

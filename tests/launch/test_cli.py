@@ -17,7 +17,7 @@ from static_dist.launch import _cli
 from static_dist.launch.commands.flags import _cache
 from static_dist.retrieval import _untrained_model
 from tests import reference, support
-from tests.launch.conftest import DECODE, IDS
+from tests.launch.conftest import DECODE, IDS, UNTRAINED
 
 
 def test_help_lists_each_commands_flags(cli):
@@ -36,14 +36,14 @@ def test_a_real_catalog_on_eight_shards(cli):
     path = support.shared_file("data/catalogs/beauty_rqvae.json")
     catalog = json.loads(path.read_text())
     assert "12,101 items, 12,101 distinct" in cli(f"build --catalog={path} --output=index")
-    assert "untrained" in cli(f"{DECODE} --config=cpu-8")
+    assert "untrained" in cli(f"{UNTRAINED} --config=cpu-8")
     for answer in support.read_answers("out.jsonl"):
         assert len(answer["results"]) == 20
         assert all([catalog[item] for item in r["items"]] == [r["tokens"]] for r in answer["results"])
 
 
 def test_the_bundled_model_with_padding_and_a_cache_equals_each_prompt_alone_without(cli):
-    cli(f"{DECODE} --config=cpu-2x4 --mesh_index=2 --beam_size=3")
+    cli(f"{UNTRAINED} --config=cpu-2x4 --mesh_index=2 --beam_size=3")
     model = _untrained_model(3, 40)
     prefill = jax.jit(lambda *inputs: model.prefill(model.params, *inputs)[0][0])
     for prompt, answer in zip([[3, 17], [1, 2, 3, 4, 5]], support.read_answers("out.jsonl"), strict=True):
@@ -127,7 +127,7 @@ def test_rules_updates_and_compaction_reach_the_answers(cli, tmp_path):
 )
 def test_a_malformed_request_is_named_before_any_work(cli, tmp_path, line, message):
     (tmp_path / "in.jsonl").write_text(f'\ufeff{{"id": 0, "prompt": []}}\r\n\r\n{line}\n')
-    report = cli(DECODE, fails=True)
+    report = cli(UNTRAINED, fails=True)
     assert "in.jsonl, line 3: " in report and message in report
     assert not list(tmp_path.glob("out*"))
 
@@ -136,30 +136,34 @@ def test_a_malformed_request_is_named_before_any_work(cli, tmp_path, line, messa
     ("line", "message"),
     [
         ("frob", "unknown command"),
+        (DECODE, "missing --checkpoint or --model; to try the command with random rankings"),
+        (f"{DECODE} --model= --checkpoint=", "missing --checkpoint or --model"),
+        ("evaluate --index=index --requests=in.jsonl", "missing --checkpoint or --model"),
+        ("serve --index=index --port=0", "missing --checkpoint or --model"),
         ("build --output=x", "missing --catalog"),
         ("build --catalog=nothing*.npy --output=index", "no catalog file matches"),
         ("build --catalog=bad.json --output=index", "bad.json, item 'b': token -1 is negative"),
         ("inspect --index=nowhere", "there is no index at nowhere"),
         ("plan --items=10 --compile", "needs a TPU config"),
-        (f"{DECODE} --beam=3", "Did you mean: beam_size"),
-        (f"{DECODE} --beam_size=1,2", "one for each of the 3 levels"),
-        (f"{DECODE} --beam_size=100000", "from 1 to 65,536"),
-        (f"{DECODE} --config=cpu-9", "not one of the bundled configs"),
-        (f"{DECODE} --config=cpu-8 --mesh_data=2", "needs 16 cpu devices"),
-        (f"{DECODE} --output=in.jsonl", "would overwrite"),
+        (f"{UNTRAINED} --beam=3", "Did you mean: beam_size"),
+        (f"{UNTRAINED} --beam_size=1,2", "one for each of the 3 levels"),
+        (f"{UNTRAINED} --beam_size=100000", "from 1 to 65,536"),
+        (f"{UNTRAINED} --config=cpu-9", "not one of the bundled configs"),
+        (f"{UNTRAINED} --config=cpu-8 --mesh_data=2", "needs 16 cpu devices"),
+        (f"{UNTRAINED} --output=in.jsonl", "would overwrite"),
         (f"{DECODE} --model=absent:make", "No module named 'absent'"),
         (f"{DECODE} --model=tests.launch.models:wrong_shape", "step's logits must have the shape"),
-        (f"{DECODE} --config=cpu-8 --local_processes=3", "cannot share the config's 8 devices"),
-        (f"{DECODE} --process_id=0", "go together"),
-        (f"{DECODE} --beam_size=wide", "--beam_size must be an integer"),
+        (f"{UNTRAINED} --config=cpu-8 --local_processes=3", "cannot share the config's 8 devices"),
+        (f"{UNTRAINED} --process_id=0", "go together"),
+        (f"{UNTRAINED} --beam_size=wide", "--beam_size must be an integer"),
         (f"{DECODE} --model=tests.launch.models:not_a_model", "static_dist.launch.Model, not dict"),
         (f"{DECODE} --model=a:b --checkpoint=c", "only one of --checkpoint and --model"),
-        (f"{DECODE} --backend=torch", "backend applies to a checkpoint"),
+        (f"{UNTRAINED} --backend=torch", "backend applies to a checkpoint"),
         (
             f"{DECODE} --checkpoint=c --backend=torch --config=cpu-8 --local_processes=2",
             "--backend=torch runs in one process",
         ),
-        (f"{DECODE} --reasoning_budget=4", "go together"),
+        (f"{UNTRAINED} --reasoning_budget=4", "go together"),
         ("decode --regex=a --requests=in.jsonl --output=out", "needs --tokenizer or --checkpoint"),
     ],
 )
@@ -178,7 +182,7 @@ def test_exclusions_that_the_devices_have_no_room_for_are_refused_with_their_lin
     requests = [{"id": number, "prompt": []} for number in range(50)]
     requests.append({"id": 50, "prompt": [], "exclude": list(range(count))})
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, requests)))
-    report = cli(DECODE, fails=True)
+    report = cli(UNTRAINED, fails=True)
     assert "in.jsonl, line 51: " in report and "8,192" in report
     assert not list(tmp_path.glob("out*"))
 
@@ -188,7 +192,7 @@ def test_a_huge_line_is_refused_without_being_read(cli, tmp_path):
         file.write('{"id": 1, "prompt": [')
         file.truncate(200_000_000)
     tracemalloc.start()
-    report = cli(DECODE, fails=True)
+    report = cli(UNTRAINED, fails=True)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert "line 3: a line holds one request, of at most 16,777,216 characters" in report

@@ -73,7 +73,7 @@ def test_other_weights_options_or_items_are_refused(cli, interrupt, tmp_path, mo
     finished = (tmp_path / "out.jsonl.partial").read_text()
     assert "differs in its options" in cli(f"{COMMAND} --beam_size=3", fails=True)
     assert "differs in its options" in cli(f"{COMMAND} --exact", fails=True)
-    assert "differs in its model" in cli(f"{DECODE} --batch_size=2", fails=True)
+    assert "differs in its model" in cli(f"{DECODE} --model=untrained --batch_size=2", fails=True)
     with monkeypatch.context() as patch:
         patch.setenv("WEIGHTS", "1")
         assert "differs in its weights" in cli(COMMAND, fails=True)

@@ -204,7 +204,7 @@ def test_decode_draws_do_not_depend_on_the_batch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sd.build_index(IDS).save("index")
     support.write_requests("in", [[1]] * 5)
-    command = ["decode", "--index=index", "--requests=in", "--num_samples=4", "--seed=3"]
+    command = ["decode", "--index=index", "--requests=in", "--model=untrained", "--num_samples=4", "--seed=3"]
     assert (
         _cli.run([*command, "--output=one"]) == _cli.run([*command, "--output=two", "--config=cpu-2x4"]) == 0
     )

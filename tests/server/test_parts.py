@@ -102,5 +102,5 @@ def test_a_port_that_is_taken(tmp_path, capsys):
     running.make_index().save(tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert _cli.run(["serve", f"--index={tmp_path}", f"--port={port}", "--nodetect_cluster"]) == 1
+        assert _cli.run(["serve", f"--index={tmp_path}", f"--port={port}", *running.MODEL]) == 1
     assert f"cannot listen on --host=127.0.0.1 --port={port}" in capsys.readouterr().err

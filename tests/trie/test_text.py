@@ -56,7 +56,7 @@ def test_the_commands_take_text_and_lists(tokenizer_file, tmp_path, monkeypatch,
         f"update --index=index --add=new --remove=gone --tokenizer={tokenizer_file}",
         "compact --index=index",
         "inspect --index=index",
-        "decode --index=index --requests=in --output=out --length_penalty=1",
+        "decode --index=index --requests=in --output=out --model=untrained --length_penalty=1",
         "build --catalog=lists.csv --output=lists --end_token=0",
     ):
         assert _cli.run(command.split()) == 0

@@ -12,8 +12,13 @@ from static_dist.sharding import (
 )
 
 
-def define_config(values: flags.FlagValues, default: str) -> None:
-    flags.DEFINE_string("config", default, "A YAML mesh config, or a bundled one's name.", flag_values=values)
+def define_config(
+    values: flags.FlagValues, default: str | None = None, *, otherwise: str = "one CPU device"
+) -> None:
+    text = "A YAML mesh config, or a bundled one's name."
+    if default is None:
+        text += f" By default all of this machine's GPUs or TPUs, or else {otherwise}."
+    flags.DEFINE_string("config", default, text, flag_values=values)
     flags.DEFINE_enum("platform", None, PLATFORMS, "Overrides the config's platform.", flag_values=values)
     for axis in AXES:
         flags.DEFINE_integer(f"mesh_{axis}", None, f"Overrides the config's mesh.{axis}.", flag_values=values)

@@ -11,7 +11,9 @@ from absl import flags
 
 from static_dist._search import Model
 from static_dist.launch.commands.flags import _flags
+from static_dist.retrieval import _untrained_model as untrained_model
 
+UNTRAINED = "untrained"
 _PASSED_ON = (
     "checkpoint",
     "backend",
@@ -35,7 +37,7 @@ def define_flags(values: flags.FlagValues) -> None:
     string(
         "model",
         help="In place of --checkpoint: module:factory, for a static_dist.launch.Model. "
-        "With neither, an untrained transformer runs.",
+        "Or 'untrained', for a small transformer that ranks at random.",
     )
     string("tokenizer", help="A model's name, or a tokenizer.json. By default the checkpoint's.")
     string(
@@ -65,9 +67,11 @@ def keywords(values: flags.FlagValues) -> dict[str, Any]:
 
 def import_factory(name: str) -> Callable[..., Model]:
     """The function that `--model=module:factory` names."""
+    if name == UNTRAINED:
+        return lambda sizes, _: untrained_model(sizes.length, sizes.vocab_size)
     module_name, _, attribute = name.partition(":")
     if not attribute or not all(part.isidentifier() for part in module_name.split(".")):
-        raise ValueError(f"--model must look like module:factory, not {name!r}")
+        raise ValueError(f"--model must look like module:factory, or be {UNTRAINED}, not {name!r}")
     sys.path.insert(0, os.getcwd())
     try:
         module = importlib.import_module(module_name)

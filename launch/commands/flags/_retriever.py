@@ -14,14 +14,11 @@ from static_dist._base import parse_size
 from static_dist._index import Index
 from static_dist.launch.cluster import _cluster
 from static_dist.launch.commands.flags import _cache, _flags, _model, _source, _strategy
-from static_dist.retrieval import (
-    Retriever,
-    _ReadyRequest as ReadyRequest,
-    _untrained_model as untrained_model,
-)
+from static_dist.retrieval import Retriever, _ReadyRequest as ReadyRequest
 from static_dist.sharding import (
     _build_mesh as build_mesh,
     _Config as Config,
+    _describe_mesh as describe_mesh,
 )
 
 _Made = TypeVar("_Made", bound=Retriever)
@@ -37,7 +34,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("rule_bytes", None, rules, flag_values=values)
     index = "The most that the index may take of each device, such as 100MB; the rest is read from its files."
     flags.DEFINE_string("device_bytes", None, index, flag_values=values)
-    _flags.define_config(values, "cpu-1")
+    _flags.define_config(values)
     _cache.define_flags(values)
     _cluster.define_flags(values)
 
@@ -54,10 +51,19 @@ class RetrieverFlags:
     @classmethod
     def read(cls, values: flags.FlagValues) -> "RetrieverFlags":
         config = _flags.config(values)
+        if values.config is None and values.platform is None and values.local_processes is not None:
+            config = dataclasses.replace(config, platform="cpu")
+        if values.backend == "torch":  # whose model runs on one device
+            config = dataclasses.replace(config, takes_all=False)
         keywords = _model.keywords(values) | _strategy.keywords(values) | _flags.given(values, "batch_size")
         for name, size in _flags.given(values, "rule_bytes", "device_bytes").items():
             keywords[name] = parse_size(f"--{name}", size)
-        return cls(values=values, config=config, source=_source.read(values), keywords=keywords)
+        source = _source.read(values)
+        if not (values.checkpoint or values.model):
+            raise flags.Error(
+                "missing --checkpoint or --model; to try the command with random rankings, give --model=untrained"
+            )
+        return cls(values=values, config=config, source=source, keywords=keywords)
 
     def source_identity(self) -> dict[str, str]:
         return {"index" if self.values.index else "grammar": self.source.digest}
@@ -78,15 +84,13 @@ class RetrieverFlags:
         _cluster.check_agreement(self.source_identity() | shapes)
         allowed = self.source.allowed
         mesh = build_mesh(self.config)
+        tell(f"The mesh is {describe_mesh(mesh)}.")
         if not isinstance(allowed, Index) and not allowed.on_device:
             tell(f"Masks are made on the host: {allowed.host_reason}.")
+        if values.model == _model.UNTRAINED:
+            tell("The model is the bundled transformer, with seeded, untrained weights.")
         if values.model:
             kind = functools.partial(kind, model=_model.import_factory(values.model))
-        elif values.checkpoint is None:
-            tell("No --checkpoint or --model: using the bundled transformer, with seeded, untrained weights.")
-            kind = functools.partial(
-                kind, model=lambda sizes, _: untrained_model(sizes.length, sizes.vocab_size)
-            )
         return kind(allowed, config=mesh, **self.keywords)
 
 
