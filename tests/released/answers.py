@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import static_dist as sd
+from static_dist.launch import Model
+from static_dist.retrieval import Retriever
 
 BEAM_SIZE = 32  # more than any catalog's IDs, so that a search must find them all
 SUBSETS = [None, "fresh", "cheap"]  # the requests of a batch, if the index has subsets
@@ -88,3 +90,15 @@ def changed(catalog, changes, next_row):
         return row | {"subsets": sorted({*row["subsets"], *joined} - left)}
 
     return [moved(row) for row in rows]
+
+
+def retrieved(index, requests):
+    """The results of each request, from a `Retriever` with the same made-up model."""
+    model = Model(
+        params=logits_table(index.vocab_size),
+        prefill=lambda table, prompts, lengths: (jnp.tile(table[:1], (len(prompts), 1)), table, lengths),
+        step=step,
+        vocab_size=index.vocab_size,
+    )
+    retriever = Retriever(index, model=model, beam_size=BEAM_SIZE)
+    return [answer["results"] for answer in retriever.retrieve([{"prompt": [1]} | one for one in requests])]
