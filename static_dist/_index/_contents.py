@@ -1,24 +1,29 @@
-"""What an index holds: the trie that was built, the edits to its items, and the items added since."""
+"""What an index holds: the trie that was built, the edits to its items, and the items added since.
+
+Beside them it keeps the IDs of items that are gone. An item's last ID is in the first of these that has the item:
+`newly_removed`, the built trie, `removed`.
+"""
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from static_dist._base import spans
-from static_dist._catalog import Chunk, arrow, find_field
+from static_dist._catalog import Chunk, arrow, find_field, possible_item_ids
 from static_dist._index import _codes, _format, _item_table
 from static_dist._index._edge_arrays import LINKS
 from static_dist._index._format import Outline
 from static_dist._index._host_trie import Trie
-from static_dist._index._provenance import LAST_ROW, IdRange, Provenance, joined_range
+from static_dist._index._provenance import LAST_ROW, VERSION, IdRange, Provenance, joined_range
 from static_dist._index.build._in_memory import build_trie
+from static_dist._index.changes import _removed
 from static_dist._index.changes._additions import Additions
 from static_dist._index.changes._edits import SCOPE_SHIFT, EditedTrie, Overlay
+from static_dist._index.changes._removed import RemovedIds
 from static_dist._index.fields import _column
 from static_dist._index.fields._edited import EditedColumn
 from static_dist._index.store._arrays import Array
@@ -43,16 +48,22 @@ class Contents:
     provenance: Provenance
     added: Additions | None = None
     built_fields: Mapping[str, EditedColumn] = dataclasses.field(default_factory=dict)
+    removed: RemovedIds = dataclasses.field(default_factory=RemovedIds)  # before the trie was built
+    # Since then, with IDs that the trie does not have.
+    newly_removed: RemovedIds = dataclasses.field(default_factory=RemovedIds)
 
     @classmethod
-    def of(cls, trie: Trie, provenance: Provenance | None = None) -> "Contents":
-        """The contents of a trie that has just been built."""
+    def of(
+        cls, trie: Trie, provenance: Provenance | None = None, removed: Iterable[Chunk] = ()
+    ) -> "Contents":
+        """The contents of a trie that has just been built, and the rows that were left out of it."""
         provenance = (provenance or Provenance()).after_build(trie.id_range(), trie.has_item_ids)
         columns = _column.columns_in(trie.arrays, provenance.fields)
         return cls(
             EditedTrie(trie),
             provenance,
             built_fields={name: EditedColumn(column) for name, column in columns.items()},
+            removed=RemovedIds.of(removed, trie.outline.coding),
         )
 
     @property
@@ -213,25 +224,35 @@ class Contents:
         return [[list(one_id) for one_id in sorted(ids)] for ids in found]
 
     def history_ids(self, item_ids: np.ndarray) -> list[list[int] | None]:
-        """The first ID of each item, or the first that it had when it was removed."""
-        found = self.ids_of(item_ids)
-        places, positions = self.built.trie.positions(item_ids)
-        had: list[list[list[int]]] = [[] for _ in item_ids]
-        for place, one_id in zip(places.tolist(), self.built.trie.ids(positions), strict=True):
-            had[place].append(one_id[one_id != self.outline.end_token].tolist())
-        return [min(now or before, default=None) for now, before in zip(found, had, strict=True)]
+        """The first ID of each item, or the first of those that it had last. The item ids are text."""
+        possible = possible_item_ids("item_ids", item_ids, self.item_id_dtype)
+        present = dict(zip(map(str, possible.tolist()), self.ids_of(possible), strict=True))
+        if all(map(present.get, item_ids)):
+            return [present[item_id][0] for item_id in item_ids]
+        built: dict[str, list[list[int]]] = {}
+        places, positions = self.built.trie.positions(possible)
+        for item_id, one_id in zip(possible[places].tolist(), self.built.trie.ids(positions), strict=True):
+            built.setdefault(str(item_id), []).append(one_id[one_id != self.outline.end_token].tolist())
+        gone = zip(item_ids, self.newly_removed.ids_of(item_ids), self.removed.ids_of(item_ids), strict=True)
+        return [
+            min(present.get(item_id) or newer or built.get(item_id) or older, default=None)
+            for item_id, newer, older in gone
+        ]
 
     @functools.cached_property
     def codes_in_use(self) -> np.ndarray:
         """As `_codes` stores them, with those of the added items."""
+        return _codes.join_codes(
+            [self._built_codes, *([self._codes_of(self.added.ids)] if self.added else [])]
+        )
+
+    @functools.cached_property
+    def _built_codes(self) -> np.ndarray:
         trie = self.built.trie
         if _codes.CODES_IN_USE in trie.arrays:
-            parts = iter([trie.arrays[_codes.CODES_IN_USE][:]])
-        else:  # format version 1
-            parts = (self._codes_of(trie.ids(positions)) for positions, _ in self._remaining_positions())
-        return _codes.join_codes(
-            itertools.chain(parts, [self._codes_of(self.added.ids)] if self.added else [])
-        )
+            return trie.arrays[_codes.CODES_IN_USE][:]
+        remaining = self._remaining_positions()  # format version 1 did not store the codes
+        return _codes.join_codes(self._codes_of(trie.ids(positions)) for positions, _ in remaining)
 
     def _codes_of(self, ids: np.ndarray) -> np.ndarray:
         return _codes.find_codes(Chunk(ids, None).ending_in(self.outline.end_token).ids, self.outline.coding)
@@ -272,6 +293,35 @@ class Contents:
             if sets.any():
                 yield positions[sets != 0], sets[sets != 0]
 
+    def removed_chunks(self) -> Iterator[Chunk]:
+        """The last IDs of the items that are gone, which an index that is built from `chunks` keeps."""
+        added = self.added.has if self.added else RemovedIds().has
+        yield from (_removed.without(chunk, added) for chunk in self.newly_removed.chunks())
+        trie = self.built.trie
+        gone = self.built.items.keys[self.built.items.words == 0]
+        for start in range(0, len(gone), self._chunk_rows):
+            positions = gone[start : start + self._chunk_rows]
+            for group in _item_table.bounded_groups(trie.arrays, trie.rows(positions)):
+                chunk = Chunk(trie.ids(positions[group]), trie.item_ids(positions[group]))
+                yield _removed.without(chunk, added, self.newly_removed.has)
+        for chunk in self.removed.chunks():
+            yield _removed.without(chunk, added, self.newly_removed.has, self._was_built)
+
+    def _was_built(self, item_ids: np.ndarray) -> np.ndarray:
+        """Whether the trie has each item, removed or not."""
+        return _item_table.found_among(
+            item_ids, self.item_id_dtype, lambda wanted: self.built.trie.positions(wanted)[0]
+        )
+
+    def in_current_format(self) -> "Contents":
+        """The same, with all that the present format version stores."""
+        built, provenance = self.built, dataclasses.replace(self.provenance, version=VERSION)
+        if self.provenance.version == 1:
+            trie = Trie(self.outline, {**built.trie.arrays, _codes.CODES_IN_USE: self._built_codes})
+            built = dataclasses.replace(built, trie=trie)
+            provenance = dataclasses.replace(provenance, id_range=trie.id_range())
+        return dataclasses.replace(self, built=built, provenance=provenance)
+
     def arrays(self) -> dict[str, Array]:
         """All that is stored: the built trie's arrays, and those of the pending changes."""
         changes: dict[str, Array] = dict(self.added.arrays) if self.added else {}
@@ -280,8 +330,10 @@ class Contents:
                 changes |= {name: overlay.keys, f"{name}_sets": overlay.words}
         for number, column in enumerate(self.built_fields.values()):
             changes |= _column.with_prefix(_NEW_VALUES + _column.field_prefix(number), column.change_arrays())
+        changes |= _column.with_prefix(_removed.PREFIX, self.newly_removed.arrays)
+        built = {**self.built.trie.arrays, **_column.with_prefix(_removed.PREFIX, self.removed.arrays)}
         # As plain arrays, they are always written anew, so that the folder of the previous changes can go.
-        return {**self.built.trie.arrays, **{_CHANGE + name: array[:] for name, array in changes.items()}}
+        return built | {_CHANGE + name: array[:] for name, array in changes.items()}
 
     @classmethod
     def from_stored(cls, stored: Stored) -> "Contents":
@@ -290,6 +342,9 @@ class Contents:
         changes = {
             name.removeprefix(_CHANGE): stored.arrays[name] for name in stored.arrays if name not in built
         }
+        removed, newly_removed = (
+            RemovedIds(_take_out(_removed.PREFIX, arrays)) for arrays in (built, changes)
+        )
         overlays = {
             name: Overlay(changes.pop(name)[:], changes.pop(f"{name}_sets")[:])
             for name in ("items", "edges")
@@ -299,19 +354,20 @@ class Contents:
             Trie(stored.outline, built), overlays.get("items", Overlay()), overlays.get("edges", Overlay())
         )
         fields = stored.provenance.fields
-        new_values = _column.without_prefix(_NEW_VALUES, changes)
+        new_values = _take_out(_NEW_VALUES, changes)
         built_fields = {
             name: EditedColumn.from_stored(
                 column, _column.without_prefix(_column.field_prefix(number), new_values)
             )
             for number, (name, column) in enumerate(_column.columns_in(built, fields).items())
         }
-        added = {name: array for name, array in changes.items() if not name.startswith(_NEW_VALUES)}
         contents = cls(
             edited,
             stored.provenance,
-            Additions(stored.outline, added, fields) if added else None,
+            Additions(stored.outline, changes, fields) if changes else None,
             built_fields,
+            removed,
+            newly_removed,
         )
         if (
             stored.provenance.version == 1
@@ -321,3 +377,8 @@ class Contents:
             next_row = min(LAST_ROW, max(_VERSION_1_LAST_ROW, contents.id_range[1] + 1))
             return dataclasses.replace(contents, provenance=Provenance(version=1, next_row=next_row))
         return contents
+
+
+def _take_out(prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:
+    """Removes the arrays whose names begin with `prefix`, and gives them without it."""
+    return {name.removeprefix(prefix): arrays.pop(name) for name in list(arrays) if name.startswith(prefix)}

@@ -96,15 +96,16 @@ class Index:
         return f"Index({sizes}, length={self.length}, vocab_size={self.vocab_size})"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Stores the index, with its pending changes.
+        """Stores the index, with its pending changes, in the current format version.
 
         Args:
           path: a new or empty folder, or one with an index, which stays whole until this one is.
         """
+        contents = self._contents.in_current_format()
         with _store.Writer(path) as writer:
-            for name, array in self._contents.arrays().items():
+            for name, array in contents.arrays().items():
                 writer.keep_or_copy(name, array)
-            writer.commit(self._outline, self._contents.provenance)
+            writer.commit(contents.outline, contents.provenance)
 
     def summary(self, *, verify: bool = False, progress: bool = False) -> IndexSummary:
         """What `static-dist inspect` shows: counts, sizes, subsets, fields, pending changes and the trie's levels.
@@ -153,10 +154,7 @@ class Index:
 
     def _history_ids(self, item_ids: ItemIds) -> list[list[int] | None]:
         """Each item's first ID, also if it was removed; None if the index never had the item."""
-        possible = possible_item_ids("item_id", item_ids, self._contents.item_id_dtype)
-        found = dict(zip(map(str, possible.tolist()), self._contents.history_ids(possible), strict=True))
-        given = np.asarray(item_ids).tolist() if hasattr(item_ids, "__array__") else item_ids
-        return [found.get(str(item_id)) for item_id in given]
+        return self._contents.history_ids(possible_item_ids("item_id", item_ids, object))
 
     def _fields_of(self, item_ids: ItemIds, names: Sequence[str]) -> list[dict[str, Any]]:
         """Each item's values, ready for JSON: those of its lowest ID if it has several, and None if it is unknown."""
@@ -189,7 +187,7 @@ class Index:
         """An index with these changes, which shares this one's arrays. They apply in the order below.
 
         Args:
-          remove: item ids, which must be in the index.
+          remove: item ids, which must be in the index. They keep their IDs for histories.
           add: IDs, in any form that `build_index` takes. Files and strings are read as the index's own catalog
             was, with its tokenizer, prefix, offsets, columns and subsets' conditions. Integers are taken as codes.
           item_ids: the added items' ids. One that is already in the index loses its old ID, subsets and
@@ -222,11 +220,11 @@ class Index:
         )
 
     def compact(self) -> "Index":
-        """The same items, rebuilt in memory in the current format version, so that no change is pending."""
+        """The same items, rebuilt in memory, so that no change is pending."""
         check_not_empty(self._contents)
         catalog = join_chunks(list(self._contents.chunks()))
         trie = build_trie(catalog, self._outline.coding, self._outline.dense_levels, length=self.length)
-        return Index(Contents.of(trie, self._contents.provenance))
+        return Index(Contents.of(trie, self._contents.provenance, self._contents.removed_chunks()))
 
 
 def build_index(

@@ -12,13 +12,14 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from static_dist._base import spans
-from static_dist._catalog import join_item_ids
+from static_dist._catalog import join_item_ids, possible_item_ids
 from static_dist._index._provenance import IdRange, joined_range
 from static_dist._index.store._arrays import Array, Sliceable, search, take_texts
 
-_BLOCK_ROWS = 2**22
+BLOCK_ROWS = 2**22
 _TEXT_BYTES_AT_ONCE = 2**23
 
 
@@ -68,7 +69,7 @@ def bounded_groups(arrays: Mapping[str, Array], rows: np.ndarray) -> list[slice]
 
 def id_range(item_ids: Sliceable) -> IdRange | None:
     """The range of integer item ids, read a block at a time; None if there are none."""
-    blocks = (item_ids[start : start + _BLOCK_ROWS] for start in range(0, len(item_ids), _BLOCK_ROWS))
+    blocks = (item_ids[start : start + BLOCK_ROWS] for start in range(0, len(item_ids), BLOCK_ROWS))
     return joined_range(*((int(block.min()), int(block.max())) for block in blocks))
 
 
@@ -84,8 +85,8 @@ def hashes(encoded: Mapping[str, np.ndarray]) -> np.ndarray:
 
 
 def lookup_blocks(read_hashes: Callable[[int, int], np.ndarray], count: int) -> Iterator[np.ndarray]:
-    for start in range(0, count, _BLOCK_ROWS):
-        keys = read_hashes(start, start + _BLOCK_ROWS).astype(np.uint64)
+    for start in range(0, count, BLOCK_ROWS):
+        keys = read_hashes(start, start + BLOCK_ROWS).astype(np.uint64)
         keys <<= 32
         keys |= np.arange(len(keys), dtype=np.uint32)
         keys.sort()
@@ -98,8 +99,8 @@ def find_rows(arrays: Mapping[str, Array], item_ids: np.ndarray) -> tuple[np.nda
     keys = hashes(encode(item_ids)).astype(np.uint64) << 32
     place_blocks = []
     row_blocks = []
-    for start in range(0, len(lookup), _BLOCK_ROWS):
-        stop = min(len(lookup), start + _BLOCK_ROWS)
+    for start in range(0, len(lookup), BLOCK_ROWS):
+        stop = min(len(lookup), start + BLOCK_ROWS)
         begins = search(lookup, keys, start, stop, "left")
         ends = search(lookup, keys | 2**32 - 1, start, stop, "right")
         place_blocks.append(np.repeat(np.arange(len(keys)), ends - begins))
@@ -108,3 +109,12 @@ def find_rows(arrays: Mapping[str, Array], item_ids: np.ndarray) -> tuple[np.nda
     rows = np.concatenate(row_blocks)
     same = decode(arrays, rows) == item_ids[places]
     return places[same], rows[same]
+
+
+def found_among(
+    item_ids: np.ndarray, dtype: DTypeLike, find: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """A boolean for each item id, of any kind. `find` takes item ids of `dtype`, and gives the places of its own."""
+    possible = possible_item_ids("item_ids", item_ids, dtype)
+    found = set(map(str, possible[find(possible)].tolist()))
+    return np.fromiter((str(item_id) in found for item_id in item_ids.tolist()), bool, len(item_ids))

@@ -8,7 +8,7 @@ from static_dist._catalog import ChunkSource, Field, Fields, Reading, fields_of
 if TYPE_CHECKING:
     import pyarrow  # type: ignore[import-untyped]
 
-VERSION = 2  # of the stored format
+VERSION = 3  # of the stored format
 LAST_ROW = 2**63 - 1  # row numbers stay below it, so that the next one is an int64 too
 
 IdRange = tuple[int, int]  # the lowest and the highest integer item id
@@ -18,7 +18,7 @@ IdRange = tuple[int, int]  # the lowest and the highest integer item id
 class Provenance:
     """An index of format version 1 has only `next_row`, and lacks even that if its build left out rows."""
 
-    version: int = VERSION
+    version: int = VERSION  # that the index was read in; every write is in the current one
     reading: Reading | None = None  # None if the index was built from arrays
     next_row: int | None = None  # the next added item's number, if items are numbered by row
     id_range: IdRange | None = None  # of the built items, if their ids are integers

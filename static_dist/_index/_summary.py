@@ -58,7 +58,7 @@ class IndexSummary:
       device_bytes: one whole copy of what the search reads, without pending changes.
       disk_bytes: the stored arrays, without pending changes.
       format_version: of the stored form.
-      digest: equal for stored indexes with equal arrays; empty unless the index was loaded.
+      digest: equal for stored indexes with equal arrays and token names; empty unless the index was loaded.
       levels: for each level: `dense`, `nodes`, `edges`, `widest`, `tails` and `device_bytes`.
       long_tail_tokens: the tokens of tails that are too long to be held in their edges.
     """

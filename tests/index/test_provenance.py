@@ -1,14 +1,16 @@
 """An index knows how it was made, so that an update gives what a rebuild would, or is refused."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tokenizers
 
 import static_dist as sd
-from static_dist._index.store import _store
+from static_dist._index.store import _arrays, _store
 from static_dist.launch import _cli
 from tests.support import ROOT
 
@@ -39,11 +41,18 @@ def manifest(path):
 
 def as_version_1(index, path, next_row=None):
     """Stores an index that has no pending changes as that version did."""
-    with _store.Writer(path) as writer:
-        for name, array in index._contents.arrays().items():
-            if name != "codes_in_use":
-                writer.copy(name, array)
-        writer.commit(index._outline, _store.Provenance(version=1, next_row=next_row))
+    index.save(path)
+    stored = manifest(path)
+    if next_row is not None:
+        data = Path(path, stored["folders"]["links"])
+        writer = _arrays.ArrayWriter(data, "change_next_row", np.dtype(np.int64))
+        writer.append(np.array([next_row]))
+        stored["arrays"]["change_next_row"] = dataclasses.asdict(writer.finish())
+        stored["folders"]["change_next_row"] = data.name
+        writer.close()
+    del stored["arrays"]["codes_in_use"]
+    stored = {key: stored[key] for key in ("format", "outline", "arrays", "folders")} | {"version": 1}
+    Path(path, "manifest.json").write_text(json.dumps(stored | {"digest": _store._digest(stored)}))
 
 
 @pytest.mark.parametrize(
@@ -99,7 +108,7 @@ def test_large_row_numbers_stay_distinct_or_run_out():
             index.update(add=[[2]], item_ids=[last]).compact().update(add=[[3]])
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 3])
 @pytest.mark.parametrize(("held", "added"), [(-1, 2**63), (2**63, -1)])
 def test_item_ids_that_could_never_be_compacted_are_refused(tmp_path, version, held, added):
     index = sd.build_index([[1], [2]], 8, item_ids=[held, 5])
@@ -115,23 +124,35 @@ def test_item_ids_that_could_never_be_compacted_are_refused(tmp_path, version, h
 
 
 @pytest.mark.parametrize("stored", VERSION_1, ids=lambda path: path.name)
-def test_version_1_stays_so_until_it_is_compacted(stored, tmp_path):
+def test_version_1_is_migrated_by_the_first_write_and_loses_nothing(stored, tmp_path):
     path = shutil.copytree(stored, tmp_path / "index")
     old = sd.load_index(path)
-    assert (old._codes_in_use() == old.compact()._codes_in_use()).all()
-    old.save(tmp_path / "copy")
-    assert manifest(tmp_path / "copy")["version"] == 1
-    sd.compact_index(path)
-    assert manifest(path)["version"] == 2
-    items = [row["item"] for row in json.loads(stored.with_suffix(".json").read_text())["catalog"]]
-    assert sd.load_index(path)._ids_of_batch(items) == old._ids_of_batch(items)
+    new = sd.update_index(path)
+    assert (old.summary().format_version, manifest(path)["version"]) == (1, 3)
+    before, after = (dataclasses.asdict(index.summary(verify=True)) for index in (old, new))
+    assert {key for key in before if before[key] != after[key]} == {"format_version", "digest", "disk_bytes"}
+    arrays = new._contents.arrays()
+    assert all(np.array_equal(array[:], arrays[name][:]) for name, array in old._contents.arrays().items())
+    assert (new._codes_in_use() == old.compact()._codes_in_use()).all()
+    record = json.loads(stored.with_suffix(".json").read_text())
+    assert new._contents.provenance.next_row == old._contents.provenance.next_row
+    assert new._contents.id_range == old._contents.id_range
+    assert all(row["item"] in new.items(row["id"]) for row in record["catalog"])
+
+
+def test_other_token_names_make_another_version(cli):
+    digests = []
+    for rows in ("<a_1><b_2>", "<x_1><y_2>", "1 2", "<a_1><b_2>"):
+        cli(*BUILD, old_csv=f"item,sid / x,{rows}")
+        digests.append(sd.load_index("index")._digest)
+    cli(*BUILD, "--level_offsets=10", old_csv="item,sid / x,<a_11><b_12>")
+    assert digests[0] == digests[3] and len({*digests, sd.load_index("index")._digest}) == 4
 
 
 def test_version_1_says_what_it_cannot_know(cli):
     as_version_1(sd.build_index([[1, 1], [2, 2]], 8, item_ids=[0, 2]), "index")
     assert "format version 1" in cli(*ADD, "--where=stock > 0", new_csv="sid,stock / 3 3,1", fails=True)
     assert "no record of how" in cli(*ADD, new_csv="item,sid / 3,3 3")
-    assert manifest("index")["version"] == 1
     assert sd.load_index("index").items_batch([[1, 1], [3, 3]]) == [[0], [3]]
 
 

@@ -63,8 +63,8 @@ def test_the_format_keeps_its_bytes(tmp_path):
     full.update(add=[[9, 9]], item_ids=["new"], remove=["i3"]).save(tmp_path / "full")
     manifests = [json.loads((tmp_path / name / "manifest.json").read_text()) for name in ("plain", "full")]
     assert [(m["version"], m["digest"][:16]) for m in manifests] == [
-        (2, "c9b9bda86df8aec5"),
-        (2, "4713ea9c756fbf4f"),
+        (3, "c9b9bda86df8aec5"),
+        (3, "4713ea9c756fbf4f"),
     ]
     for manifest in manifests:  # the other arrays are those of version 1
         del manifest["arrays"]["codes_in_use"]

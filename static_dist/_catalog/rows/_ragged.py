@@ -47,6 +47,11 @@ class Ragged:
         )
 
     @classmethod
+    def unchecked(cls, tokens: np.ndarray, sizes: np.ndarray) -> "Ragged":
+        """Rows that lie end to end and may be empty. Their end token is -1, which is no code."""
+        return cls(tokens if len(tokens) else np.zeros(1, int), np.cumsum(sizes) - sizes, sizes, -1)
+
+    @classmethod
     def joined(cls, parts: Sequence["Ragged"]) -> "Ragged":
         sizes = np.concatenate([part.sizes for part in parts])
         tokens = np.concatenate([*(part.flat() for part in parts), parts[0].tokens[:1]])

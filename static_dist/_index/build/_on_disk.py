@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +30,7 @@ from static_dist._index.build._budget import MAX_STRETCHES, Budget, disk_bytes
 from static_dist._index.build._fields import write_fields
 from static_dist._index.build._runs import Run, sort_batch
 from static_dist._index.build._scratch import ArrayFile, Scratch, open_scratch
+from static_dist._index.changes import _removed
 from static_dist._index.store import _store
 
 _SAMPLE_ROWS = 1000
@@ -119,6 +120,7 @@ class DiskBuild:
     progress: bool = False
     origin: int = 0
     source: str = ""  # names the input, if that is known: work left from any other is removed at once
+    removed: Callable[[], Iterable[Chunk]] = tuple  # gives the rows whose IDs are kept only for histories
 
     def run(self, chunks: Iterator[Chunk], path: str | os.PathLike[str], expected: int) -> Index:
         """`chunks` must each have rows, and `expected` is about how many there are in all, or 0."""
@@ -234,6 +236,8 @@ class DiskBuild:
             _copy_positions(runs, pieces, writer)
             if self.provenance.fields:
                 self._write_fields(runs, pieces, writer)
+            for name, part in _removed.encode(self.removed(), self.coding):
+                writer.append(_removed.PREFIX + name, part)
             has_item_ids = "item_hashes" in runs[0]
             row_numbers = (self.origin, self.origin + count - 1)
             id_range = _copy_item_ids(runs, count, writer) if has_item_ids else row_numbers

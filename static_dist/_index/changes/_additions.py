@@ -13,6 +13,8 @@ from static_dist._index._provenance import IdRange
 from static_dist._index.fields import _column
 from static_dist._index.store._arrays import Array
 
+_HASHED_AT_ONCE = 2**14
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Additions:
@@ -61,6 +63,26 @@ class Additions:
         """The rows that these items have here."""
         wanted = set(item_ids.tolist())
         return np.flatnonzero([item_id in wanted for item_id in np.asarray(self.whole.item_ids).tolist()])
+
+    def has(self, item_ids: np.ndarray) -> np.ndarray:
+        """A boolean for each item, whose id may be an integer or text. Unlike `rows_of`, it takes little memory."""
+        dtype = self.arrays["item_ids"].dtype if "item_ids" in self.arrays else object
+        return _item_table.found_among(
+            item_ids, dtype, lambda wanted: _item_table.find_rows(self._with_lookup, wanted)[0]
+        )
+
+    @functools.cached_property
+    def _with_lookup(self) -> dict[str, Array]:
+        def hashes(start: int, stop: int) -> np.ndarray:
+            rows = np.arange(start, min(stop, len(self)))
+            blocks = np.array_split(rows, -(-len(rows) // _HASHED_AT_ONCE))
+            item_ids = (_item_table.decode(self.arrays, block) for block in blocks)
+            return np.concatenate([_item_table.hashes(_item_table.encode(block)) for block in item_ids])
+
+        return {
+            **self.arrays,
+            "item_lookup": np.concatenate(list(_item_table.lookup_blocks(hashes, len(self)))),
+        }
 
     def chunks(self, most_rows: int) -> Iterator[Chunk]:
         for start in range(0, len(self), most_rows):

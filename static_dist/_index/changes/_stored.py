@@ -84,7 +84,7 @@ def compact_index(
         check_not_empty(contents)
         outline = contents.outline
         budget = Budget.within(memory_limit, outline.coding, outline.length)
-        if not contents.pending and contents.provenance.version == VERSION:
+        if not (contents.pending or contents.newly_removed) and contents.provenance.version == VERSION:
             # A compaction may have been killed between its commit and its clearing up.
             _store.remove_unused(Path(path))
             clear_scratch(Path(path))
@@ -97,6 +97,7 @@ def compact_index(
             provenance=contents.provenance,
             progress=progress,
             source=stored.stored_as.digest,
+            removed=lambda: _releasing_pages(contents.removed_chunks(), stored),
         )
         return build.run(_releasing_pages(contents.chunks(), stored), path, contents.num_items)
 

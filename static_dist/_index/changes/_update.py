@@ -104,11 +104,18 @@ def _edited(
             missing -= set(chunk.item_ids[rows].tolist())
             sets = chunk.sets.copy()
             sets[rows] = change(sets[rows])
+            if len(gone := np.flatnonzero(sets == 0)):
+                contents = _with_last_ids(contents, chunk.part(gone))
             kept = dataclasses.replace(added.whole_with_fields, sets=sets).part(np.flatnonzero(sets))
             added = Additions.of(contents.outline, kept) if sets.any() else None
     if required:
         refuse_missing(argument, missing)
     return dataclasses.replace(contents, built=built, added=added)
+
+
+def _with_last_ids(contents: Contents, gone: Chunk) -> Contents:
+    newly_removed = contents.newly_removed.updated(gone, contents.outline.coding)
+    return dataclasses.replace(contents, newly_removed=newly_removed)
 
 
 def _with_added(contents: Contents, add: Chunk) -> Contents:

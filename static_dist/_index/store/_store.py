@@ -28,6 +28,7 @@ WORK_FOLDER = ".build"
 _LOCK = ".write-lock"
 _DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
 _COPY_ENTRIES = 2**21
+_SPELLING = ("tokenizer_digest", "text_prefix", "level_offsets", "code_formats")  # of a `Reading`
 _VERSION_1_NEXT_ROW = "change_next_row"  # an array, since that version's manifest has no provenance
 _held = threading.local()
 
@@ -37,7 +38,7 @@ Manifest = dict[str, Any]
 class StoredAs(NamedTuple):
     """Tells one write of an index from any other."""
 
-    digest: str  # equal for equal arrays, whichever files they were read from
+    digest: str  # equal for indexes that give equal answers, whichever files they were read from
     data_folders: frozenset[str]
 
     @classmethod
@@ -123,9 +124,6 @@ class Writer(contextlib.ExitStack):
             self.copy(name, array)
 
     def commit(self, outline: Outline, provenance: Provenance) -> None:
-        """Writes the version that `provenance` names, so an index of version 1 stays readable by older releases."""
-        if provenance.version == 1 and provenance.next_row is not None:
-            self.append(_VERSION_1_NEXT_ROW, np.array([provenance.next_row], np.int64))
         arrays = {name: dataclasses.asdict(array.finish()) for name, array in self._arrays.items()}
         folders = dict.fromkeys(arrays, self._data.name)
         for name, array in self._kept.items():
@@ -133,15 +131,15 @@ class Writer(contextlib.ExitStack):
             folders[name] = array.folder.name
         manifest: Manifest = {
             "format": FORMAT,
-            "version": provenance.version,
+            "version": VERSION,
             "outline": dataclasses.asdict(outline),
             "arrays": arrays,
             "folders": folders,
+            "provenance": provenance.to_json(),
+            "fields": provenance.fields_to_json(),
         }
-        manifest["digest"] = _digest(manifest | {"fields": provenance.fields_to_json()})
-        if provenance.version > 1:
-            manifest |= {"provenance": provenance.to_json(), "fields": provenance.fields_to_json()}
-            manifest["checksum"] = _checksum(manifest)
+        manifest["digest"] = _digest(manifest)
+        manifest["checksum"] = _checksum(manifest)
         write_synced(self._data / MANIFEST, json.dumps(manifest, indent=1).encode())
         _sync_folder(self._data)
         self._mark_replaced_folders(still_used={self._data.name, *folders.values()})
@@ -254,7 +252,7 @@ def _is_intact(manifest: Manifest) -> bool:
     folders = manifest.get("folders")
     version = manifest.get("version")
     return (
-        version in (1, VERSION)
+        version in range(1, VERSION + 1)
         and manifest.get("digest") == _digest(manifest)
         and manifest.get("checksum") == (None if version == 1 else _checksum(manifest))
         and isinstance(folders, dict)
@@ -263,9 +261,12 @@ def _is_intact(manifest: Manifest) -> bool:
 
 
 def _digest(manifest: Manifest) -> str:
-    return _sha256(
-        manifest, ("outline", "arrays", "fields") if manifest.get("fields") else ("outline", "arrays")
-    )
+    """Covers all that answers depend on: the arrays, and from version 3 on which tokens the codes stand for."""
+    content = {"fields": manifest.get("fields"), "spelling": {}}
+    if manifest["version"] >= 3:
+        reading = (manifest.get("provenance") or {}).get("reading") or {}
+        content["spelling"] = {key: reading[key] for key in _SPELLING if reading.get(key)}
+    return _sha256(manifest | content, ("outline", "arrays", *(key for key in content if content[key])))
 
 
 def _checksum(manifest: Manifest) -> str:

@@ -1,0 +1,114 @@
+"""The IDs of items that have left the index. Users' histories go on naming them.
+
+  tokens, token_bounds                 the IDs end to end, without end tokens; where each begins, and the last ends
+  item_text, item_ends, item_lookup    the item ids, as in `_item_table`
+
+Item ids are kept as text, so that they put no limit on the integer ids of later items. An item may have several
+rows. A row with no tokens is one that the build's `where` left out, and whose ID could not be read.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import numpy as np
+
+from static_dist._base import spans
+from static_dist._catalog import Chunk, Ragged
+from static_dist._index import _item_table
+from static_dist._index._format import Coding
+from static_dist._index.store._arrays import Array
+
+PREFIX = "removed."  # of these arrays' names in a stored index
+_CHUNK_ROWS = 2**14
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RemovedIds:
+    arrays: Mapping[str, Array] = dataclasses.field(default_factory=dict)  # none, if there are no rows
+
+    @classmethod
+    def of(cls, chunks: Iterable[Chunk], coding: Coding) -> "RemovedIds":
+        parts: dict[str, list[np.ndarray]] = {}
+        for name, part in encode(chunks, coding):
+            parts.setdefault(name, []).append(part)
+        return cls({name: np.concatenate(blocks) for name, blocks in parts.items()})
+
+    def __len__(self) -> int:
+        return len(self.arrays["item_ends"]) if self.arrays else 0
+
+    def has(self, item_ids: np.ndarray) -> np.ndarray:
+        """A boolean for each item."""
+        found = np.zeros(len(item_ids), bool)
+        if self.arrays:
+            found[_item_table.find_rows(self.arrays, as_texts(item_ids))[0]] = True
+        return found
+
+    def ids_of(self, item_ids: np.ndarray) -> list[list[list[int]]]:
+        """The IDs of each item, in no order."""
+        found: list[list[list[int]]] = [[] for _ in item_ids]
+        if self.arrays:
+            places, rows = _item_table.find_rows(self.arrays, as_texts(item_ids))
+            ids = self._ids(rows)
+            for place, start, size in zip(places.tolist(), ids.starts, ids.sizes, strict=True):
+                if size:
+                    found[place].append(ids.tokens[start : start + size].tolist())
+        return found
+
+    def chunks(self) -> Iterator[Chunk]:
+        for start in range(0, len(self), _CHUNK_ROWS):
+            rows = np.arange(start, min(len(self), start + _CHUNK_ROWS))
+            for group in _item_table.bounded_groups(self.arrays, rows):
+                yield Chunk(self._ids(rows[group]), _item_table.decode(self.arrays, rows[group]))
+
+    def updated(self, chunk: Chunk, coding: Coding) -> "RemovedIds":
+        """With the rows of `chunk` in the place of any that their items have here."""
+        new = RemovedIds.of([chunk], coding)
+        return RemovedIds.of([*(without(old, new.has) for old in self.chunks()), chunk], coding)
+
+    def _ids(self, rows: np.ndarray) -> Ragged:
+        begins, ends = self.arrays["token_bounds"].take(np.stack([rows, rows + 1]))
+        return Ragged.unchecked(self.arrays["tokens"].take(spans(begins, ends)), ends - begins)
+
+
+def encode(chunks: Iterable[Chunk], coding: Coding) -> Iterator[tuple[str, np.ndarray]]:
+    """The arrays in parts, each with its name, in bounded memory. Nothing, if there are no rows."""
+    hashes = np.empty(0, np.uint32)  # of the rows that are in no block of the lookup yet
+    text_size = token_count = 0
+    is_first = True
+    for chunk in chunks:
+        if len(chunk.ids) == 0:
+            continue
+        if is_first:
+            is_first = False
+            yield "token_bounds", np.zeros(1, np.int64)
+        ids = chunk.ids
+        if not isinstance(ids, Ragged):
+            ids = Ragged.of(ids, -1 if coding.end_token is None else coding.end_token)
+        encoded = _item_table.encode(as_texts(np.asarray(chunk.item_ids)))
+        yield "tokens", ids.flat().astype(coding.dtype)
+        yield "token_bounds", token_count + ids.sizes.cumsum(dtype=np.int64)
+        yield "item_text", encoded["item_text"]
+        yield "item_ends", text_size + encoded["item_ends"]
+        token_count += int(ids.sizes.sum())
+        text_size += len(encoded["item_text"])
+        hashes = np.concatenate([hashes, _item_table.hashes(encoded)])
+        whole_blocks = len(hashes) - len(hashes) % _item_table.BLOCK_ROWS
+        yield from _lookup(hashes[:whole_blocks])
+        hashes = hashes[whole_blocks:]
+    yield from _lookup(hashes)
+
+
+def _lookup(hashes: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    for block in _item_table.lookup_blocks(lambda start, stop: hashes[start:stop], len(hashes)):
+        yield "item_lookup", block
+
+
+def without(chunk: Chunk, *tests: Callable[[np.ndarray], np.ndarray]) -> Chunk:
+    """The rows whose item ids pass none of the tests."""
+    for test in tests:
+        chunk = chunk.part(np.flatnonzero(~test(np.asarray(chunk.item_ids))))
+    return chunk
+
+
+def as_texts(item_ids: np.ndarray) -> np.ndarray:
+    return item_ids if item_ids.dtype == object else np.array(list(map(str, item_ids.tolist())), object)
