@@ -35,6 +35,7 @@ from static_dist._base._extras import optional
 from static_dist._base._files import unique_keys, write_synced
 from static_dist._base._layout import Layout, Read, flatten_beams
 from static_dist._base._limits import MAX_LENGTH, MAX_VOCAB_SIZE
+from static_dist._base._patience import AbandonedError, Patience
 from static_dist._base._progress import progress_bar
 from static_dist._base._pytrees import ArraysAndSettings, Setting, static
 from static_dist._base._ranges import spans
@@ -46,9 +47,11 @@ __all__ = [
     "MAX_VOCAB_SIZE",
     "U32",
     "WORD_BITS",
+    "AbandonedError",
     "ArraysAndSettings",
     "DamagedIndexError",
     "Layout",
+    "Patience",
     "Read",
     "RowName",
     "Setting",

@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import threading
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from static_dist._base import optional
+from static_dist._base import AbandonedError, Patience, optional
 
 if TYPE_CHECKING:
     import duckdb
@@ -41,19 +42,23 @@ def connection(argument: str, seconds: float) -> Iterator["duckdb.DuckDBPyConnec
         cursor = _database().cursor()
     finished = threading.Event()
     timed_out = threading.Event()
+    patience = Patience.current()
+    deadline = time.monotonic() + seconds
 
     def watch() -> None:
-        wait = seconds
-        while not finished.wait(wait):  # again and again, since an interrupt between two queries is lost
-            timed_out.set()
-            cursor.interrupt()
-            wait = _INTERRUPT_SECONDS
+        while not finished.wait(_INTERRUPT_SECONDS):
+            if patience.has_time_limit and time.monotonic() > deadline:
+                timed_out.set()
+            if timed_out.is_set() or patience.abandoned.is_set():
+                cursor.interrupt()  # again and again, since an interrupt between two queries is lost
 
     watchdog = threading.Thread(target=watch, daemon=True)
     watchdog.start()
     try:
         yield cursor
     except library.Error as error:
+        if patience.abandoned.is_set():
+            raise AbandonedError from None
         if timed_out.is_set():
             raise TooSlowError(f"{argument} ran for more than {seconds:.3g} s; use a simpler one") from None
         raise ValueError(f"{argument} fails: {str(error).splitlines()[0]:.300}") from None
