@@ -29,6 +29,7 @@ from absl import app, flags, logging
 import static_dist as sd
 from benchmarks import report
 from static_dist import models, sharding
+from static_dist._hub import local_folder
 
 _TOKEN_FORMAT = "<{letter}_{code}>"
 _TABLES = ("embed_tokens.weight", "shared.weight", "lm_head.weight")
@@ -91,7 +92,7 @@ def add_code_tokens(name: str, folder: Path, ids: np.ndarray) -> Path:
     The new rows are drawn at random like the old ones. Rows near their mean, which transformers would add, would
     give all IDs nearly the same score.
     """
-    source = models._local_folder(name, weights=True)
+    source = local_folder(name, weights=True)
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
     known = tokenizer.get_vocab_size()

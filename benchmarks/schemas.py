@@ -20,7 +20,7 @@ import referencing
 from absl import app, flags, logging
 
 from static_dist import grammar
-from static_dist._catalog import load_tokenizer
+from static_dist._hub import load_tokenizer
 from static_dist.grammar._compile import Where
 from static_dist.grammar._on_device import DeviceGrammar
 from static_dist.grammar._regular import _regex

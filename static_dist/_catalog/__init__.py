@@ -2,7 +2,6 @@
 
 `read_catalog` surveys the files, and then streams them as `Chunk`s: IDs, item ids, subsets and fields. `read_strings`
 does the same for strings in memory. A `Reading` records how that was done, so that later rows are read alike.
-Tokenizers, which turn text into IDs, are loaded here too.
 
 Imports go one way: from this folder to `formats/`, which reads one file, to `rows/`, which holds rows in memory.
 """
@@ -10,10 +9,9 @@ Imports go one way: from this folder to `formats/`, which reads one file, to `ro
 from static_dist._catalog._catalog import Catalog
 from static_dist._catalog._changes import Changes, read_changes
 from static_dist._catalog._read import read_catalog, read_item_ids
-from static_dist._catalog._reading import HasReading, Reading, tokenizer_digest
+from static_dist._catalog._reading import HasReading, Reading
 from static_dist._catalog._source import ChunkSource, as_one_chunk, with_given_fields
 from static_dist._catalog._strings import read_strings
-from static_dist._catalog._tokenizer import Tokenizer, find_tokenizer, load_tokenizer
 from static_dist._catalog.formats import column_names, compares_rows, field_columns, rows_meeting
 from static_dist._catalog.rows._chunks import Chunk, Subsets, as_chunks, join_chunks, sets_dtype
 from static_dist._catalog.rows._fields import (
@@ -46,7 +44,6 @@ __all__ = [
     "Ragged",
     "Reading",
     "Subsets",
-    "Tokenizer",
     "arrow",
     "arrow_type",
     "as_chunks",
@@ -59,12 +56,10 @@ __all__ = [
     "field_values",
     "fields_of",
     "find_field",
-    "find_tokenizer",
     "id_columns",
     "item_id_dtype",
     "join_chunks",
     "join_item_ids",
-    "load_tokenizer",
     "one_array",
     "possible_item_ids",
     "read_catalog",
@@ -74,6 +69,5 @@ __all__ = [
     "rows_meeting",
     "sets_dtype",
     "take_ids",
-    "tokenizer_digest",
     "with_given_fields",
 ]

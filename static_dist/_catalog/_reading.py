@@ -1,19 +1,13 @@
 """The record of how a catalog was read. An index keeps it, so that later files are read in the same way."""
 
 import dataclasses
-import functools
-import hashlib
-import json
 import os
 from pathlib import Path
 from typing import Any, Protocol
 
-from static_dist._catalog._tokenizer import Tokenizer, load_tokenizer
 from static_dist._catalog.formats import FileLayout
 from static_dist._catalog.rows._fields import Fields
-
-# Shows the effect of a tokenizer's normalizer and pre-tokenizer, whose saved form varies with the library's version.
-_PROBES = ("The QUICK  fox's 12345 fishes,\tok?", " Zu\u0308rich \ufb01n \xc9t\xe9 \u6771\u4eac <a_1>-x\n")
+from static_dist._hub import Tokenizer, matching_tokenizer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,12 +61,12 @@ class Reading(FileLayout):
         if self.tokenizer is None:
             return None
         try:
-            tokenizer = load_tokenizer(self.tokenizer, self.end_token)
+            tokenizer = matching_tokenizer(self.tokenizer, self.end_token, self.tokenizer_digest)
         except ValueError as error:
             raise ValueError(
                 f"the index's tokenizer cannot be loaded, so set tokenizer to a copy of it: {error}"
             ) from None
-        if tokenizer_digest(tokenizer) != self.tokenizer_digest:
+        if tokenizer is None:
             raise ValueError(
                 f"the tokenizer {self.tokenizer} has changed since the index was built; "
                 "set tokenizer to a copy of the old one, or build the index again"
@@ -93,18 +87,3 @@ class HasReading(Protocol):
 def tokenizer_source(source: str | os.PathLike[str]) -> str:
     """A name that finds the tokenizer from any working directory."""
     return os.path.abspath(source) if Path(source).exists() else str(source)
-
-
-@functools.lru_cache(8)
-def tokenizer_digest(tokenizer: Tokenizer) -> str:
-    """The same for every copy of a tokenizer, however its file is laid out."""
-    saved = json.loads(tokenizer.library.to_str())
-    merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in saved["model"].get("merges", ())]
-    vocabulary = sorted(tokenizer.vocabulary.items())
-    try:
-        probes = [tokenizer.library.encode(text, add_special_tokens=False).ids for text in _PROBES]
-    except (
-        Exception
-    ):  # a vocabulary of whole words with no unknown token; the library raises nothing narrower
-        probes = []
-    return hashlib.sha256(json.dumps([vocabulary, merges, probes]).encode()).hexdigest()

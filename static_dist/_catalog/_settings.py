@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from static_dist._base import MAX_VOCAB_SIZE, check_end_token, check_integer, is_integer
-from static_dist._catalog._reading import Reading, tokenizer_digest, tokenizer_source
+from static_dist._catalog._reading import Reading, tokenizer_source
 from static_dist._catalog._text import TextEncoder
-from static_dist._catalog._tokenizer import Tokenizer, load_tokenizer
 from static_dist._catalog.formats import FileLayout, Options
 from static_dist._catalog.rows._chunks import Chunk
+from static_dist._hub import Tokenizer, load_tokenizer, matching_tokenizer, tokenizer_digest
 
 _LARGEST_PACKED = 2**53  # a table's numbers pass through float64
 
@@ -67,12 +67,14 @@ class Settings:
         tokenizer = None
         if self.tokenizer is not None:
             tokenizer = load_tokenizer(self.tokenizer, settings.end_token)
-            if like and like.tokenizer and tokenizer_digest(tokenizer) != like.tokenizer_digest:
+        if self.tokenizer is not None and like and like.tokenizer:
+            tokenizer = matching_tokenizer(self.tokenizer, settings.end_token, like.tokenizer_digest)
+            if tokenizer is None:
                 raise ValueError(
                     f"the tokenizer {self.tokenizer} differs from the one that the index was built with "
                     f"(then at {like.tokenizer}), so it would give other IDs; use that one, or build the index again"
                 )
-        elif like:
+        elif self.tokenizer is None and like:
             tokenizer = like.load_tokenizer()
         if tokenizer:
             settings = dataclasses.replace(settings, end_token=tokenizer.end_token)

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from static_dist._base import MAX_LENGTH, RowName
-from static_dist._catalog._tokenizer import Tokenizer
 from static_dist._catalog.rows import _id_text
 from static_dist._catalog.rows._chunks import name_among
 from static_dist._catalog.rows._item_ids import check_unicode
 from static_dist._catalog.rows._ragged import Ragged
+from static_dist._hub import Tokenizer
 
 _MAX_CHARACTERS = 64 * MAX_LENGTH
 _BATCH_CHARACTERS = 2**18  # the library's result takes about 100 bytes a token

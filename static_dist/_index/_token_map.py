@@ -7,7 +7,8 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from static_dist._catalog import Reading, load_tokenizer, tokenizer_digest
+from static_dist._catalog import Reading
+from static_dist._hub import load_tokenizer, matching_tokenizer
 from static_dist._index._index import Index
 
 _Spelling = Callable[[int, int], str]  # a token's name, from the level and the code
@@ -129,8 +130,9 @@ def _check_same_tokens(
     index: Index, reading: Reading, tokenizer: _TokenizerSource, vocabulary: Mapping[str, int]
 ) -> None:
     """The index's own tokenizer will do, and so will one that has only gained tokens."""
-    given = None if isinstance(tokenizer, _TransformersTokenizer) else load_tokenizer(tokenizer, end_token=0)
-    if given is not None and tokenizer_digest(given) == reading.tokenizer_digest:
+    if isinstance(tokenizer, str | os.PathLike) and matching_tokenizer(
+        tokenizer, 0, reading.tokenizer_digest
+    ):
         return
     own = reading.load_tokenizer()
     assert own is not None

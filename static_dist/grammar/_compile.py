@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Literal, get_args
 
 from static_dist._base import check_integer
-from static_dist._catalog import Tokenizer, load_tokenizer
 from static_dist._constraint import Sizes
+from static_dist._hub import Tokenizer, load_tokenizer
 from static_dist.grammar._grammar import Grammar
 from static_dist.grammar._on_device import DeviceGrammar
 from static_dist.grammar._on_host import HostGrammar

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from static_dist._base import WORD_BITS, mask_words, optional
-from static_dist._catalog import Tokenizer
+from static_dist._hub import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from static_dist._base import mask_words
-from static_dist._catalog import Tokenizer
+from static_dist._hub import Tokenizer
 from static_dist.grammar._engine import Recognizer, compile_lark, engine_vocabulary, start_matcher
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 import re
 from typing import Protocol
 
-from static_dist._catalog import Tokenizer
+from static_dist._hub import Tokenizer
 from static_dist.grammar._matcher import Matcher
 from static_dist.grammar._regular import _regex
 from static_dist.grammar._regular._language import (

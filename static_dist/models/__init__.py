@@ -9,6 +9,5 @@ from static_dist.models._checkpoint import (
     checkpoint_shapes as _checkpoint_shapes,
     load_checkpoint,
 )
-from static_dist.models._files import fingerprint as _fingerprint, local_folder as _local_folder
 
 __all__ = ["Checkpoint", "load_checkpoint"]

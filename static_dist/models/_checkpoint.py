@@ -14,11 +14,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from static_dist._base import TokenLayout, check_integer
 from static_dist._constraint import Constraint
+from static_dist._hub import local_folder
 from static_dist._index import Index
 from static_dist._search import Model, Normalize, check_normalize
 from static_dist.models import _llama
 from static_dist.models._config import read_config
-from static_dist.models._files import local_folder
 from static_dist.models._layers import Params
 from static_dist.models._passes import Family, Passes
 from static_dist.models._saving import save_checkpoint

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from static_dist._base import optional
-from static_dist.models._files import SMALL_FILES
+from static_dist._hub import SMALL_FILES
 from static_dist.models._layers import Params
 from static_dist.models._weights import Joined, Weight
 

@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 
 from static_dist._base import check_integer
-from static_dist._catalog import Tokenizer, load_tokenizer
 from static_dist._constraint import Constraint, reason_first
+from static_dist._hub import PromptTokenizer, Tokenizer, encode_setting, load_tokenizer, require_tokenizer
 from static_dist.retrieval._code_tokens import CodeTokens
 from static_dist.retrieval._request_values import check_text
-from static_dist.retrieval.prompts._tokenizer import PromptTokenizer, encode_setting, require_tokenizer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,7 +38,7 @@ class Reasoning:
         return cls(
             delimiter=[*tokens, *answer_prefix],
             budget=check_integer("reasoning_budget", budget, 0),
-            tokenizer=load_tokenizer(tokenizer.path, end_token),
+            tokenizer=load_tokenizer(tokenizer.source, end_token),
         )
 
     @property

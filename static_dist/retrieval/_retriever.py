@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from static_dist import sharding
 from static_dist._base import check_integer
 from static_dist._constraint import Constraint
+from static_dist._hub import encode_setting
 from static_dist._index import Index, load_index
 from static_dist._search import Model, Normalize
 from static_dist.grammar import Grammar
@@ -29,7 +30,6 @@ from static_dist.retrieval.backends._jax import request_axes
 from static_dist.retrieval.backends._sources import PathName, find_model
 from static_dist.retrieval.prompts._candidates import every_id, id_array
 from static_dist.retrieval.prompts._history import HistoryFormat
-from static_dist.retrieval.prompts._tokenizer import encode_setting
 
 
 class Retriever(Stages):

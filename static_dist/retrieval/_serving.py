@@ -218,7 +218,7 @@ class ServingRetriever(Retriever):
                 f"the new index's end token is {index.end_token}, not {self._constraint.end_token}; start again for it"
             )
         if self._settings.tokenizer is not None:
-            check_same_tokenizer(index, self._settings.tokenizer.path)
+            check_same_tokenizer(index, self._settings.tokenizer.source)
         options, widening = self._strategy.check(index.length)
         try:
             constraint: Constraint = self._constraint.swap(index)

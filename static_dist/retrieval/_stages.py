@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from static_dist._catalog import load_tokenizer
 from static_dist._constraint import Constraint
+from static_dist._hub import PromptTokenizer, load_tokenizer
 from static_dist._index import Index
 from static_dist.grammar import Grammar
 from static_dist.retrieval import _rules
@@ -23,7 +23,6 @@ from static_dist.retrieval.backends._jax import request_axes
 from static_dist.retrieval.prompts._candidates import id_array, text_array
 from static_dist.retrieval.prompts._history import HistoryFormat, HistorySpeller
 from static_dist.retrieval.prompts._prompt_maker import PromptMaker
-from static_dist.retrieval.prompts._tokenizer import PromptTokenizer
 
 RunningBatch = RunningSearch | RunningScores
 
@@ -230,4 +229,4 @@ def _text_decoder(
     if tokenizer is None or not is_text or not model.code_tokens.is_identity:
         return None
     # Any end token will do for decoding, and the checkpoint need not name one.
-    return load_tokenizer(tokenizer.path, allowed.end_token or 0).decode
+    return load_tokenizer(tokenizer.source, allowed.end_token or 0).decode

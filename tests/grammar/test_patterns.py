@@ -11,7 +11,7 @@ import pytest
 from hypothesis import strategies as st
 
 from static_dist import grammar
-from static_dist._catalog import load_tokenizer
+from static_dist._hub import load_tokenizer
 from tests.grammar.walking import walk, walk_texts
 
 ALPHABET = "abA1 é€😀\n"

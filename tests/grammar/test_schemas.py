@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from benchmarks import schemas
 from static_dist import grammar
-from static_dist._catalog import load_tokenizer
+from static_dist._hub import load_tokenizer
 from static_dist.grammar._schema import _ecma
 from static_dist.grammar._schema._scalars import BOUNDS
 from tests import support

@@ -10,7 +10,7 @@ import pytest
 import tokenizers
 
 from static_dist import grammar
-from static_dist._catalog import load_tokenizer
+from static_dist._hub import load_tokenizer
 from tests import support
 from tests.grammar.walking import walk
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from static_dist._catalog import load_tokenizer
+from static_dist._hub import load_tokenizer
 
 ROWS = 256
 STATES = 4096

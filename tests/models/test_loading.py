@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +12,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from static_dist import models
+from static_dist._hub import fingerprint
 from tests import checkpoints, support
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -178,30 +178,15 @@ def test_bad_arguments_are_refused(folder):
             models.load_checkpoint(name, **options)
 
 
-@pytest.mark.parametrize("settings", ["config.json", "adapter_config.json"])
-def test_a_hub_name_gives_the_commit_that_its_settings_come_from(monkeypatch, tmp_path, settings):
-    def one_file(name, file):
-        if file != settings:
-            raise huggingface_hub.errors.LocalEntryNotFoundError(file)
-        return str(tmp_path / "served" / file)
-
-    def whole_folder(name, revision="described", **options):
-        return str(tmp_path / revision)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", one_file)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", whole_folder)
-    assert models._local_folder("owner/model") == tmp_path / "served"
-
-
 def test_the_fingerprint_follows_the_contents_and_not_the_path(folder, copy):
     (copy / "README.md").write_text("notes")
-    assert models._fingerprint(copy) == models._fingerprint(folder)
+    assert fingerprint(copy) == fingerprint(folder)
     table = load_file(copy / "model.safetensors")[EMBEDDING]
     change_weights(copy, {})
-    seen = {models._fingerprint(copy)}
+    seen = {fingerprint(copy)}
     table[50, 7] += 1
     change_weights(copy, {EMBEDDING: table})
-    seen.add(models._fingerprint(copy))
+    seen.add(fingerprint(copy))
     checkpoints.write_tokenizer(copy, checkpoints.catalog(5))
-    seen.add(models._fingerprint(copy))
+    seen.add(fingerprint(copy))
     assert len(seen) == 3

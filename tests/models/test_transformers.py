@@ -14,6 +14,7 @@ import tokenizers
 import static_dist as sd
 from benchmarks.checkpoints import add_code_tokens
 from static_dist import models, sharding
+from static_dist._hub import local_folder
 from static_dist.models import _attention, _t5
 from tests import checkpoints, support
 from tests.models import running
@@ -186,7 +187,7 @@ class TestRealCheckpoints:
     TEXTS = ("Question: what is the capital of Norway? Answer:", "A comb")
 
     def prompts(self, name):
-        path = models._local_folder(support.hub_model(name)) / "tokenizer.json"
+        path = local_folder(support.hub_model(name)) / "tokenizer.json"
         return [tokenizers.Tokenizer.from_file(str(path)).encode(text).ids for text in self.TEXTS]
 
     def test_logits_by_hub_name(self, name):

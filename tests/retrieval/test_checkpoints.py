@@ -11,7 +11,7 @@ import tokenizers
 
 import static_dist as sd
 from static_dist import grammar, models
-from static_dist._catalog import load_tokenizer
+from static_dist._hub import load_tokenizer
 from static_dist.retrieval import Retriever
 from tests import checkpoints, reference, support
 

@@ -3,13 +3,11 @@
 import json
 
 import pytest
+import tokenizers
 
 import static_dist as sd
-from static_dist._catalog import find_tokenizer
 from static_dist.retrieval import Retriever
-from static_dist.retrieval._requests import parse_request
-from static_dist.retrieval.prompts._tokenizer import PromptTokenizer
-from tests import checkpoints, support
+from tests import checkpoints
 from tests.launch.models import toy
 
 IDS = [[10, 2, 0, 1], [2, 11, 3, 0]]
@@ -40,7 +38,7 @@ def names(tmp_path):
         json.dumps(dict(zip("xy", map(checkpoints.spell, IDS), strict=True)))
     )
     spelled = sd.build_index(sd.read_catalog(tmp_path / "items.json"))
-    library = PromptTokenizer(folder / "tokenizer.json")._library
+    library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
 
     def names(fields, index=spelled, **options):
         retriever = Retriever(index, checkpoint=folder, **options)
@@ -109,32 +107,3 @@ def test_a_checkpoint_with_no_template(names, tmp_path):
     (tmp_path / "model/tokenizer_config.json").write_text("{}")
     with pytest.raises(ValueError, match="messages need a chat template"):
         names({"messages": CHAT})
-
-
-@pytest.mark.torch
-@pytest.mark.parametrize("name", ["tiny", "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"])
-def test_the_tokens_are_those_of_transformers(name, tmp_path):
-    transformers = pytest.importorskip("transformers")
-    if name == "tiny":
-        name = tmp_path
-        checkpoints.write_tokenizer(name, IDS, appends_end=True)
-        (name / "chat_template.jinja").write_text(RICH_TEMPLATE)
-    else:
-        support.hub_model(name)
-    theirs = transformers.AutoTokenizer.from_pretrained(name)
-    ours = PromptTokenizer(find_tokenizer(name))
-    for text in ("", "the red comb", CHAT[1]["content"].strip(), "Zürich, 1.50 €<|im_end|> ok"):
-        assert ours.encode(text, add_special_tokens=True) == theirs(text)["input_ids"]
-    # transformers 5 replaces these two hub files' rules for whitespace with its own, and saves those.
-    theirs.save_pretrained(tmp_path / "saved")
-    saved = PromptTokenizer(tmp_path / "saved/tokenizer.json")
-    for text in (CHAT[1]["content"], " Zürich,  1.50 €<|im_end|> <extra_id_0>\tok "):
-        assert saved.encode(text, add_special_tokens=True) == theirs(text)["input_ids"]
-    for chat in (CHAT, CHAT[1:]) if theirs.chat_template else ():
-        messages = parse_request({"messages": chat}, None).messages
-        written = theirs.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-        assert ours._chat.render(messages) == written
-        assert (
-            ours.encode_chat(messages)
-            == theirs.apply_chat_template(chat, add_generation_prompt=True).input_ids
-        )

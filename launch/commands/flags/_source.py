@@ -9,7 +9,7 @@ from typing import get_args
 from absl import flags
 
 from static_dist import grammar
-from static_dist._catalog import load_tokenizer, tokenizer_digest
+from static_dist._hub import load_tokenizer, tokenizer_digest
 from static_dist._index import Index, load_index
 from static_dist.grammar import _DEFAULT_LENGTH as DEFAULT_LENGTH, _Where as Where
 from static_dist.launch.commands.flags import _flags

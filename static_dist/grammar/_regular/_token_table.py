@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from static_dist._base import WORD_BITS, mask_words
-from static_dist._catalog import Tokenizer
+from static_dist._hub import Tokenizer
 from static_dist.grammar._regular._automaton import ByteAutomaton
 from static_dist.grammar._regular._states import DEAD, FINISHED, too_large
 

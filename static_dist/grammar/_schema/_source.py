@@ -4,7 +4,7 @@ import copy
 import json
 from decimal import Decimal
 
-from static_dist._catalog import Tokenizer
+from static_dist._hub import Tokenizer
 from static_dist.grammar._matcher import Matcher
 from static_dist.grammar._regular._language import Language
 from static_dist.grammar._schema import _ecma

@@ -9,21 +9,16 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from static_dist._hub import PromptTokenizer, fingerprint, local_folder
 from static_dist._index import Index
 from static_dist._search import NoConstraint
 from static_dist.grammar import Grammar
-from static_dist.models import (
-    Checkpoint,
-    _fingerprint as fingerprint,
-    _local_folder as local_folder,
-    load_checkpoint,
-)
+from static_dist.models import Checkpoint, load_checkpoint
 from static_dist.retrieval._code_tokens import CodeTokens
 from static_dist.retrieval._request_values import MAX_PROMPT_TOKENS
 from static_dist.retrieval.backends import _torch
 from static_dist.retrieval.backends._backend import Backend, LoadedModel, Task, TextRoom
 from static_dist.retrieval.backends._jax import JaxBackend
-from static_dist.retrieval.prompts._tokenizer import PromptTokenizer
 
 _MAX_TEXT_TOKENS = 64  # of a text among a request's candidates, with its end token
 

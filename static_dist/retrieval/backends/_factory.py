@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Callable
 
+from static_dist._hub import PromptTokenizer
 from static_dist._search import Model
 from static_dist.retrieval._code_tokens import CodeTokens
 from static_dist.retrieval._request_values import MAX_PROMPT_TOKENS
 from static_dist.retrieval.backends._backend import LoadedModel, Task, TextRoom
 from static_dist.retrieval.backends._jax import JaxBackend
-from static_dist.retrieval.prompts._tokenizer import PromptTokenizer
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,20 +3,26 @@
 import functools
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from static_dist._base import optional
-from static_dist._catalog import Reading, find_tokenizer, load_tokenizer, tokenizer_digest
+from static_dist._catalog import Reading
+from static_dist._hub import (
+    PromptTokenizer,
+    checkpoint_tokenizer,
+    load_prompt_tokenizer,
+    load_tokenizer,
+    matching_tokenizer,
+    require_tokenizer,
+    tokenizer_digest,
+)
 from static_dist._index import Index, make_token_map
 from static_dist._search import Model
 from static_dist.grammar import Grammar
-from static_dist.models import _local_folder as local_folder
 from static_dist.retrieval._code_tokens import CodeTokens
 from static_dist.retrieval.backends._checkpoint import CheckpointSource
 from static_dist.retrieval.backends._factory import FactorySource
-from static_dist.retrieval.prompts._tokenizer import PromptTokenizer, require_tokenizer
 
 PathName = str | os.PathLike[str]
 
@@ -40,7 +46,7 @@ def find_model(
     if checkpoint is not None and model is None:
         if backend == "torch":
             optional("static_dist.hf", "torch")  # before JAX starts, since it keeps JAX from filling the GPU
-        found = _find_tokenizer(allowed, tokenizer, local_folder(checkpoint))
+        found = _find_tokenizer(allowed, tokenizer, checkpoint)
         find_code_tokens = functools.partial(
             _code_tokens, tokenizer=found, token_format=token_format, level_offsets=level_offsets
         )
@@ -66,27 +72,37 @@ def find_model(
 
 
 def _find_tokenizer(
-    allowed: Index | Grammar, given: PathName | None, checkpoint: Path | None
+    allowed: Index | Grammar, given: PathName | None, checkpoint: PathName | None
 ) -> PromptTokenizer | None:
-    candidates = [] if given is None else [find_tokenizer(given)]
-    if checkpoint is not None and (checkpoint / "tokenizer.json").is_file():
-        candidates.append(checkpoint / "tokenizer.json")
-    if not candidates:
+    found = None if checkpoint is None else checkpoint_tokenizer(checkpoint)
+    if given is not None:
+        own = load_prompt_tokenizer(given)
+        if found is not None and not _are_copies(own, found):
+            raise ValueError(f"the tokenizer {given} is not the checkpoint's; leave it out")
+        if found is None or not own.is_bare:  # a bare copy lacks the settings that the model was trained with
+            found = own
+    if found is None:
         return None
-    # With any end token, none is looked for.
-    first, *others = (load_tokenizer(path, end_token=0) for path in candidates)
-    if others and tokenizer_digest(first) != tokenizer_digest(others[0]):
-        raise ValueError(f"the tokenizer {given} is not the checkpoint's; leave it out")
-    if isinstance(allowed, Grammar) and allowed.vocab_size != first.vocab_size:
+    vocab_size = load_tokenizer(
+        found.source, end_token=0
+    ).vocab_size  # with any end token, none is looked for
+    if isinstance(allowed, Grammar) and allowed.vocab_size != vocab_size:
         raise ValueError(
             f"the grammar was made for a tokenizer of {allowed.vocab_size:,} tokens, and the model's has "
-            f"{first.vocab_size:,}; make it with the model's"
+            f"{vocab_size:,}; make it with the model's"
         )
-    check_same_tokenizer(allowed, candidates[0])
-    return PromptTokenizer(candidates[0])
+    check_same_tokenizer(allowed, found.source)
+    return found
 
 
-def check_same_tokenizer(allowed: Index | Grammar, tokenizer: Path) -> None:
+def _are_copies(one: PromptTokenizer, other: PromptTokenizer) -> bool:
+    return any(
+        matching_tokenizer(first.source, 0, tokenizer_digest(load_tokenizer(second.source, 0)))
+        for first, second in ((one, other), (other, one))
+    )
+
+
+def check_same_tokenizer(allowed: Index | Grammar, tokenizer: PathName) -> None:
     if isinstance(allowed, Index) and _reading(allowed).tokenizer is not None:
         make_token_map(allowed, tokenizer)  # which refuses an index that another tokenizer made
 
@@ -114,13 +130,13 @@ def _code_tokens(
         return code_tokens
     if token_format is None and reading.code_formats is None and reading.level_offsets:
         return CodeTokens.make(allowed, offsets=reading.level_offsets)  # the catalog held the tokens
-    path = require_tokenizer(tokenizer, "without level_offsets, finding the codes' tokens").path
-    return CodeTokens.make(allowed, token_map=make_token_map(allowed, path, token_format))
+    source = require_tokenizer(tokenizer, "without level_offsets, finding the codes' tokens").source
+    return CodeTokens.make(allowed, token_map=make_token_map(allowed, source, token_format))
 
 
 def _check_offsets(index: Index, tokenizer: PromptTokenizer, offsets: Sequence[int]) -> None:
     """Where the tokenizer has the catalog's tokens by name, the offsets must lead to those."""
-    vocabulary = load_tokenizer(tokenizer.path, end_token=0).vocabulary
+    vocabulary = load_tokenizer(tokenizer.source, end_token=0).vocabulary
     for level, code in np.argwhere(index._codes_in_use()).tolist():
         if code != index.end_token:
             name = _reading(index).spell(level, code)

@@ -13,8 +13,8 @@ from jax.sharding import Mesh
 
 from static_dist._base import optional
 from static_dist._constraint import Constraint
+from static_dist._hub import local_folder
 from static_dist._search import SearchResult
-from static_dist.models import _local_folder as local_folder
 from static_dist.retrieval._batching import Batch
 from static_dist.retrieval.backends._backend import IdScores, scoring_options
 

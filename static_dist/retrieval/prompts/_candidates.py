@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from static_dist._catalog import load_tokenizer
+from static_dist._hub import PromptTokenizer, load_tokenizer, require_tokenizer
 from static_dist._index import Index
 from static_dist.retrieval._request_values import ItemId
 from static_dist.retrieval.backends._backend import LoadedModel
-from static_dist.retrieval.prompts._tokenizer import PromptTokenizer, require_tokenizer
 
 
 def id_array(index: Index, item_ids: Sequence[ItemId]) -> tuple[np.ndarray, np.ndarray]:
@@ -41,7 +40,7 @@ def text_array(
 
     Without an `end_token`, it is the tokenizer's.
     """
-    path = require_tokenizer(tokenizer, "a text among candidates").path
+    source = require_tokenizer(tokenizer, "a text among candidates").source
     room = model.text_room
     if room is None:
         raise ValueError("texts as candidates need a checkpoint, or a model of your own that writes texts")
@@ -50,7 +49,7 @@ def text_array(
             f"the prompt has {prompt_length:,} tokens, and the model has room for {room.max_prompt_tokens:,} "
             "beside texts as candidates; shorten it"
         )
-    reader = load_tokenizer(path, end_token)
+    reader = load_tokenizer(source, end_token)
     sequences = np.full((len(texts), room.length), -1, np.int32)
     for row, text, tokens in zip(sequences, texts, reader.encode(texts), strict=True):
         if len(tokens) >= room.length:

@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
+from static_dist._hub import PromptTokenizer, encode_setting, require_tokenizer
 from static_dist._index import Index
 from static_dist.retrieval._code_tokens import CodeTokens
 from static_dist.retrieval._request_values import ItemId, check_text
-from static_dist.retrieval.prompts._tokenizer import PromptTokenizer, encode_setting, require_tokenizer
 
 PLACEHOLDER = "{history}"
 

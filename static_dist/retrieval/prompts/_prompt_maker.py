@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from static_dist._hub import PromptTokenizer, require_tokenizer
 from static_dist.retrieval._requests import Request
 from static_dist.retrieval.prompts._history import HistorySpeller
-from static_dist.retrieval.prompts._tokenizer import PromptTokenizer, require_tokenizer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

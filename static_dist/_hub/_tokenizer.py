@@ -1,24 +1,29 @@
-"""A language model's tokenizer: text to tokens, tokens to text, and the token that ends a text."""
+"""A model's tokenizer for catalogs and grammars: text to tokens and back, and the token that ends a text."""
 
 import dataclasses
 import functools
+import hashlib
 import json
-import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from static_dist._base import check_end_token, check_integer, optional
+from static_dist._base import check_end_token, check_integer
+from static_dist._hub._files import PathName, read_settings
+from static_dist._hub._prompts import (
+    PromptTokenizer,
+    find_tokenizer_file,
+    load_prompt_tokenizer,
+    read_tokenizer_file,
+)
 
 if TYPE_CHECKING:
     import tokenizers
 
 _END_NAMES = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "</s>", "<eos>")
-_SETTINGS_FILES = (
-    *("tokenizer_config.json", "generation_config.json", "config.json"),
-    *("chat_template.jinja", "special_tokens_map.json"),
-)
+# Shows the effect of a tokenizer's normalizer and pre-tokenizer, whose saved form varies with the library's version.
+_PROBES = ("The QUICK  fox's 12345 fishes,\tok?", " Zu\u0308rich \ufb01n \xc9t\xe9 \u6771\u4eac <a_1>-x\n")
 
 # A byte-level vocabulary names a visible byte by its Latin-1 character, and the others by U+0100 onwards.
 _VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -101,78 +106,77 @@ class Tokenizer:
         return replace["pattern"].get("String", " ") if replace.get("content") == " " else " "
 
 
-def find_tokenizer(source: str | os.PathLike[str]) -> Path:
-    """The `tokenizer.json` of `source`: that file, its folder, or a model's name on the Hugging Face hub."""
-    if not isinstance(source, str | os.PathLike):
-        raise ValueError(f"tokenizer must be a model's name or a tokenizer.json, not {type(source).__name__}")
-    path = Path(source, "tokenizer.json") if Path(source).is_dir() else Path(source)
-    return path if path.is_file() else _download(str(source))
+def load_tokenizer(source: PathName, end_token: int | None) -> Tokenizer:
+    """`source` is as for `load_prompt_tokenizer`. By default, the checkpoint says which token ends a text."""
+    return _for_text(load_prompt_tokenizer(source), check_end_token(end_token))
 
 
-def load_tokenizer(source: str | os.PathLike[str], end_token: int | None) -> Tokenizer:
-    """See `find_tokenizer`. By default, the files beside the tokenizer say which token ends a text."""
-    path = find_tokenizer(source)
-    files = [path, *map(path.with_name, _SETTINGS_FILES)]
-    modified = tuple(file.stat().st_mtime_ns for file in files if file.is_file())
-    return _read(path.absolute(), modified, check_end_token(end_token))
+def matching_tokenizer(source: PathName, end_token: int | None, digest: str | None) -> Tokenizer | None:
+    """The tokenizer at `source` that has this digest, if there is one.
 
-
-@functools.cache
-def _download(name: str) -> Path:
-    if name.endswith(".json") or Path(name).exists() or Path(name).is_absolute():
-        raise ValueError(f"there is no tokenizer at {name}")
-    hub = optional("huggingface_hub", "text")
-    try:
-        path = Path(hub.hf_hub_download(name, "tokenizer.json"))
-    except Exception as error:  # the hub's errors have no common base
-        cause = str(error).splitlines()[0]
-        raise ValueError(
-            f"the tokenizer {name!r} is no file, and the hub does not give it: {cause}"
-        ) from None
-    for file in _SETTINGS_FILES:
-        try:
-            hub.hf_hub_download(name, file)
-        except hub.errors.EntryNotFoundError:
-            continue
-    return path
+    An index may have been built from the `tokenizer.json` alone, which transformers reads with changes of its own.
+    Texts that are added to that index must be read as its others were.
+    """
+    tokenizer = load_tokenizer(source, end_token)
+    if tokenizer_digest(tokenizer) == digest:
+        return tokenizer
+    file = find_tokenizer_file(source)
+    if not file.is_file():
+        return None
+    alone = _read_alone(file, tokenizer)
+    return alone if tokenizer_digest(alone) == digest else None
 
 
 @functools.lru_cache(8)
-def _read(path: Path, _modified: tuple[int, ...], end_token: int | None) -> Tokenizer:
-    """`_modified` is only part of the cache's key, so that changed files are read again."""
-    reader = optional("tokenizers", "text").Tokenizer
+def tokenizer_digest(tokenizer: Tokenizer) -> str:
+    """The same for every copy of a tokenizer, however its file is laid out."""
+    saved = json.loads(tokenizer.library.to_str())
+    merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in saved["model"].get("merges", ())]
+    vocabulary = sorted(tokenizer.vocabulary.items())
     try:
-        library = reader.from_file(str(path))
-    except Exception as error:  # the library raises nothing narrower
-        raise ValueError(f"{path} is not a tokenizer.json: {error}") from None
-    library.no_padding()
-    library.no_truncation()
-    library.encode_special_tokens = True  # so a name that holds "</s>" stays text
-    first, *others = _find_end_tokens(library, path) if end_token is None else [end_token]
+        probes = [tokenizer.library.encode(text, add_special_tokens=False).ids for text in _PROBES]
+    except Exception:  # whole words with no unknown token; the library raises nothing narrower
+        probes = []
+    return hashlib.sha256(json.dumps([vocabulary, merges, probes]).encode()).hexdigest()
+
+
+@functools.lru_cache(8)
+def _for_text(prompts: PromptTokenizer, end_token: int | None) -> Tokenizer:
+    library = _as_plain_text(prompts.copy_library())
+    first, *others = _find_end_tokens(library, prompts) if end_token is None else [end_token]
     tokenizer = Tokenizer(library, end_token=first, other_end_tokens=tuple(others))
     check_integer("end_token", tokenizer.end_token, 0, tokenizer.vocab_size - 1)
     return tokenizer
 
 
-def _find_end_tokens(library: "tokenizers.Tokenizer", path: Path) -> list[int]:
+@functools.lru_cache(8)
+def _read_alone(file: Path, like: Tokenizer) -> Tokenizer:
+    return dataclasses.replace(like, library=_as_plain_text(read_tokenizer_file(file)))
+
+
+def _as_plain_text(library: "tokenizers.Tokenizer") -> "tokenizers.Tokenizer":
+    library.no_padding()
+    library.no_truncation()
+    library.encode_special_tokens = True  # so a name that holds "</s>" stays text
+    return library
+
+
+def _find_end_tokens(library: "tokenizers.Tokenizer", prompts: PromptTokenizer) -> list[int]:
     """The tokens at which the checkpoint stops. The first is the one that ends our outputs."""
-    named = _setting(path, "tokenizer_config.json", "eos_token")
-    name = named.get("content") if isinstance(named, dict) else named
-    own = library.token_to_id(name) if isinstance(name, str) else None
-    listed = _listed_end_tokens(library, path, "generation_config.json")
+    own = prompts.end_token
+    listed = _listed_end_tokens(library, prompts.file.with_name("generation_config.json"))
     if not listed:
-        listed = _listed_end_tokens(library, path, "config.json") if own is None else [own]
+        listed = _listed_end_tokens(library, prompts.file.with_name("config.json")) if own is None else [own]
     if not listed:
-        return [_guess_end_token(library, path)]
+        return [_guess_end_token(library, prompts.file)]
     # A chat model may end its turn with another token than its tokenizer's, as Gemma does.
-    template = _chat_template(path)
-    in_template = [token for token in listed if str(library.id_to_token(token)) in template]
+    in_template = [token for token in listed if str(library.id_to_token(token)) in prompts.chat_template]
     preferred = in_template[0] if len(in_template) == 1 else own
     return sorted(listed, key=lambda token: token != preferred)
 
 
-def _listed_end_tokens(library: "tokenizers.Tokenizer", path: Path, file: str) -> list[int]:
-    value = _setting(path, file, "eos_token_id")
+def _listed_end_tokens(library: "tokenizers.Tokenizer", settings: Path) -> list[int]:
+    value = read_settings(settings).get("eos_token_id")
     tokens = value if isinstance(value, list) else [value]
     known = set(library.get_vocab().values())
     return [token for token in tokens if isinstance(token, int) and token in known]
@@ -186,19 +190,3 @@ def _guess_end_token(library: "tokenizers.Tokenizer", path: Path) -> int:
             f"{path} does not say which token ends a text; set end_token{listed and ' to '}{listed}"
         )
     return next(iter(choices.values()))
-
-
-def _chat_template(path: Path) -> str:
-    file = path.with_name("chat_template.jinja")
-    if file.is_file():
-        return file.read_text(encoding="utf-8")
-    return str(_setting(path, "tokenizer_config.json", "chat_template") or "")
-
-
-def _setting(path: Path, file: str, key: str) -> object:
-    """A value from a JSON file beside the tokenizer, or None."""
-    beside = path.with_name(file)
-    try:
-        return json.loads(beside.read_bytes()).get(key) if beside.is_file() else None
-    except (ValueError, AttributeError) as error:
-        raise ValueError(f"{beside} is not a JSON object: {error}") from None
