@@ -7,7 +7,7 @@ import importlib
 import os
 import socket
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -19,6 +19,7 @@ from static_dist.sharding import _Config as Config
 LOOPBACK = "127.0.0.1"
 MAX_LOCAL_PROCESSES = 64
 _HEARTBEAT_SECONDS = 20
+_PROBLEM_BYTES = 1024
 _START_SECONDS_ON_ONE_HOST = 45
 _START_SECONDS_ACROSS_HOSTS = 300  # JAX's own default
 
@@ -152,6 +153,26 @@ def copy_to_all(mesh: Mesh) -> jax.stages.Wrapped:
     return jax.jit(lambda array: array, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 
+def first_problem(problem: str | None) -> str | None:
+    """Each process gives what went wrong in it, if anything. All get the first of those, so they stay in step."""
+    if jax.process_count() == 1:
+        return problem
+    if problem and jax.process_index():
+        problem = f"{problem:.900} (in process {jax.process_index()})"
+    padded = (problem or "").encode(errors="backslashreplace")[:_PROBLEM_BYTES].ljust(_PROBLEM_BYTES, b"\0")
+    texts = (
+        row.tobytes().rstrip(b"\0").decode(errors="ignore") for row in gather(np.frombuffer(padded, np.int32))
+    )
+    return next(filter(None, texts), None)
+
+
+def fail_together(message: str) -> NoReturn:
+    """For what every process has just learned."""
+    if jax.process_count() > 1:
+        jax.distributed.shutdown()  # a barrier: every process knows the cause before the coordinator goes
+    raise ValueError(message)
+
+
 def check_agreement(job: dict[str, str]) -> None:
     """Processes with different inputs would give wrong answers, or wait for each other for ever."""
     digests = [list(hashlib.sha256(value.encode()).digest()) for value in job.values()]
@@ -159,5 +180,4 @@ def check_agreement(job: dict[str, str]) -> None:
     differences = np.argwhere((by_process != by_process[:1]).any(-1))
     if len(differences):
         process, key = differences[0]
-        jax.distributed.shutdown()  # a barrier: every process knows the cause before the coordinator goes
-        raise ValueError(f"process {process} and process 0 differ in their {list(job)[key]}")
+        fail_together(f"process {process} and process 0 differ in their {list(job)[key]}")

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from absl import flags
 
-from static_dist._base import progress_bar
+from static_dist._base import Patience, progress_bar
 from static_dist.launch.cluster import _cluster, _start
 from static_dist.launch.commands.flags import _cache, _flags, _retriever
 from static_dist.retrieval import _AnswerFile as AnswerFile, _RequestFile as RequestFile
@@ -58,15 +58,13 @@ def _decode(job: _Job) -> str | None:
     """Returns the closing message, in the process that writes the answers."""
     values = job.settings.values
     retriever = job.settings.retriever()
-    requests = []
-    for number, (line, request) in enumerate(zip(job.requests.lines, job.requests.requests, strict=True)):
-        with job.requests.naming(line):
-            requests.append(retriever._make_ready(request, number))
+    requests = _retriever.check_requests(job.requests, retriever._make_ready)
     identity = job.settings.identity(retriever)
     _retriever.check_same_work(identity, requests)
 
     writes = jax.process_index() == 0
-    with contextlib.ExitStack() as stack:
+    # A filter that has left the cache is evaluated again, and may be slower this time.
+    with Patience(has_time_limit=False).applied(), contextlib.ExitStack() as stack:
         output = stack.enter_context(AnswerFile(values.output, identity, job.requests)) if writes else None
         done = int(_cluster.gather(np.array(output.done if output else 0, np.int32))[0])
         if done:

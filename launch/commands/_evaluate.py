@@ -13,6 +13,7 @@ from typing import Any
 import jax
 from absl import flags
 
+from static_dist._base import Patience
 from static_dist.launch.cluster import _start
 from static_dist.launch.commands.flags import _cache, _flags, _retriever
 from static_dist.retrieval import (
@@ -97,16 +98,16 @@ def _evaluate(job: _Job) -> str | None:
     evaluation = Evaluation.plan(
         retriever, k=job.ks, search_error=values.search_error, explain=values.explain
     )
-    requests = []
-    for number, (line, request) in enumerate(zip(job.requests.lines, job.requests.requests, strict=True)):
-        with job.requests.naming(line):
-            requests.append(evaluation.check(retriever._make_ready(request, number)))
+    requests = _retriever.check_requests(
+        job.requests, lambda request, number: evaluation.check(retriever._make_ready(request, number))
+    )
     if jax.process_count() > 1:
         asked = repr((job.ks, values.search_error, values.explain))
         _retriever.check_same_work(job.settings.identity(retriever) | {"evaluation": asked}, requests)
 
     writes = jax.process_index() == 0
-    report = evaluation.run(requests, progress=writes)
+    with Patience(has_time_limit=False).applied():  # as in `decode`
+        report = evaluation.run(requests, progress=writes)
     if not writes:
         return None
     answers = report.pop("answers")

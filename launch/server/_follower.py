@@ -8,10 +8,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from static_dist._base import AbandonedError, Patience
 from static_dist._index import Index
+from static_dist.launch.cluster import _cluster
 from static_dist.launch.server import _peers
 from static_dist.launch.server._body import parse_body
 from static_dist.launch.server._peers import Kind, Message
+from static_dist.launch.server._settings import Refusal
 from static_dist.launch.server._versions import NAME_LENGTH, IndexOpener, served_index, with_trie_of
 from static_dist.launch.server._watcher import describe_failure, place_and_compile
 from static_dist.retrieval import _Batch as Batch, _ServingRetriever as ServingRetriever
@@ -30,6 +33,7 @@ class Follower:
         self._opened: Index | None = None
         self._in_order: queue.SimpleQueue[Message | Exception] = queue.SimpleQueue()
         self._checking = ThreadPoolExecutor(_CHECKING_THREADS, "check")
+        self._checks: dict[bytes, Patience] = {}  # those that are queued or running, by number
         self._placing = ThreadPoolExecutor(1, "index")
 
     def run(self) -> None:
@@ -52,16 +56,26 @@ class Follower:
             return
         retriever = self._retrievers[message.version]
         if message.kind is Kind.WARM_UP:
-            batch = self._warm_up_batches[int(message.payload)]
-        else:
+            retriever._dispatch(self._warm_up_batches[int(message.payload)]).wait()
+            return
+        problem = None
+        try:
             batch = retriever._unpack(message.payload)
-        retriever._dispatch(batch).wait()
+        except Exception as error:
+            problem = Refusal.of_failed_check(error).as_text()
+        if _cluster.first_problem(problem) is None:
+            retriever._dispatch(batch).wait()
 
     def _listen(self) -> None:
         try:
             for message in _peers.messages():
                 if message.kind is Kind.CHECK:
-                    self._checking.submit(self._reply_after, self._check, message)
+                    number, _, body = message.payload.partition(b" ")
+                    self._checks[number] = Patience()
+                    self._checking.submit(self._check, message, number, body)
+                elif message.kind is Kind.ABANDON:
+                    if patience := self._checks.get(message.payload):
+                        patience.abandoned.set()
                 elif message.kind is Kind.OPEN:
                     self._placing.submit(self._reply_after, self._open, message)
                 elif message.kind is Kind.PLACE:
@@ -82,10 +96,18 @@ class Follower:
         else:
             _peers.reply(message)
 
-    def _check(self, message: Message) -> None:
-        """Only to have the request's rules in the cache when its batch comes."""
-        with contextlib.suppress(Exception):  # whose message might quote the request
-            self._retrievers[message.version]._check(parse_body(message.payload))
+    def _check(self, message: Message, number: bytes, body: bytes) -> None:
+        """Puts the request's rules in the cache, for when its batch comes. The reply is its refusal, or None."""
+        patience = self._checks[number]
+        problem = None
+        try:
+            if not patience.abandoned.is_set():
+                with patience.applied(), contextlib.suppress(AbandonedError):
+                    self._retrievers[message.version]._check(parse_body(body))
+        except Exception as error:
+            problem = Refusal.of_failed_check(error).as_text()
+        del self._checks[number]
+        _peers.reply(message, problem)
 
     def _open(self, message: Message) -> None:
         """The message's version is the one that is served. Any newer one here was given up."""

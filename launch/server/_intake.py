@@ -2,19 +2,20 @@
 
 import asyncio
 import collections
+import contextlib
+import dataclasses
 import functools
 import hashlib
 import itertools
 import json
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from typing import Any, TypeVar
 
-from static_dist._base import DamagedIndexError
+from static_dist._base import AbandonedError, Patience
 from static_dist.launch.server._body import parse_body
-from static_dist.launch.server._log import log
 from static_dist.launch.server._metrics import Metrics
 from static_dist.launch.server._peers import Kind, Peers
 from static_dist.launch.server._scheduler import Answer, Scheduler, Ticket
@@ -27,30 +28,74 @@ _FILTER_KEYS = ("where", "boost", "allow", "prefix")
 _REMEMBERED_RULES = 4096
 _SLOW_CHECK_SECONDS = 0.02
 _THREADS_A_POOL = 2
+_STANDBY_SECONDS = 10
 _CHECKS_A_TURN = 4  # of the event loop. With fewer, refusals crowd out answers; with more, refusals are slow
 
 _Result = TypeVar("_Result")
+_Check = Callable[[], Coroutine[Any, Any, ReadyRequest]]
 
 
 class _Pool:
-    """Threads for one kind of slow work, which may fill only so many of the queue's places."""
+    """Threads for one kind of slow work, which is sure of only so many of the queue's places.
 
-    def __init__(self, what: str, places: int):
+    Further requests stand by. So a burst of quick ones is answered, and a flood of slow ones crowds out no other.
+    """
+
+    def __init__(self, what: str, places: int, *, interrupts: bool = True):
         self._what = what
-        self._free = places
+        self._interrupts = interrupts
+        self._places = asyncio.Semaphore(places)
         self._threads = ThreadPoolExecutor(_THREADS_A_POOL, "check")
+        self.standing_by: list[asyncio.Timeout] = []  # the newest is last
 
-    def __enter__(self) -> None:
-        if not self._free:
-            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, f"too many {self._what} are being checked")
-        self._free -= 1
+    @contextlib.asynccontextmanager
+    async def place(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(_STANDBY_SECONDS) as wait:
+                self.standing_by.append(wait)
+                await self._places.acquire()
+        except TimeoutError:
+            raise Refusal(
+                HTTPStatus.SERVICE_UNAVAILABLE, f"too many {self._what} are being checked"
+            ) from None
+        finally:
+            with contextlib.suppress(ValueError):  # it was turned away
+                self.standing_by.remove(wait)
+        try:
+            yield
+        finally:
+            self._places.release()
 
-    def __exit__(self, *_: object) -> None:
-        self._free += 1
+    def turn_away_newest(self) -> None:
+        wait = self.standing_by.pop()
+        if not wait.expired():
+            wait.reschedule(0)
 
     async def run(self, work: Callable[[], _Result]) -> _Result:
-        with self:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        """If this is cancelled, work that has not begun is dropped, and SQL that is running may be interrupted."""
+        patience = Patience()
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, patience.applied()(work))
+        finally:
+            if self._interrupts:
+                patience.abandoned.set()
+
+
+@dataclasses.dataclass
+class _FirstCheck:
+    """That of the first request with a new rule. It goes on for as long as any request with the rule waits."""
+
+    task: asyncio.Task[ReadyRequest]
+    waiting: int = 0
+
+    async def wait(self) -> None:
+        self.waiting += 1
+        try:
+            await asyncio.wait([self.task])
+        finally:
+            self.waiting -= 1
+            if not self.waiting:
+                self.task.cancel()
 
 
 class Intake:
@@ -65,36 +110,36 @@ class Intake:
         self._in_flight = 0
         self._numbers = itertools.count()
         self._turn_to_check = asyncio.Semaphore(_CHECKS_A_TURN)
-        # Together these two can fill half of the queue, which leaves the rest to quick requests.
+        # Together these two are sure of half of the queue. In the rest, quick requests come first.
         self._large = _Pool("large requests", max(1, max_queue // 4))
         self._new_rules = _Pool("new filters and boosts", max(1, max_queue // 4))
-        self._known_rules = _Pool("requests with rules", max_queue)
+        # A rule that came again will come yet again. Impatient clients must not keep it out of the cache for ever.
+        self._known_rules = _Pool("requests with rules", max_queue, interrupts=False)
         self._known: collections.OrderedDict[bytes, None] = collections.OrderedDict()
-        self._being_evaluated: dict[bytes, asyncio.Event] = {}
+        self._first_checks: dict[bytes, _FirstCheck] = {}  # by rule
         metrics.in_flight.set_function(lambda: self._in_flight)
 
     def refuse_if_full(self) -> None:
-        if self._in_flight >= self._max_queue:
+        if self._in_flight >= self._max_queue and not (
+            self._large.standing_by or self._new_rules.standing_by
+        ):
             detail = f"the server is overloaded: it holds {self._max_queue} requests (--max_queue)"
             raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, detail)
 
-    async def answer(self, body: bytes, hung_up: asyncio.Future[Any]) -> Answer | None:
-        """None if the client has hung up. Its request is then dropped, unless it is in a batch already."""
+    async def answer(self, body: bytes) -> Answer:
+        """Cancel this if the client hangs up. The request's work is then dropped, unless it is in a batch already."""
         self.refuse_if_full()
+        if self._in_flight >= self._max_queue:
+            max(self._large, self._new_rules, key=lambda pool: len(pool.standing_by)).turn_away_newest()
         self._in_flight += 1
         try:
             started = time.perf_counter()
             version = self._versions.current
             ready = await self._check(body, version)
             self._metrics.seconds["check"].observe(time.perf_counter() - started)
-            if hung_up.done():
-                return None
             answer: asyncio.Future[Answer | Refusal] = asyncio.get_running_loop().create_future()
             self._scheduler.submit([Ticket(ready=ready, version=version, answer=answer)])
-            await asyncio.wait([answer, hung_up], return_when=asyncio.FIRST_COMPLETED)
-            if answer.cancel():
-                return None
-            if isinstance(outcome := answer.result(), Refusal):
+            if isinstance(outcome := await answer, Refusal):
                 raise Refusal(outcome.status, outcome.detail)
             return outcome
         finally:
@@ -102,56 +147,78 @@ class Intake:
 
     async def _check(self, body: bytes, version: Version) -> ReadyRequest:
         number = next(self._numbers) % 2**32
-        is_large = len(body) > _SMALL_BODY_BYTES
-        fields, rule = await self._large.run(lambda: _read(body)) if is_large else _read(body)
-        if rule is None and not is_large:
+        if len(body) > _SMALL_BODY_BYTES:
+            async with self._large.place():
+                fields, rule = await self._large.run(lambda: _read(body))
+                check = functools.partial(self._check_everywhere, body, fields, number, version, self._large)
+                return await (check() if rule is None else self._check_after_first(rule, check, check))
+        fields, rule = _read(body)
+        if rule is None:
             # A thread would only compete for Python's lock. Every few checks the loop reads its sockets, so
             # that a backlog counts against the queue, and does not grow unseen in their buffers.
             async with self._turn_to_check:
                 await asyncio.sleep(0)
                 return _checked(fields, number, version)
 
-        check = functools.partial(self._check_everywhere, body, fields, number, version)
-        if rule is None:
-            return await self._large.run(check)
-        slow_pool = self._large if is_large else self._new_rules
-        while evaluated := self._being_evaluated.get(rule):
-            with slow_pool:
-                await evaluated.wait()
+        check_in = functools.partial(self._check_everywhere, body, fields, number, version)
+        async with contextlib.nullcontext() if rule in self._known else self._new_rules.place():
+            return await self._check_after_first(
+                rule, lambda: check_in(self._new_rules), lambda: check_in(self._known_rules)
+            )
+
+    async def _check_after_first(self, rule: bytes, check_new: _Check, check_known: _Check) -> ReadyRequest:
+        """Requests with the same new rule wait for the first of them, and take no thread meanwhile."""
+        while first := self._first_checks.get(rule):
+            await first.wait()
         if rule in self._known:
             self._known.move_to_end(rule)
-            return await (self._large if is_large else self._known_rules).run(check)
-        return await self._check_new(rule, check, slow_pool)
+            return await check_known()
+        first = self._first_checks[rule] = _FirstCheck(asyncio.create_task(check_new()))
+        first.task.add_done_callback(functools.partial(self._end_first_check, rule))
+        await first.wait()
+        return first.task.result()
 
-    async def _check_new(self, rule: bytes, check: Callable[[], ReadyRequest], pool: _Pool) -> ReadyRequest:
-        """Requests with the same rule wait for this one, and take no thread meanwhile."""
-        self._being_evaluated[rule] = asyncio.Event()
-        try:
-            ready = await pool.run(check)
-        finally:
-            self._being_evaluated.pop(rule).set()
-        self._known[rule] = None
-        if len(self._known) > _REMEMBERED_RULES:
-            self._known.popitem(last=False)
-        return ready
+    def _end_first_check(self, rule: bytes, task: asyncio.Task[ReadyRequest]) -> None:
+        del self._first_checks[rule]
+        if not task.cancelled() and task.exception() is None:
+            self._known[rule] = None
+            if len(self._known) > _REMEMBERED_RULES:
+                self._known.popitem(last=False)
 
-    def _check_everywhere(self, body: bytes, fields: object, number: int, version: Version) -> ReadyRequest:
+    async def _check_everywhere(
+        self, body: bytes, fields: object, number: int, version: Version, pool: _Pool
+    ) -> ReadyRequest:
         """Other processes would meet a slow rule only in its batch, and keep every request waiting."""
-        started = time.perf_counter()
-        ready = _checked(fields, number, version)
-        if self._peers.count and time.perf_counter() - started > _SLOW_CHECK_SECONDS:
-            self._peers.replies(self._peers.tell(Kind.CHECK, version.number, body))
-        return ready
+
+        def check() -> ReadyRequest:
+            started = time.perf_counter()
+            ready = _checked(fields, number, version)
+            if self._peers.count and time.perf_counter() - started > _SLOW_CHECK_SECONDS:
+                checking = self._peers.tell(Kind.CHECK, version.number, b"%d %s" % (number, body))
+                if Patience.current().abandoned.is_set():  # and so the message below may have come too early
+                    abandon()
+                if problem := self._peers.problem(checking):
+                    process, text = problem
+                    raise Refusal.from_text(f"{text} (in process {process})")
+            return ready
+
+        def abandon() -> None:
+            self._peers.tell(Kind.ABANDON, payload=b"%d" % number)
+
+        try:
+            return await pool.run(check)
+        except asyncio.CancelledError:
+            abandon()
+            raise
 
 
 def _checked(fields: object, number: int, version: Version) -> ReadyRequest:
     try:
         return version.retriever._check(fields, number)
-    except DamagedIndexError as error:
-        log(f"A request could not be checked: {error}")
-        raise Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, "the index is damaged; see the log") from None
-    except ValueError as error:
-        raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, str(error)) from None
+    except AbandonedError:
+        raise
+    except Exception as error:
+        raise Refusal.of_failed_check(error) from None
 
 
 def _read(body: bytes) -> tuple[object, bytes | None]:

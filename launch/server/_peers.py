@@ -24,14 +24,16 @@ _NO_TIMEOUT_MS = 2**31 - 1  # JAX's own heartbeat ends the job if a process is l
 
 class Kind(enum.StrEnum):
     # These use the devices together, so each process does them in order, on one thread.
-    SEARCH = enum.auto()  # the payload is a batch
+    SEARCH = enum.auto()  # the payload is a batch, which is run only if every process finds it good
     WARM_UP = enum.auto()  # the payload is the number of a batch of the version's warm-up
     STOP = enum.auto()
     # These get a reply, and are done in the background.
-    CHECK = enum.auto()  # the payload is a request, whose rules are slow to evaluate
+    CHECK = enum.auto()  # the payload is a number, a space, and a request whose rules are slow to evaluate
     OPEN = enum.auto()  # the payload is the digest of the index to open, and whether it keeps the served trie
     PLACE = enum.auto()  # the index that was opened becomes this version
     ROLL_CALL = enum.auto()  # the payload lists the versions in use
+    # This one is done at once, with no reply.
+    ABANDON = enum.auto()  # the payload is the number of a check that nobody waits for
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,6 +73,10 @@ class Peers:
             replies[process] = json.loads(_store().blocking_key_value_get(key, _NO_TIMEOUT_MS))
             _store().key_value_delete(key)
         return replies
+
+    def problem(self, place: str) -> tuple[int, str] | None:
+        """Waits for the replies to a message, and gives the first process at which it failed, and how."""
+        return next(((process, text) for process, text in self.replies(place).items() if text), None)
 
     def roll_call(self, versions_in_use: Sequence[int]) -> None:
         """Returns once every process has read all messages so far."""

@@ -90,13 +90,15 @@ class _Routes:
         intake.refuse_if_full()
         body = await self._bodies.read(request)
         hung_up = asyncio.ensure_future(request.receive())  # after the body, that is all that can come
+        answer = asyncio.ensure_future(intake.answer(body))
         try:
-            answer = await intake.answer(body, hung_up)
+            await asyncio.wait([answer, hung_up], return_when=asyncio.FIRST_COMPLETED)
         finally:
             hung_up.cancel()
-        if answer is None:
+            answer.cancel()
+        if not answer.done():
             raise ClientDisconnect
-        return _json(answer)
+        return _json(answer.result())
 
     def _authorize(self, request: Request) -> None:
         if self._token_digest is None:

@@ -11,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from http import HTTPStatus
 from typing import Any
 
+from static_dist.launch.cluster import _cluster
 from static_dist.launch.server._log import log_failure
 from static_dist.launch.server._metrics import Metrics
 from static_dist.launch.server._peers import Kind, Peers
@@ -139,6 +140,9 @@ class Scheduler:
         try:
             if self._peers.count:
                 self._peers.tell(Kind.SEARCH, version.number, version.retriever._pack(batch))
+                if problem := _cluster.first_problem(None):  # another process has refused one of them
+                    self._refuse_or_separate(tickets, Refusal.from_text(problem))
+                    return
             running = version.retriever._dispatch(batch)
             running.wait()
         except Exception as error:
@@ -177,10 +181,15 @@ class Scheduler:
         _deliver(answered)
 
     def _recover(self, tickets: list[Ticket], error: Exception) -> None:
-        """A checked request should not fail. If one does, its batch mates are run again, each alone."""
         log_failure(f"A batch of {len(tickets)}", error)
+        self._refuse_or_separate(
+            tickets, Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, "the search failed; see the log")
+        )
+
+    def _refuse_or_separate(self, tickets: list[Ticket], refusal: Refusal) -> None:
+        """A checked request should not fail. If one does, it and its batch mates are run again, each alone."""
         if len(tickets) == 1:
-            _refuse(tickets, Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, "the search failed; see the log"))
+            _refuse(tickets, refusal)
         else:
             self.submit([dataclasses.replace(ticket, runs_alone=True) for ticket in tickets], at_front=True)
 

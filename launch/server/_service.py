@@ -14,6 +14,7 @@ from http import HTTPStatus
 import jax
 import uvicorn
 
+from static_dist.launch.cluster import _cluster
 from static_dist.launch.server._follower import Follower
 from static_dist.launch.server._intake import Intake
 from static_dist.launch.server._log import log
@@ -60,6 +61,7 @@ def _start_up(load: Load, opener: IndexOpener | None) -> ServingRetriever:
     if opener is not None and retriever._index is not None:
         opener.verify(retriever._index)
     retriever._warm_up()
+    _cluster.first_problem(None)  # which each batch calls, and which must be compiled too
     # Otherwise each full garbage collection would walk all that tracing has left behind, and stall a batch.
     gc.collect()
     gc.freeze()

@@ -120,10 +120,8 @@ class Watcher(threading.Thread):
             version.retriever._dispatch(batch).wait()
 
     def _peers_problem(self, message_place: str) -> str | None:
-        for process, problem in self._peers.replies(message_place).items():
-            if problem:
-                return f"process {process}: {problem}"
-        return None
+        problem = self._peers.problem(message_place)
+        return None if problem is None else "process {}: {}".format(*problem)
 
     def _report(self, problem: str | None) -> None:
         if problem and problem != self._problem:

@@ -49,8 +49,14 @@ def not_a_model(index, mesh):
 
 
 def _arm(fault):
-    """Strikes when the batch with request 24 is due."""
+    """Strikes when the batch with request 24 is due, or when that request is checked."""
     dispatch = Retriever._dispatch
+    make_ready = Retriever._make_ready
+
+    def refusing(retriever, request, number):
+        if fault == "refuse" and number == 24:
+            raise ValueError("where ran for more than 5 s")
+        return make_ready(retriever, request, number)
 
     def struck(retriever, batch):
         if batch.requests[0].number == 24:
@@ -62,3 +68,4 @@ def _arm(fault):
         return dispatch(retriever, batch)
 
     Retriever._dispatch = struck
+    Retriever._make_ready = refusing

@@ -112,6 +112,13 @@ def test_a_worker_that_raises_on_another_host(start):
 
 
 @pytest.mark.slow
+def test_a_request_that_one_host_refuses_is_named_on_all(start, tmp_path):
+    for status, message in map(ending, [start(*member, FAULT="refuse") for member in by_hand(2)]):
+        assert status == 1 and message.endswith("line 25: where ran for more than 5 s (in process 1)")
+    assert not list(tmp_path.glob("out*"))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("present", [0, 1])
 def test_a_worker_that_never_arrives(start, present):
     status, message = ending(start(*by_hand(2)[present], "--start_timeout=2"))

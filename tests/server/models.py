@@ -2,12 +2,15 @@
 
 The environment variable GATES names a folder. A request whose id begins with "hold" keeps its batch waiting, and
 one whose id begins with "slow" its check, for as long as a file of the id's name is there. Each leaves a file
-ID.reached. While there is a file "compile", a new index waits to be compiled.
+ID.reached. While there is a file "compile", a new index waits to be compiled. A request whose id is "lagging" or
+"broken" is refused by every process but process 0.
 """
 
 import os
 import time
 from pathlib import Path
+
+import jax
 
 from static_dist.retrieval import _ServingRetriever as ServingRetriever
 from tests.launch import models
@@ -24,6 +27,7 @@ def _hook(gates):
     dispatch = ServingRetriever._dispatch
     check = ServingRetriever._check
     compile_batch = ServingRetriever._compile
+    with_tokens = ServingRetriever._with_tokens
 
     def wait_at(name):
         if (gates / name).exists():
@@ -48,6 +52,14 @@ def _hook(gates):
         wait_at("compile")
         return compile_batch(retriever, batch)
 
+    def hooked_with_tokens(retriever, request, *rest):
+        if request.id == "lagging" and request.where and not jax.process_index():
+            time.sleep(0.05)  # so that the others are asked before its batch
+        if request.id in ("lagging", "broken") and jax.process_index():
+            raise ValueError("where ran for too long") if request.id == "lagging" else MemoryError(request.id)
+        return with_tokens(retriever, request, *rest)
+
+    ServingRetriever._with_tokens = hooked_with_tokens
     ServingRetriever._dispatch = hooked_dispatch
     ServingRetriever._check = hooked_check
     ServingRetriever._compile = hooked_compile

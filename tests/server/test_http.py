@@ -119,13 +119,12 @@ def test_slow_checks_are_bounded_and_hold_up_nobody(server, slow):
     known = PLAIN | {"where": "price < 9"}
     server.answer(known)
     with server.gate("slow") as reached:
-        stuck = [server.later(PLAIN | {"id": "slow"} | slow) for _ in range(QUEUE // 4)]
+        stuck = [server.later(PLAIN | {"id": "slow"} | slow) for _ in range(QUEUE)]
         reached()
-        until(lambda: server.metric("requests_in_flight") == len(stuck))
-        assert server.post(PLAIN | slow).status_code == 503
+        until(lambda: server.metric("requests_in_flight") == QUEUE)
         assert server.answer(PLAIN)["results"] and server.answer(known)["results"]
-        assert not any(response.done() for response in stuck)
-    assert [response.result().status_code for response in stuck] == [200] * len(stuck)
+        until(lambda: any(response.done() for response in stuck))  # the one that gave up its place
+    assert sorted(response.result().status_code for response in stuck) == [200] * (QUEUE - 1) + [503]
 
 
 def test_overload_is_refused_at_once(server):

@@ -95,6 +95,25 @@ def test_the_answers_of_decode_in_any_interleaving(server, decoded):
     assert server.metric("compilations_total", cause="request") == 0
 
 
+def test_a_request_that_fails_in_one_process_is_refused_and_its_batch_mates_go_on(server):
+    if "--local_processes=2" not in server.process.args:
+        pytest.skip("needs a second process")
+    plain = {"prompt": PROMPT}
+    expected = server.answer(plain)
+    refusal = {"detail": "where ran for too long (in process 1)"}
+    with server.busy():
+        assert server.post(plain | {"id": "lagging", "where": "price < 13"}).json() == refusal
+        responses = []
+        for request in (plain | {"id": "lagging"}, plain, plain, plain | {"id": "broken"}):
+            responses.append(server.later(request))
+            until(lambda: server.metric("queue_depth") == len(responses))
+    assert [response.result().status_code for response in responses] == [422, 200, 200, 500]
+    running.assert_same(
+        responses[1].result().json(), {key: expected[key] for key in expected.keys() - {"version"}}
+    )
+    assert responses[0].result().json() == refusal and "failed with MemoryError" in server.log()
+
+
 def test_updates_and_rebuilds_that_fit_compile_no_search(server):
     with under_load(server) as changed:
         best = best_item(server)

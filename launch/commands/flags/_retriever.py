@@ -14,7 +14,12 @@ from static_dist._base import parse_size
 from static_dist._index import Index
 from static_dist.launch.cluster import _cluster
 from static_dist.launch.commands.flags import _cache, _flags, _model, _source, _strategy
-from static_dist.retrieval import Retriever, _ReadyRequest as ReadyRequest
+from static_dist.retrieval import (
+    Retriever,
+    _ReadyRequest as ReadyRequest,
+    _Request as Request,
+    _RequestFile as RequestFile,
+)
 from static_dist.sharding import (
     _build_mesh as build_mesh,
     _Config as Config,
@@ -92,6 +97,21 @@ class RetrieverFlags:
         if values.model:
             kind = functools.partial(kind, model=_model.import_factory(values.model))
         return kind(allowed, config=mesh, **self.keywords)
+
+
+def check_requests(file: RequestFile, check: Callable[[Request, int], ReadyRequest]) -> list[ReadyRequest]:
+    """A request that any process refuses, such as a filter that is too slow for one, is refused by all."""
+    checked = []
+    problem = None
+    try:
+        for number, (line, request) in enumerate(zip(file.lines, file.requests, strict=True)):
+            with file.naming(line):
+                checked.append(check(request, number))
+    except ValueError as error:
+        problem = str(error)
+    if problem := _cluster.first_problem(problem):
+        _cluster.fail_together(problem)
+    return checked
 
 
 def check_same_work(identity: dict[str, str], requests: Sequence[ReadyRequest]) -> None:

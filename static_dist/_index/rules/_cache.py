@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Generic, Protocol, TypeVar
 
+from static_dist._base import AbandonedError
+
 _ENTRY_BYTES = 1024  # for the key and the objects around the arrays
 
 
@@ -66,6 +68,8 @@ class RuleCache(Generic[_Entry]):
             else:
                 self._hits += 1
         if running is not None:
+            if isinstance(running.exception(), AbandonedError):  # by the one that began it
+                return self.get(key, evaluate)
             return running.result()
 
         try:
