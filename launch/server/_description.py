@@ -33,8 +33,10 @@ _KEY_SCHEMAS = {
     "text": _about("The prompt, as text.", _STRING),
     "messages": _about(
         "The prompt, as a chat for the checkpoint's template.",
-        _list_of(_object({"role": _STRING, "content": {"type": ["string", "null"]}}, "role")),
+        _list_of(_object({"role": _STRING, "content": {"type": ["string", "array", "null"]}}, "role")),
     ),
+    "chat_template_kwargs": _about("More values for the chat template.", {"type": "object"}),
+    "continue_final_message": _about("The answer continues the last message.", {"type": "boolean"}),
     "history": _about("Item ids, whose IDs are put into the prompt template.", _list_of(_ITEM_ID)),
     "subset": _about("The name of a subset to search, or several.", {"anyOf": [_STRING, _list_of(_STRING)]}),
     "exclude": _about("Item ids to leave out.", _list_of(_ITEM_ID)),
@@ -75,6 +77,10 @@ _ANSWER = {
     "rejected": _about(
         "The candidates that got no score.",
         _list_of(_object({"candidate": {}, "reason": _STRING}, "candidate", "reason")),
+    ),
+    "history_skipped": _about(
+        "The items of the history that were left out: the unknown ones, and how many of the oldest.",
+        _object({"unknown": _list_of(_ITEM_ID), "oldest": {"type": "integer"}}, "unknown", "oldest"),
     ),
     "effective_size": _about("With sampling: the effective number of samples.", _NUMBER),
     "saw_nan": _about("The model gave NaN for some token.", {"type": "boolean"}),

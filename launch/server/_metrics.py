@@ -45,6 +45,7 @@ class Metrics:
         self.in_flight = self._gauge("requests_in_flight", "Accepted requests that have no answer yet.")
         self.index_stale = self._gauge("index_stale", "1 while the index in the folder cannot be taken up.")
         self.index_items = self._gauge("index_items", "Items in the index that is served.")
+        self.withheld_items = self._gauge("withheld_items", "Those of them that the model cannot spell.")
         self.index = prometheus.Info(
             f"{_PREFIX}index", "The version that is served.", registry=self._registry
         )

@@ -45,10 +45,11 @@ from static_dist._index._index import (
     nested,
 )
 from static_dist._index._summary import IndexSummary
-from static_dist._index._token_map import make_token_map
+from static_dist._index._token_map import MissingTokensError, make_token_map
 from static_dist._index.build._on_disk import build_index_on_disk
 from static_dist._index.changes._edits import SCOPE_SHIFT, EditedTrie, Overlay
 from static_dist._index.changes._stored import compact_index, update_index
+from static_dist._index.fields._json import json_values
 from static_dist._index.rules._cache import CacheCounters
 from static_dist._index.rules._evaluator import RuleEvaluator, TrieValues
 from static_dist._index.rules._exclusions import ChangedEdges, without_items
@@ -88,6 +89,7 @@ __all__ = [
     "ItemId",
     "ItemIds",
     "Level",
+    "MissingTokensError",
     "NewValues",
     "Outline",
     "Overlay",
@@ -104,6 +106,7 @@ __all__ = [
     "choose_dense_levels",
     "compact_index",
     "flatten_ids",
+    "json_values",
     "load_index",
     "make_token_map",
     "nested",

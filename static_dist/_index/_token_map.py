@@ -24,6 +24,14 @@ class _TransformersTokenizer(Protocol):
 _TokenizerSource = str | os.PathLike[str] | _TransformersTokenizer
 
 
+class MissingTokensError(ValueError):
+    """The tokenizer lacks tokens that items use. `token_map` has -1 for them."""
+
+    def __init__(self, message: str, token_map: np.ndarray | None = None):
+        super().__init__(message)
+        self.token_map = token_map
+
+
 def make_token_map(
     index: Index, tokenizer: _TokenizerSource, token_format: str | Sequence[str] | None = None
 ) -> np.ndarray:
@@ -120,9 +128,10 @@ def _check_complete(table: np.ndarray, index: Index, name: _Spelling) -> None:
     if len(lacking):
         level, code = lacking[0].tolist()
         others = f", and {len(lacking) - 1:,} more" if len(lacking) > 1 else ""
-        raise ValueError(
+        raise MissingTokensError(
             f"the tokenizer lacks the token {name(level, code)}, which items use at level {level}{others}; "
-            "add such tokens to the checkpoint, or set token_format if it spells them in another way"
+            "add such tokens to the checkpoint, or set token_format if it spells them in another way",
+            table,
         )
 
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from static_dist._index import Index, RuleEvaluator, flatten_ids, nested
 from static_dist._trie._batch_rules import BatchRules, RuleCapacity
 from static_dist._trie._device_index import DeviceIndex
-from static_dist._trie.requests._lookup import allowed_items
+from static_dist._trie.requests._lookup import allowed_rows
 from static_dist._trie.requests._prepared import PreparedRules
 
 
@@ -54,8 +54,8 @@ class HostIndex:
         ids, shape = flatten_ids(tokens, self.index.length, self.index.end_token)
         if shape[:1] != (batch,):
             raise ValueError(f"tokens must begin with the axis [batch={batch}], not {list(shape)}")
-        found, _ = allowed_items(self.index._contents, self.requests, ids)
-        return nested(found, shape)
+        found = allowed_rows(self.index._contents, self.requests, ids)
+        return nested([[row.item for row in rows] for rows in found], shape)
 
     @functools.cached_property
     def largest_code(self) -> int:

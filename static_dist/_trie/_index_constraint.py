@@ -14,7 +14,6 @@ from static_dist._index import (
     CatalogLike,
     FieldValues,
     Index,
-    ItemId,
     ItemIds,
     NewValues,
     flatten_ids,
@@ -22,7 +21,7 @@ from static_dist._index import (
 from static_dist._trie._device_index import DeviceIndex
 from static_dist._trie._host_index import HostIndex
 from static_dist._trie.requests import _prepared, _restriction
-from static_dist._trie.requests._lookup import allowed_items
+from static_dist._trie.requests._lookup import ItemRow, allowed_rows
 from static_dist._trie.requests._prepared import Limits, PreparedRules, RequestRules
 from static_dist._trie.requests._restriction import RuleKinds
 
@@ -190,12 +189,10 @@ class IndexConstraint(DeviceIndex):
         on_devices = host.placement.send_rules(host.index, self, rules)
         return self._joining(on_devices, dataclasses.replace(host, requests=tuple(prepared)))
 
-    def _allowed_items(
-        self, prepared: PreparedRules, ids: ArrayLike
-    ) -> tuple[list[list[ItemId]], list[list[float]]]:
-        """For each of `ids` [count, length], the items that a request allows and their boosts, the largest first."""
+    def _allowed_rows(self, prepared: Sequence[PreparedRules], ids: ArrayLike) -> list[list[ItemRow]]:
+        """`allowed_rows` for `ids` [requests, count, length], one request after another."""
         flat, _ = flatten_ids(ids, self.length, self.end_token)
-        return allowed_items(self.index._contents, [prepared], flat)
+        return allowed_rows(self.index._contents, prepared, flat)
 
     def _rule_cache(self) -> CacheCounters:
         """Of the host's cache. A rule counts once for the built items, and once more if additions are pending."""

@@ -20,6 +20,8 @@ class CodeTokens:
 
     layout: TokenLayout
     vocab_size: int
+    model_tokens: int | None = None  # how many the model has logits for, if that is known
+    missing: str | None = None  # says which token the tokenizer lacks, of those that items use
 
     @classmethod
     def make(
@@ -51,15 +53,29 @@ class CodeTokens:
         """The tokens of one ID."""
         return self.table[np.arange(len(codes)), list(codes)].tolist() if len(codes) else []
 
-    def check_fit(self, index: Index, model_tokens: int) -> None:
-        """The model must have the token of every code that an item uses."""
-        if self.span <= model_tokens:
-            return
-        if (token := self.table[index._codes_in_use()].max(initial=0)) >= model_tokens:
-            raise ValueError(
-                f"items use the token {token:,}, but the model has {model_tokens:,} tokens; check level_offsets, "
+    @functools.cached_property
+    def spellable(self) -> np.ndarray:
+        """bool [length, vocab_size]: the codes that the model has a token for."""
+        return (self.table >= 0) & (self.table < (self.model_tokens or self.span))
+
+    def can_spell(self, codes: Sequence[int]) -> bool:
+        return self._spells_all or bool(self.spellable[np.arange(len(codes)), list(codes)].all())
+
+    @functools.cached_property
+    def _spells_all(self) -> bool:
+        return bool(self.spellable.all())
+
+    def lack(self, index: Index) -> str | None:
+        """What the model lacks, if it has no token for some code that an item uses."""
+        if self._spells_all or not (lacking := index._codes_in_use() & ~self.spellable).any():
+            return None
+        if (token := self.table[lacking].max()) >= 0:
+            return (
+                f"items use the token {token:,}, but the model has {self.model_tokens:,} tokens; check level_offsets, "
                 "or after adding tokens, call resize_token_embeddings and save the checkpoint again"
             )
+        level, code = np.argwhere(lacking)[0]
+        return self.missing or f"the model has no token for the code {code}, which items use at level {level}"
 
     def equals(self, other: "CodeTokens") -> bool:
         return np.array_equal(self.table, other.table)

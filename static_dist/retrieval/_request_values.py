@@ -134,22 +134,36 @@ def _check_target(value: object) -> list[ItemId]:
     return _check_item_ids("target", [value] if is_one else _listed(value))
 
 
+def _as_plain_json(name: str, value: object) -> Any:
+    """The chat template is the checkpoint's, so it gets a copy with no objects of the caller's in it."""
+    try:
+        text = json.dumps(value, ensure_ascii=False)
+    except (TypeError, RecursionError) as error:
+        raise ValueError(f"{name} must hold only what JSON can: {error}") from None
+    return json.loads(check_text(name, text))
+
+
+def _check_template_kwargs(value: object) -> dict[str, Any] | None:
+    name = "chat_template_kwargs"
+    return _as_plain_json(name, _check_mapping(name, value, '{"enable_thinking": false}')) or None
+
+
+def _check_switch(name: str, value: object) -> bool | None:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be true or false, not {value!r:.60}")
+    return bool(value) or None
+
+
 def _check_messages(value: object) -> list[Message]:
     example = '{"role": "user", "content": "..."}'
-    messages = _check_list("messages", value, example)
-    try:
-        text = json.dumps(messages, ensure_ascii=False)
-    except (TypeError, RecursionError) as error:
-        raise ValueError(f"messages must hold only what JSON can: {error}") from None
-    # The template is the checkpoint's, so it gets a copy with no objects of the caller's in it.
-    messages = json.loads(check_text("messages", text))
+    messages = _as_plain_json("messages", _check_list("messages", value, example))
     if not messages:
         raise ValueError("messages must hold at least one message")
     for number, message in enumerate(messages):
         if not (
             isinstance(message, dict)
             and isinstance(message.get("role"), str)
-            and (isinstance(message.get("content"), str) or message.get("tool_calls"))
+            and (isinstance(message.get("content"), str | list) or message.get("tool_calls"))
         ):
             raise ValueError(f"messages[{number}] must look like {example}, not {message!r:.60}")
     return [{key: value for key, value in message.items() if value is not None} for message in messages]
@@ -161,6 +175,8 @@ CHECKS: dict[str, Callable[[object], Any]] = {
     "prompt": lambda value: _check_tokens("prompt", value, unit="token", most=MAX_PROMPT_TOKENS),
     "text": lambda value: check_text("text", value),
     "messages": _check_messages,
+    "chat_template_kwargs": _check_template_kwargs,
+    "continue_final_message": lambda value: _check_switch("continue_final_message", value),
     "history": lambda value: _check_item_ids("history", value),
     "subset": _check_subset,
     "exclude": lambda value: _check_item_ids("exclude", _listed(value)) or None,

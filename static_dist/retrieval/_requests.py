@@ -5,7 +5,7 @@ import enum
 import hashlib
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -28,6 +28,8 @@ class Request:
     prompt: np.ndarray | None = None  # int32 [tokens]
     text: str | None = None
     messages: list[Message] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
     history: list[ItemId] | None = None
     subset: str | list[str] | None = None
     exclude: list[ItemId] | None = None
@@ -65,6 +67,13 @@ class Request:
         return hashlib.sha256(self.to_json().encode()).digest()[:DIGEST_BYTES]
 
 
+class HistorySkipped(TypedDict):
+    """The items of a history that its prompt leaves out."""
+
+    unknown: list[ItemId]
+    oldest: int
+
+
 class Work(enum.IntEnum):
     """What the model does for a request. Requests share a batch only if it does the same for them."""
 
@@ -86,6 +95,7 @@ class ReadyRequest:
     to_score: np.ndarray | None = (
         None  # int32 [count, length]: IDs padded with their end token, or texts with -1
     )
+    history_skipped: HistorySkipped | None = None
     widenings: int = 0  # how often it has been searched, and found to need a wider beam
 
     @property
@@ -113,6 +123,10 @@ def parse_request(fields: object, index: Index | None) -> Request:
     if len(prompts) > 1:
         raise ValueError(f"give only one of {prompts[0]!r} and {prompts[1]!r}")
     request = Request(**given)
+    if request.messages is None and (
+        stray := list(request.given(("chat_template_kwargs", "continue_final_message")))
+    ):
+        raise ValueError(f"{stray[0]} applies to messages only")
     if request.candidate_texts and (stray := list(request.given(_ITEM_KEYS))):
         raise ValueError(f"{stray[0]} applies to items, and these candidates are texts")
     check_names(request, index)

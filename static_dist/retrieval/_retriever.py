@@ -2,11 +2,11 @@
 
 import copy
 import dataclasses
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -17,10 +17,11 @@ from static_dist._hub import encode_setting
 from static_dist._index import Index, load_index
 from static_dist._search import Model, Normalize
 from static_dist.grammar import Grammar
+from static_dist.retrieval._fit import Withheld, withhold
 from static_dist.retrieval._reasoning import Reasoning
 from static_dist.retrieval._request_values import ItemId, check_text
 from static_dist.retrieval._requests import ReadyRequest, Work
-from static_dist.retrieval._rules import allowed_items, kinds_used
+from static_dist.retrieval._rules import allowed_rows, kinds_used
 from static_dist.retrieval._stages import HostSettings, Stages
 from static_dist.retrieval._strategy import Strategy
 from static_dist.retrieval.answers._results import Answer
@@ -35,14 +36,14 @@ from static_dist.retrieval.prompts._history import HistoryFormat
 class Retriever(Stages):
     """Answers requests with ranked items, given an index and a model.
 
-    It samples if given any of the options from `num_samples` to `seed`, and otherwise runs a beam search.
+    It samples if given any of the options from `num_samples` to `resample`, and otherwise runs a beam search.
 
     Args:
       index: an index's folder, an `Index`, or a grammar from `static_dist.grammar`.
       checkpoint: a Hugging Face checkpoint: a folder, or a name on the hub.
       model: in place of a checkpoint, a `Model`, or a function `factory(index, mesh)` that returns one.
       config: a mesh config's file, a bundled one's name such as "cpu-8", or a `Mesh` that has an "index" axis.
-        By default, JAX's first device.
+        By default, all the machine's accelerators, or else one CPU device.
       backend: what runs the checkpoint. "torch" takes any causal or encoder-decoder model of transformers.
       dtype: of the checkpoint's weights: "float32", the default, or "bfloat16".
       tokenizer: a model's name, or a `tokenizer.json` or its folder. By default, the checkpoint's.
@@ -70,8 +71,10 @@ class Retriever(Stages):
       top_p: as in `sample`.
       distinct: as in `sample`.
       resample: as in `sample`.
-      seed: with a request's place in its list, it fixes the draws; by default 0.
+      seed: when sampling, it fixes the draws, with a request's place in its list; by default 0.
     """
+
+    _max_prompt_tokens: int | None = None
 
     def __init__(
         self,
@@ -158,10 +161,9 @@ class Retriever(Stages):
         self._prompt_settings = (history_format, prefix, reasoning_delimiter, reasoning_budget)
         self._budgets = {"rule_bytes": rule_bytes, "device_bytes": device_bytes}
 
-        mesh = _mesh(config)
+        mesh = _mesh(config, backend)
         task = Task(
             allowed=allowed,
-            constraint=self._place(allowed, mesh),
             mesh=mesh,
             options=checked_options,
             reasoning=reasoning,
@@ -172,8 +174,15 @@ class Retriever(Stages):
             history_format=history_format,
             allow_empty_prompt=checkpoint is None,
             batch_size=batch_size,
+            max_prompt_tokens=self._max_prompt_tokens,
         )
-        super().__init__(task, source.load(task), settings, widening)
+        loaded = source.load(task)
+        withheld = Withheld()
+        if isinstance(allowed, Index):
+            allowed, withheld = withhold(allowed, loaded.code_tokens)
+        if withheld.items:
+            logging.getLogger("static_dist").warning("%s", withheld)
+        super().__init__(task, loaded, settings, widening, self._place(allowed, mesh), withheld)
 
     def retrieve(self, requests: Iterable[Mapping[str, object]]) -> list[Answer]:
         """An answer for each request, in order. Every request is checked before any is run.
@@ -241,7 +250,7 @@ class Retriever(Stages):
 
     def _allowed_items(self, ready: ReadyRequest, ids: np.ndarray) -> list[list[ItemId]]:
         """The items that the request allows, for each of `ids` [count, length]."""
-        return allowed_items(self._constraint, ready, ids)[0]
+        return [[row.item for row in rows] for rows in allowed_rows(self._constraint, [ready], ids)]
 
     def _score_ids(self, requests: Sequence[ReadyRequest], ids: Sequence[np.ndarray]) -> Iterator[IdScores]:
         """For each request in order, the scores of its own `ids` [count, length] under its rules."""
@@ -290,9 +299,13 @@ def _open(index: object) -> Index | Grammar:
     return index
 
 
-def _mesh(config: PathName | Mesh | None) -> Mesh:
+def _mesh(config: PathName | Mesh | None, backend: str) -> Mesh:
     if config is None:
-        return Mesh(np.array(jax.devices()[:1]).reshape(1, 1), ("data", "index"))
+        mesh = sharding.load_mesh()
+        if backend == "torch":  # the model runs on one device, and the search beside it
+            mesh = Mesh(mesh.devices.ravel()[:1].reshape(1, 1), ("data", "index"))
+        logging.getLogger("static_dist").info("Running on %s.", sharding._describe_mesh(mesh))
+        return mesh
     if isinstance(config, Mesh):
         return Mesh(config.devices, config.axis_names)  # with Auto axes, which any model works under
     if not isinstance(config, str | os.PathLike):

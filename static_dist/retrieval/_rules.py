@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from static_dist._constraint import Constraint
-from static_dist._trie import IndexConstraint, PreparedRules, RuleKinds
-from static_dist.retrieval._request_values import ItemId
+from static_dist._trie import IndexConstraint, ItemRow, PreparedRules, RuleKinds
 from static_dist.retrieval._requests import RULE_KEYS, ReadyRequest, Request
 
 NO_RULES = RuleKinds()
@@ -86,11 +85,11 @@ def restricted(constraint: Constraint, requests: Sequence[ReadyRequest], kinds: 
     return _placed_index(constraint)._restrict_prepared(rules, kinds)
 
 
-def allowed_items(
-    constraint: Constraint, ready: ReadyRequest, ids: np.ndarray
-) -> tuple[list[list[ItemId]], list[list[float]]]:
-    """For each of `ids` [count, length], the items that the request allows, and their boosts."""
-    return _placed_index(constraint)._allowed_items(_rules_of(constraint, ready), ids)
+def allowed_rows(
+    constraint: Constraint, requests: Sequence[ReadyRequest], ids: np.ndarray
+) -> list[list[ItemRow]]:
+    """For each of `ids` [requests, count, length], one request after another, the items that its request allows."""
+    return _placed_index(constraint)._allowed_rows([_rules_of(constraint, ready) for ready in requests], ids)
 
 
 def cache_counts(constraint: Constraint) -> dict[str, int]:

@@ -19,12 +19,12 @@ from static_dist._trie import IndexConstraint
 from static_dist.grammar import Grammar
 from static_dist.retrieval import _rules
 from static_dist.retrieval._batching import WIDTHS, Batch
+from static_dist.retrieval._fit import check_same_ids, withhold
 from static_dist.retrieval._request_values import MAX_ITEM_IDS, MAX_PROMPT_TOKENS
 from static_dist.retrieval._requests import ReadyRequest, Request, Work, parse_request
 from static_dist.retrieval._retriever import Retriever
 from static_dist.retrieval._stages import RunningBatch, Stages
 from static_dist.retrieval.answers._results import Answer
-from static_dist.retrieval.backends._backend import LoadedModel
 from static_dist.retrieval.backends._sources import PathName, check_same_tokenizer
 
 DEFAULT_BATCH_SIZE = 16
@@ -54,6 +54,7 @@ class ServingRetriever(Retriever):
 
     def __init__(self, index: PathName | Index | Grammar, *, limits: ServingLimits, **keywords: Any):
         self._limits = limits
+        self._max_prompt_tokens = limits.max_prompt_tokens
         self._warm_shapes: set[_Shape] = set()  # shared by the retrievers that share compiled programs
         if keywords.get("batch_size") is None:
             keywords["batch_size"] = DEFAULT_BATCH_SIZE
@@ -97,15 +98,8 @@ class ServingRetriever(Retriever):
     # Requests and batches.
 
     def _make_ready(self, request: Request, number: int) -> ReadyRequest:
-        return self._with_tokens(request, self._prompts.tokens(request), number % 2**32)
-
-    def _with_tokens(self, request: Request, tokens: np.ndarray, number: int) -> ReadyRequest:
         """The request keeps its rules, so that its batch never waits for them to be worked out again."""
-        if len(tokens) > self._widths[-1]:
-            raise ValueError(
-                f"the prompt has {len(tokens):,} tokens, and max_prompt_tokens is {self._widths[-1]:,}; shorten it"
-            )
-        ready = self._without_rules(request, tokens, number)
+        ready = self._with_prompt(request, number % 2**32)
         return _rules.prepared(self._constraint, ready, self._limits.max_exclude)
 
     def _take(self, waiting: Sequence[ReadyRequest]) -> Batch:
@@ -147,7 +141,8 @@ class ServingRetriever(Retriever):
         members = []
         for fields, tokens, number, widenings in json.loads(data):
             request = parse_request(json.loads(fields), self._index)
-            ready = self._with_tokens(request, np.array(tokens, np.int32), number)
+            ready = self._without_rules(request, np.array(tokens, np.int32), number)
+            ready = _rules.prepared(self._constraint, ready, self._limits.max_exclude)
             members.append(dataclasses.replace(ready, widenings=widenings))
         return self._batch_of(members)
 
@@ -194,7 +189,7 @@ class ServingRetriever(Retriever):
         # The same kinds of rules give the same program, and with none in use, none is sent to the devices.
         requests = [dataclasses.replace(ready, request=Request(), rules=None) for ready in batch.requests]
         batch = dataclasses.replace(batch, requests=requests)
-        self._model.backend.compile(batch, self._constraints(batch)[1])
+        self._model.backend.compile(batch, self._searched(batch))
 
     def _dispatch(self, batch: Batch) -> RunningBatch:
         running = super()._dispatch(batch)
@@ -220,31 +215,24 @@ class ServingRetriever(Retriever):
         if self._settings.tokenizer is not None:
             check_same_tokenizer(index, self._settings.tokenizer.source)
         options, widening = self._strategy.check(index.length)
+        task = dataclasses.replace(self._task, allowed=index, options=options)
+        model = self._model.refit(self._model, task)
+        if self._index is not None and self._decode is None:  # a text means what it says, whoever has it
+            check_same_ids(self._index, self._model.code_tokens, index, model.code_tokens)
+        spellable, withheld = withhold(index, model.code_tokens)
         try:
-            constraint: Constraint = self._constraint.swap(index)
+            constraint: Constraint = self._constraint.swap(spellable)
         except DamagedIndexError:
             raise
         except ValueError:
-            constraint = self._place(index, self._task.mesh)
-        task = dataclasses.replace(self._task, allowed=index, constraint=constraint, options=options)
-        model = self._model.refit(self._model, task)
-        self._check_new_codes(index, model)
+            constraint = self._place(spellable, self._task.mesh)
 
         other = copy.copy(self)
-        Stages.__init__(other, task, model, self._settings, widening)
+        Stages.__init__(other, task, model, self._settings, widening, constraint, withheld)
         other._choose_shapes()
-        if model is not self._model or _signature(constraint) != _signature(self._constraint):
+        if model.backend is not self._model.backend or _signature(constraint) != _signature(self._constraint):
             other._warm_shapes = set()
         return other
-
-    def _check_new_codes(self, index: Index, model: LoadedModel) -> None:
-        """A model of the user's own may have no token for some codes, and must not silently lose new items so."""
-        lacking = index._codes_in_use() & (model.code_tokens.table < 0)
-        if model is self._model and self._index is not None:
-            lacking &= ~self._index._codes_in_use()
-        if lacking.any():
-            level, code = np.argwhere(lacking)[0]
-            raise ValueError(f"the model has no token for the code {code}, which items use at level {level}")
 
 
 def _shape(batch: Batch) -> _Shape:

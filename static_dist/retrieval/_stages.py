@@ -10,9 +10,11 @@ import numpy as np
 from static_dist._constraint import Constraint
 from static_dist._hub import PromptTokenizer, load_tokenizer
 from static_dist._index import Index
+from static_dist._trie import IndexConstraint
 from static_dist.grammar import Grammar
 from static_dist.retrieval import _rules
 from static_dist.retrieval._batching import Batch, Batcher
+from static_dist.retrieval._fit import Withheld
 from static_dist.retrieval._requests import ReadyRequest, Request, Work, parse_request
 from static_dist.retrieval._strategy import Widening
 from static_dist.retrieval.answers._results import Answer, Outcome, ResultWriter
@@ -35,19 +37,30 @@ class HostSettings:
     history_format: HistoryFormat
     allow_empty_prompt: bool
     batch_size: int | None
+    max_prompt_tokens: int | None
 
 
 class Stages:
     """A placed index and a loaded model. No stage changes them, so a caller may schedule the stages itself."""
 
-    def __init__(self, task: Task, model: LoadedModel, settings: HostSettings, widening: Widening):
+    def __init__(
+        self,
+        task: Task,
+        model: LoadedModel,
+        settings: HostSettings,
+        widening: Widening,
+        constraint: Constraint,
+        withheld: Withheld,
+    ):
         self._task = task
         self._model = model
         self._settings = settings
-        self._constraint = task.constraint
+        self._constraint = constraint
+        self._withheld = withheld
         self._index = task.allowed if isinstance(task.allowed, Index) else None
         self._decode = _text_decoder(task.allowed, model, settings.tokenizer)
-        self._writer = ResultWriter(index=self._index, end_token=task.allowed.end_token, decode=self._decode)
+        placed = constraint.index if isinstance(constraint, IndexConstraint) else None
+        self._writer = ResultWriter(index=placed, end_token=task.allowed.end_token, decode=self._decode)
         history = None
         if self._index is not None:
             history = HistorySpeller(
@@ -63,6 +76,7 @@ class Stages:
             ending=model.prompt_ending,
             vocab_size=model.vocab_size,
             max_tokens=model.max_prompt_tokens,
+            limit=settings.max_prompt_tokens,
             allow_empty=settings.allow_empty_prompt,
         )
         splits = math.prod(task.mesh.shape[axis] for axis in request_axes(task.mesh))
@@ -89,9 +103,16 @@ class Stages:
 
     def _make_ready(self, request: Request, number: int) -> ReadyRequest:
         """The part of `_check` that needs the tokenizer, the model and the placed index."""
-        ready = self._without_rules(request, self._prompts.tokens(request), number)
+        ready = self._with_prompt(request, number)
         # There may be any number of requests, so only the cache keeps their filters until their batches are due.
         return _rules.released(_rules.prepared(self._constraint, ready))
+
+    def _with_prompt(self, request: Request, number: int) -> ReadyRequest:
+        beside_texts = self._model.text_room if request.candidate_texts else None
+        tokens, skipped = self._prompts.tokens(
+            request, beside_texts.max_prompt_tokens if beside_texts else None
+        )
+        return dataclasses.replace(self._without_rules(request, tokens, number), history_skipped=skipped)
 
     def _without_rules(self, request: Request, tokens: np.ndarray, number: int) -> ReadyRequest:
         if request.boost is not None and (obstacle := self._obstacle_to_boosts()):
@@ -128,7 +149,7 @@ class Stages:
 
     def _dispatch(self, batch: Batch) -> RunningBatch:
         """Starts the work. With JAX, it does not wait for the result."""
-        constraint, given_to_model = self._constraints(batch)
+        given_to_model = self._searched(batch)
         if batch.work is not Work.SEARCH:
             parts = self._model.backend.score(batch, given_to_model)
             return RunningScores(batch=batch, parts=parts, constraint=self._constraint)
@@ -136,22 +157,20 @@ class Stages:
         return RunningSearch(
             batch=batch,
             result=self._model.backend.search(batch, given_to_model),
-            constraint=constraint,
+            constraint=self._constraint,
             searched=given_to_model,
             reasoning=self._task.reasoning,
             default_k=self._batcher.widening.default_k,
         )
 
-    def _constraints(self, batch: Batch) -> tuple[Constraint, Constraint | None]:
-        """That of the batch's answers, and that of all that the model writes."""
+    def _searched(self, batch: Batch) -> Constraint | None:
+        """The constraint of all that the model writes."""
         if batch.work is Work.SCORE_TEXTS:
-            return self._constraint, None
+            return None
         constraint = _rules.restricted(self._constraint, batch.row_requests(), batch.rule_kinds)
         if self._task.reasoning is None:
-            return constraint, constraint
-        return constraint, self._task.reasoning.before(
-            constraint, self._model.code_tokens, self._model.vocab_size
-        )
+            return constraint
+        return self._task.reasoning.before(constraint, self._model.code_tokens, self._model.vocab_size)
 
     def _finish(self, running: RunningBatch) -> list[Outcome | ReadyRequest]:
         """For each request, its outcome; or the request again, if it must be searched with a wider beam."""

@@ -32,6 +32,10 @@ def search_options(options: Mapping[str, Any], normalize: Normalize, length: int
     check_normalize(normalize)
     for_beams = {name: options[name] for name in BEAM_DEFAULTS if options[name] is not None}
     for_samples = {name: options[name] for name in SAMPLING_DEFAULTS if options[name] is not None}
+    if list(for_samples) == ["seed"]:
+        raise ValueError(
+            "seed fixes the draws, and a beam search makes none; leave it out, or set num_samples"
+        )
     if for_beams and for_samples:
         raise ValueError(
             f"{next(iter(for_beams))} is for beam search, and {next(iter(for_samples))} for sampling"

@@ -37,8 +37,8 @@ def test_a_checked_request_does_not_hold_its_filter():
         ({}, {"prefix": [99]}, "prefix[0]"),
         ({}, {"fields": ["prize"]}, "fields: "),
         ({"rule_bytes": 1}, {"allow": []}, "rule_bytes"),
-        ({"seed": 1}, {"boost": "price"}, "boost cannot go with sampling"),
-        ({"seed": 1}, {"max_per": {"brand": 1}}, "cannot go with sampling"),
+        ({"num_samples": 1}, {"boost": "price"}, "boost cannot go with sampling"),
+        ({"num_samples": 1}, {"max_per": {"brand": 1}}, "cannot go with sampling"),
         ({"length_penalty": 1}, {"boost": "price"}, "boost cannot go with length_penalty"),
     ],
 )

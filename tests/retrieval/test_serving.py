@@ -110,11 +110,3 @@ def test_the_shapes_are_few_and_the_limits_are_kept():
         retriever._check({"prompt": [1] * 257})
     with pytest.raises(ValueError, match=r"exclude.* at most 2 "):
         retriever._check({"prompt": [1], "exclude": shop.names[:3]})
-
-
-def test_an_index_that_the_model_cannot_spell_is_refused():
-    index = sd.build_index([[0, 1], [1, 0]], 3, item_ids=["a", "b"])
-    model = dataclasses.replace(toy(index, None), token_map=np.array([[0, 1, -1]]))
-    retriever = _ServingRetriever(index, limits=LIMITS, model=model)
-    with pytest.raises(ValueError, match="no token for the code 2, which items use at level 1"):
-        retriever._with_index(index.update(add=[[1, 2]], item_ids=["c"]))

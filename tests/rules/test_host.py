@@ -57,7 +57,9 @@ def place(**options):
 
 
 def allowed(constraint, ids=IDS, **rule):
-    items, _ = constraint._allowed_items(constraint._prepare(**rule), ids)
+    items = [
+        [row.item for row in rows] for rows in constraint._allowed_rows([constraint._prepare(**rule)], ids)
+    ]
     return [item for each in items for item in each]
 
 

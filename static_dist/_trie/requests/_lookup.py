@@ -1,23 +1,32 @@
 """From the IDs that a search found to the items that each request allows."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from static_dist._base import spans
-from static_dist._index import NOT_ALLOWED, Contents, ItemId
+from static_dist._index import NOT_ALLOWED, Contents, ItemId, json_values
 from static_dist._trie.requests._prepared import PreparedRules
 
 
-def allowed_items(
+class ItemRow(NamedTuple):
+    """A row of the catalog that has passed a request's rules. An item may have several, with other fields."""
+
+    item: ItemId
+    boost: float
+    trie: int  # its number in `Contents.tries`
+    position: int
+
+
+def allowed_rows(
     contents: Contents, requests: Sequence[PreparedRules], ids: np.ndarray
-) -> tuple[list[list[ItemId]], list[list[float]]]:
-    """For each ID, its allowed items and their boosts: the largest boost first, and equals in catalog order.
+) -> list[list[ItemRow]]:
+    """For each ID, a row for each allowed item: the largest boost first, and equals in catalog order.
 
     `ids` is int64 [count, length], with as many for each request, one request after another.
     """
-    items: list[list[ItemId]] = [[] for _ in range(len(ids))]
-    boosts: list[list[float]] = [[] for _ in range(len(ids))]
+    rows: list[list[ItemRow]] = [[] for _ in range(len(ids))]
     for number, edited in enumerate(contents.tries):
         for start, block in contents._lookup_blocks(ids):
             places, slots, ends = edited.trie.find(block)
@@ -26,18 +35,32 @@ def allowed_items(
             owners = start + np.repeat(places, ends - begins)
             values = _values(contents, number, requests, owners // (len(ids) // len(requests)), positions)
             kept = values > NOT_ALLOWED
-            item_ids = edited.trie.item_ids(positions[kept]).tolist()
-            for owner, item_id, boost in zip(
-                owners[kept].tolist(), item_ids, values[kept].tolist(), strict=True
-            ):
-                items[owner].append(item_id)
-                boosts[owner].append(boost)
-    if any(request.is_boosted for request in requests):
-        for owner, own in enumerate(boosts):
-            order = sorted(range(len(own)), key=own.__getitem__, reverse=True)
-            items[owner] = [items[owner][place] for place in order]
-            boosts[owner] = [own[place] for place in order]
-    return items, boosts
+            columns = owners[kept], edited.trie.item_ids(positions[kept]), values[kept], positions[kept]
+            for owner, item, boost, position in zip(*(column.tolist() for column in columns), strict=True):
+                rows[owner].append(ItemRow(item, boost, number, position))
+    return [_best_of_each_item(own) if len(own) > 1 else own for own in rows]
+
+
+def _best_of_each_item(rows: list[ItemRow]) -> list[ItemRow]:
+    best: dict[ItemId, ItemRow] = {}
+    for row in sorted(rows, key=lambda row: -row.boost):
+        best.setdefault(row.item, row)
+    return list(best.values())
+
+
+def fields_of(contents: Contents, rows: Sequence[ItemRow], names: Sequence[str]) -> list[dict[str, Any]]:
+    """Each row's values, ready for JSON."""
+    fields: list[dict[str, Any]] = [{} for _ in rows]
+    for trie in {row.trie for row in rows}:
+        places = sorted(
+            (at for at, row in enumerate(rows) if row.trie == trie), key=lambda at: rows[at].position
+        )
+        positions = np.array([rows[at].position for at in places])
+        for name in names:
+            values = json_values(contents._field(trie, name).take(positions))
+            for at, value in zip(places, values, strict=True):
+                fields[at][name] = value
+    return fields
 
 
 def _values(

@@ -2,19 +2,21 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import heapq
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.typing import ArrayLike
 
 from static_dist._index import Index
+from static_dist._trie import ItemRow, fields_of
 from static_dist.retrieval._request_values import ItemId
 from static_dist.retrieval._requests import ReadyRequest, Request
 
 Answer = dict[str, Any]
 Result = dict[str, Any]
-Fields = dict[str, Any]  # one item's values, by field
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,8 +27,15 @@ class Outcome:
     answer: Answer
     is_settled: bool = True  # whether a wider beam would give the same answer
     cutoffs: np.ndarray | None = None  # float32 [length], as `SearchResult._cutoffs`
-    beam_size: int | None = None  # at its widest level
-    last_score: float | None = None  # of the worst beam, whether or not it is in the answer
+
+
+class RankedId(NamedTuple):
+    """An ID that a search found, or that was scored."""
+
+    place: int  # in the arrays that it came from
+    score: np.float32
+    model_score: np.float32
+    rows: list[ItemRow]  # none under a grammar
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,59 +44,89 @@ class ResultWriter:
     end_token: int | None
     decode: Callable[[Sequence[int]], str] | None  # set if the IDs are texts
 
-    def choose(self, request: Request, ranked_items: Sequence[list[ItemId]], most: int | None) -> list[int]:
-        """The places of the results to give, given the items of each ranked ID.
+    def choose(self, request: Request, ranked: Iterable[RankedId], most: int | None) -> list[RankedId]:
+        """The results to give. An item that has several IDs takes one place, at the best.
 
         Under `max_per`, an ID counts once for each value that any of its items has, and is passed over if one of
         those values has had its share. Nothing depends on later IDs, so the choice among the certain ones is certain.
         """
-        if request.max_per is None:
-            return list(range(len(ranked_items)))[:most]
-        chosen: list[int] = []
+        if self.index is None:
+            return list(itertools.islice(ranked, most))
+        limits = request.max_per or {}
+        values_of = {}
+        if limits:
+            ranked = list(ranked)
+            rows = [row for found in ranked for row in found.rows]
+            values_of = dict(zip(rows, fields_of(self.index._contents, rows, list(limits)), strict=True))
+        chosen: list[RankedId] = []
+        given: set[ItemId] = set()
         counts: collections.Counter[tuple[str, object]] = collections.Counter()
-        for place, fields in enumerate(self._fields(ranked_items, list(request.max_per))):
-            if len(chosen) == most:
-                break
-            values = {value for item_fields in fields for value in _counted_values(item_fields)}
-            if all(counts[name, value] < request.max_per[name] for name, value in values):
+        for found in _without_items(given, ranked):
+            values = {
+                (name, value)
+                for name in limits
+                for row in found.rows
+                for value in _counted_values(values_of[row][name])
+            }
+            if all(counts[name, value] < limits[name] for name, value in values):
                 counts.update(values)
-                chosen.append(place)
+                given.update(row.item for row in found.rows)
+                chosen.append(found)
+                if len(chosen) == most:
+                    break
         return chosen
 
-    def result(self, codes: np.ndarray, score: ArrayLike, items: list[ItemId] | None) -> Result:
-        tokens = codes.tolist()
-        if self.end_token in tokens:
-            tokens = tokens[: tokens.index(self.end_token)]
-        result = {"tokens": tokens, "score": shortest(score)}
-        if items is not None:
-            result["items"] = items
-        if self.decode is not None:
-            result["text"] = self.decode(tokens)
-        return result
+    def results(self, request: Request, chosen: Sequence[RankedId], codes: np.ndarray) -> list[Result]:
+        """`codes` [IDs, length] has each ID at its `place`."""
+        results = []
+        for found in chosen:
+            tokens = codes[found.place].tolist()
+            if self.end_token in tokens:
+                tokens = tokens[: tokens.index(self.end_token)]
+            result = {"tokens": tokens, "score": shortest(found.score)}
+            if self.index is not None:
+                result["items"] = [row.item for row in found.rows]
+            if self.decode is not None:
+                result["text"] = self.decode(tokens)
+            if request.boost is not None:
+                result["model_score"] = shortest(found.model_score)
+                result["boost"] = shortest(np.float32(found.rows[0].boost))
+            results.append(result)
+        if self.index is not None and request.fields is not None:
+            rows = [row for found in chosen for row in found.rows]
+            fields = iter(fields_of(self.index._contents, rows, request.fields))
+            for result, found in zip(results, chosen, strict=True):
+                result["fields"] = list(itertools.islice(fields, len(found.rows)))
+        return results
 
-    def answer(self, request: Request, results: list[Result], *, certain: int) -> Answer:
-        if request.fields is not None:
-            found = self._fields([result["items"] for result in results], request.fields)
-            results = [result | {"fields": fields} for result, fields in zip(results, found, strict=True)]
-        echoed = {} if request.id is None else {"id": request.id}
-        return echoed | {"results": results, "certain": certain}
 
-    def _fields(self, item_lists: Sequence[list[ItemId]], names: list[str]) -> list[list[Fields]]:
-        assert self.index is not None
-        found = iter(self.index._fields_of([item for items in item_lists for item in items], names))
-        return [[next(found) for _ in items] for items in item_lists]
+def answer_to(ready: ReadyRequest, results: list[Result], *, certain: int) -> Answer:
+    echoed = {} if ready.request.id is None else {"id": ready.request.id}
+    skipped = {} if ready.history_skipped is None else {"history_skipped": ready.history_skipped}
+    return echoed | {"results": results, "certain": certain} | skipped
 
 
-def _counted_values(fields: Fields) -> Iterator[tuple[str, object]]:
+def _without_items(given: set[ItemId], ranked: Iterable[RankedId]) -> Iterator[RankedId]:
+    """Best first, without the items that are in `given` by then. An ID that so loses its boost falls back."""
+    waiting: list[tuple[float, int, RankedId]] = []
+    for rank, latest in enumerate(itertools.chain(ranked, [None])):
+        if latest is not None:
+            heapq.heappush(waiting, (-float(latest.score), rank, latest))
+        while waiting and (latest is None or waiting[0][2].score >= latest.score):
+            _, own_rank, found = heapq.heappop(waiting)
+            rows = [row for row in found.rows if row.item not in given]
+            if rows and rows[0].boost < found.rows[0].boost:
+                score = found.model_score + np.float32(rows[0].boost)
+                heapq.heappush(waiting, (-float(score), own_rank, found._replace(score=score, rows=rows)))
+            elif rows:
+                yield found._replace(rows=rows)
+
+
+def _counted_values(value: object) -> list[object]:
     """Each entry of a list is a value of its own. NULL is none, so items that lack a value are not limited."""
-    for name, value in fields.items():
-        for entry in value if isinstance(value, list) else [value]:
-            if entry is not None:
-                yield name, entry
-
-
-def boost_parts(model_score: ArrayLike, boost: ArrayLike) -> Result:
-    return {"model_score": shortest(model_score), "boost": shortest(boost)}
+    if isinstance(value, list):
+        return [each for entry in value for each in _counted_values(entry)]
+    return [] if value is None else [value]
 
 
 def shortest(number: ArrayLike) -> float:

@@ -1,18 +1,26 @@
 """From the scores of a batch's candidates to one answer a request."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import numpy as np
 
 from static_dist._constraint import Constraint
 from static_dist._index import Index
+from static_dist._trie import ItemRow
 from static_dist.retrieval._batching import Batch
 from static_dist.retrieval._request_values import ItemId
 from static_dist.retrieval._requests import ReadyRequest, Request, Work
-from static_dist.retrieval._rules import allowed_items
-from static_dist.retrieval.answers._results import Answer, Outcome, ResultWriter, boost_parts, shortest
+from static_dist.retrieval._rules import allowed_rows
+from static_dist.retrieval.answers._results import (
+    Answer,
+    Outcome,
+    RankedId,
+    ResultWriter,
+    answer_to,
+    shortest,
+)
 from static_dist.retrieval.backends._backend import IdScores
 
 
@@ -59,57 +67,41 @@ class RunningScores:
             )
         impossible = [texts[place] for place in np.flatnonzero(~np.isfinite(scores.scores))]
         rejected = [{"candidate": {"text": text}, "reason": "impossible"} for text in impossible]
-        return writer.answer(ready.request, results, certain=len(results)) | {"rejected": rejected}
+        return answer_to(ready, results, certain=len(results)) | {"rejected": rejected}
 
     def _rank_ids(self, ready: ReadyRequest, scores: IdScores, writer: ResultWriter) -> Answer:
         """Each ID stands for all of its items that the request allows, as in a search."""
-        order = _best_first(scores.scores)[: None if ready.request.max_per else ready.request.k]
-        items, boosts = allowed_items(self.constraint, ready, ready.sequences[order])
-        best_boosts = np.array([max(each, default=0) for each in boosts], np.float32)
-        return _answer(
-            ready,
-            writer,
-            order,
-            items=items,
-            model_scores=scores.model_scores[order],
-            boosts=best_boosts,
-            scores=scores.scores[order],
-        )
+
+        def ranked() -> Iterator[RankedId]:
+            order = _best_first(scores.scores)
+            for places in np.split(order, [ready.request.k or len(order)]):  # the rest are seldom needed
+                found = allowed_rows(self.constraint, [ready], ready.sequences[places])
+                for place, rows in zip(places, found, strict=True):
+                    yield RankedId(place, scores.scores[place], scores.model_scores[place], rows)
+
+        return _answer(ready, writer, ranked())
 
     def _rank_candidates(self, ready: ReadyRequest, scores: IdScores, writer: ResultWriter) -> Answer:
         """An ID stands only for its candidates, so another item that shares it lends them no boost."""
         request = ready.request
         wanted = set(map(str, request.candidate_items))
-        items = []
-        boosts = np.zeros(len(ready.sequences), np.float32)
-        sharing_items, sharing_boosts = allowed_items(self.constraint, ready, ready.sequences)
-        for place, found in enumerate(zip(sharing_items, sharing_boosts, strict=True)):
-            own = [(item, boost) for item, boost in zip(*found, strict=True) if str(item) in wanted]
-            items.append([item for item, _ in own])
-            boosts[place] = max((boost for _, boost in own), default=-np.inf)
+        sharing = allowed_rows(self.constraint, [ready], ready.sequences)
+        allowed = [[row for row in rows if str(row.item) in wanted] for rows in sharing]
+        boosts = np.array([rows[0].boost if rows else -np.inf for rows in allowed], np.float32)
         unboosted = scores.scores if request.boost is None else scores.model_scores
         totals = np.where(scores.allowed, unboosted + boosts, -np.inf).astype(np.float32)
-        order = _best_first(totals)
-        ranked_items = [items[place] for place in order]
-        answer = _answer(
-            ready,
-            writer,
-            order,
-            items=ranked_items,
-            model_scores=unboosted[order],
-            boosts=boosts[order],
-            scores=totals[order],
-        )
+        ranked = [RankedId(at, totals[at], unboosted[at], allowed[at]) for at in _best_first(totals)]
         assert writer.index is not None
-        return answer | {"rejected": _rejected(request, writer.index, ranked=ranked_items, allowed=items)}
+        rejected = _rejected(request, writer.index, ranked=[found.rows for found in ranked], allowed=allowed)
+        return _answer(ready, writer, ranked) | {"rejected": rejected}
 
 
 def _rejected(
-    request: Request, index: Index, *, ranked: Sequence[list[ItemId]], allowed: Sequence[list[ItemId]]
+    request: Request, index: Index, *, ranked: Sequence[list[ItemRow]], allowed: Sequence[list[ItemRow]]
 ) -> list[dict[str, object]]:
     """The candidates that are not among `ranked`, each with the reason."""
-    ranked_names = {str(item) for items in ranked for item in items}
-    allowed_names = {str(item) for items in allowed for item in items}
+    ranked_names = {str(row.item) for rows in ranked for row in rows}
+    allowed_names = {str(row.item) for rows in allowed for row in rows}
     left_out = [item for item in request.candidate_items if str(item) not in ranked_names]
     if not left_out:
         return []
@@ -123,24 +115,10 @@ def _rejected(
     return [{"candidate": item, "reason": reason(item, ids)} for item, ids in found]
 
 
-def _answer(
-    ready: ReadyRequest,
-    writer: ResultWriter,
-    order: np.ndarray,
-    *,
-    items: Sequence[list[ItemId]],
-    scores: np.ndarray,
-    model_scores: np.ndarray,
-    boosts: np.ndarray,
-) -> Answer:
-    """`order` ranks the request's IDs, and the other arguments follow it. Nothing was dropped, so all is certain."""
-    results = []
-    for rank in writer.choose(ready.request, items, ready.request.k):
-        result = writer.result(ready.sequences[order[rank]], scores[rank], items[rank])
-        if ready.request.boost is not None:
-            result |= boost_parts(model_scores[rank], boosts[rank])
-        results.append(result)
-    return writer.answer(ready.request, results, certain=len(results))
+def _answer(ready: ReadyRequest, writer: ResultWriter, ranked: Iterable[RankedId]) -> Answer:
+    """Nothing was dropped, so every result is certain."""
+    chosen = writer.choose(ready.request, ranked, ready.request.k)
+    return answer_to(ready, writer.results(ready.request, chosen, ready.sequences), certain=len(chosen))
 
 
 def _best_first(scores: np.ndarray) -> np.ndarray:

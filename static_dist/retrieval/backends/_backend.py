@@ -20,7 +20,6 @@ from static_dist.retrieval._reasoning import Reasoning
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Task:
     allowed: Index | Grammar
-    constraint: Constraint  # that, placed on the mesh
     mesh: Mesh
     options: Mapping[str, Any]  # from `Strategy.check`
     reasoning: Reasoning | None

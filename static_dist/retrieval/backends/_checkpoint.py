@@ -118,7 +118,8 @@ class CheckpointSource:
                 "backend": self.backend,
             }
 
-        _check_codes(task, code_tokens, weights.vocab_size)
+        code_tokens = dataclasses.replace(code_tokens, model_tokens=weights.vocab_size)
+        _check_codes(task, code_tokens)
         return LoadedModel(
             backend=weights.make_backend(task, code_tokens),
             code_tokens=code_tokens,
@@ -134,23 +135,30 @@ class CheckpointSource:
         code_tokens = self.find_code_tokens(task.allowed)
         if not code_tokens.equals(loaded.code_tokens):
             return self._loaded(weights, task, code_tokens)
-        _check_codes(task, code_tokens, weights.vocab_size)
-        return loaded
+        return dataclasses.replace(
+            loaded, code_tokens=dataclasses.replace(loaded.code_tokens, missing=code_tokens.missing)
+        )
 
 
 def _jax_backend(checkpoint: Checkpoint, shape: _Shape, task: Task, code_tokens: CodeTokens) -> Backend:
     if task.reasoning is None:
         normalize = task.options["normalize"]
-        model = checkpoint.model(task.constraint, normalize=normalize, **code_tokens.keywords())
+        model = checkpoint.model(task.allowed, normalize=normalize, **code_tokens.keywords())
     else:
-        model = checkpoint.model(task.reasoning.before(task.constraint, code_tokens, checkpoint.vocab_size))
+        model = checkpoint.model(NoConstraint(checkpoint.vocab_size, task.length))
     text_model = checkpoint.model(NoConstraint(checkpoint.vocab_size, shape.text_room(task).length))
     return JaxBackend(model, task.mesh, task.options, text_model)
 
 
-def _check_codes(task: Task, code_tokens: CodeTokens, vocab_size: int) -> None:
-    if isinstance(task.allowed, Index):
-        code_tokens.check_fit(task.allowed, vocab_size)
+def _check_codes(task: Task, code_tokens: CodeTokens) -> None:
+    """Codes that run past the model's last token mean wrong offsets, and then no item is spelled rightly."""
+    is_fixed = isinstance(task.allowed, Index) and task.allowed.end_token is None
+    if (
+        is_fixed
+        and code_tokens.span > (code_tokens.model_tokens or 0)
+        and (lack := code_tokens.lack(task.allowed))
+    ):
+        raise ValueError(lack)
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

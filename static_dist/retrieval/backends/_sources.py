@@ -1,5 +1,6 @@
 """Finds the model and its tokenizer, and checks that they fit the index, before any weight is read."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from static_dist._hub import (
     require_tokenizer,
     tokenizer_digest,
 )
-from static_dist._index import Index, make_token_map
+from static_dist._index import Index, MissingTokensError, make_token_map
 from static_dist._search import Model
 from static_dist.grammar import Grammar
 from static_dist.retrieval._code_tokens import CodeTokens
@@ -131,7 +132,10 @@ def _code_tokens(
     if token_format is None and reading.code_formats is None and reading.level_offsets:
         return CodeTokens.make(allowed, offsets=reading.level_offsets)  # the catalog held the tokens
     source = require_tokenizer(tokenizer, "without level_offsets, finding the codes' tokens").source
-    return CodeTokens.make(allowed, token_map=make_token_map(allowed, source, token_format))
+    try:
+        return CodeTokens.make(allowed, token_map=make_token_map(allowed, source, token_format))
+    except MissingTokensError as error:  # if few items use them, those are withheld
+        return dataclasses.replace(CodeTokens.make(allowed, token_map=error.token_map), missing=str(error))
 
 
 def _check_offsets(index: Index, tokenizer: PromptTokenizer, offsets: Sequence[int]) -> None:

@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from static_dist._base import check_integer, progress_bar
 from static_dist._search import MAX_BEAM_SIZE
 from static_dist.retrieval._requests import ReadyRequest, Request, Work
@@ -45,8 +47,9 @@ def evaluate(
 
     Returns:
       A report that is ready for JSON. `metrics` has `recall@k`, `ndcg@k`, `mrr@k` and `id_recall@k`, each as
-      `{"mean", "low", "high"}` with a 95% interval. The other keys are `requests`, `shared_ids`, `coverage`,
-      `search_error` and `misses` if they were asked for, and `answers`, in which each has its own `metrics`.
+      `{"mean", "low", "high"}` with a 95% interval. The other keys are `requests`, `targets_not_in_index`,
+      `shared_ids`, `coverage`, `search_error` and `misses` if they were asked for, and `answers`, in which each has
+      its own `metrics`.
     """
     if not isinstance(retriever, Retriever):
         raise ValueError(f"evaluate takes a Retriever first, not {type(retriever).__name__}")
@@ -119,10 +122,12 @@ class Evaluation:
         """`requests` come from `check`."""
         if not requests:
             raise ValueError("there are no requests to evaluate")
+        missing_targets = self._count_missing_targets(requests)
         outcomes = _gather(self.retriever._outcomes(requests), len(requests), "searching", progress)
         answers = [outcome.answer | {"metrics": self._metrics(outcome)} for outcome in outcomes]
         report = {
             "requests": len(requests),
+            "targets_not_in_index": missing_targets,
             "shared_ids": _SHARED_IDS,
             "metrics": _means([answer["metrics"] for answer in answers]),
             "coverage": self._coverage(outcomes),
@@ -137,6 +142,18 @@ class Evaluation:
             answers = [answer | {"misses": own} for answer, own in zip(answers, misses, strict=True)]
             report["misses"] = _count_misses([miss for own in misses for miss in own])
         return report | {"answers": answers}
+
+    def _count_missing_targets(self, requests: Sequence[ReadyRequest]) -> int:
+        """A text among a request's candidates stands for itself, and so needs no place in the index."""
+        of_items = (ready.request for ready in requests if ready.work is not Work.SCORE_TEXTS)
+        targets = [target for request in of_items for target in targets_of(request).values()]
+        found = len(np.unique(self.retriever._id_array(targets)[0]))
+        if targets and not found:
+            raise ValueError(
+                f"none of the {len(targets):,} targets is in the index, so every figure would be 0. The first is "
+                f"{targets[0]!r:.60}; targets must be item ids, as the answers' items are"
+            )
+        return len(targets) - found
 
     def _results_needed(self, ready: ReadyRequest) -> int:
         return min(self.ks[-1], ready.request.k or self.ks[-1])

@@ -1,5 +1,6 @@
 """Spells a history of item ids as those items' IDs, inside a template."""
 
+import bisect
 import dataclasses
 from collections.abc import Callable, Sequence
 
@@ -7,6 +8,7 @@ from static_dist._hub import PromptTokenizer, encode_setting, require_tokenizer
 from static_dist._index import Index
 from static_dist.retrieval._code_tokens import CodeTokens
 from static_dist.retrieval._request_values import ItemId, check_text
+from static_dist.retrieval._requests import HistorySkipped
 
 PLACEHOLDER = "{history}"
 
@@ -46,9 +48,31 @@ class HistorySpeller:
     tokenizer: PromptTokenizer | None
     decode: Callable[[Sequence[int]], str] | None  # set if the index's IDs are texts
 
-    def tokens(self, history: Sequence[ItemId]) -> list[int]:
+    def tokens(self, history: Sequence[ItemId], room: int) -> tuple[list[int], HistorySkipped | None]:
+        """The prompt, and what it leaves out: the unknown items, and the oldest if it would be longer than `room`."""
+        found = [
+            self.code_tokens.of(codes) if codes is not None and self.code_tokens.can_spell(codes) else None
+            for codes in self.index._history_ids(list(history))
+        ]
+        ids = [one_id for one_id in found if one_id is not None]
+        unknown = list(
+            dict.fromkeys(item for item, one_id in zip(history, found, strict=True) if one_id is None)
+        )
+        if unknown and not ids:
+            raise ValueError(f"history: none of its items is in the index, such as {unknown[0]!r:.60}")
+        count = min(len(ids), max(1, room))  # an item takes a token at least
+        tokens = self.spelled(ids[len(ids) - count :])
+        if len(tokens) > room and count > 1:
+            fitting = bisect.bisect(
+                range(1, count), room, key=lambda newest: len(self.spelled(ids[-newest:]))
+            )
+            count = max(1, fitting)  # if not even one fits, the caller refuses the prompt
+            tokens = self.spelled(ids[-count:])
+        oldest = len(ids) - count
+        return tokens, {"unknown": unknown, "oldest": oldest} if unknown or oldest else None
+
+    def spelled(self, ids: list[list[int]]) -> list[int]:
         """Where the IDs can be written as text, the prompt is tokenized whole, as it was in training."""
-        ids = [self.code_tokens.of(one_id) for one_id in self._ids(history)]
         if self.tokenizer is None:
             return [token for one_id in ids for token in one_id]
         names = self.tokenizer.added_names
@@ -71,11 +95,3 @@ class HistorySpeller:
         for piece, one_id in zip(self.format.around(len(ids)), [*ids, []], strict=True):
             tokens += encode_setting(tokenizer, "prompt_template", piece) + one_id
         return tokens + after
-
-    def _ids(self, history: Sequence[ItemId]) -> list[list[int]]:
-        """An item that has several IDs is spelled as the first."""
-        found = self.index._ids_of_batch(list(history))
-        for item, ids in zip(history, found, strict=True):
-            if not ids:
-                raise ValueError(f"history: the item {item!r:.60} is not in the index, so it has no ID")
-        return [ids[0] for ids in found]
