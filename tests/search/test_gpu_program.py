@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import static_dist as sd
-from static_dist import sharding
+from static_dist import models, sharding
 from static_dist._base import Layout
+from static_dist.retrieval import _untrained_model
+from tests import checkpoints
 from tests.support import PathModel, catalog, make_mesh, slow
 
 CODES = 1003  # no other test has these shapes, so no program that was traced for the CPU is used again
@@ -49,3 +51,22 @@ def test_a_search_with_no_early_exit_equals_the_plain_one(kind):
     assert " conditional(" not in text
     loops = re.findall(r" while\(.*", text)
     assert loops and all("known_trip_count" in loop for loop in loops)
+
+
+@pytest.mark.parametrize("kind", ["untrained", "checkpoint"])
+def test_no_float32_product_is_left_to_tf32(kind, tmp_path):
+    if kind == "untrained":
+        model = _untrained_model(3, 256)
+    else:
+        model = models.load_checkpoint(checkpoints.write_with_numpy(tmp_path)).model(
+            sd.build_index([[1, 2, 3]])
+        )
+
+    def passes(params, prompts):
+        _, shared, cache = model.prefill(params, prompts, np.array([2], np.int32))
+        cache = cache if model.reorder else jax.tree.map(lambda leaf: leaf[:, None], cache)
+        return model.step(shared, cache, prompts[:, :1], 1)
+
+    text = jax.jit(passes).lower(model.params, np.ones((1, 2), np.int32)).as_text()
+    products = re.findall(r"dot_general.*", text)
+    assert products and all("precision = [HIGHEST, HIGHEST]" in product for product in products)

@@ -53,6 +53,7 @@ def untrained_model(length: int, vocab_size: int, seed: int = 0) -> Model:
     )
 
 
+@jax.default_matmul_precision("highest")  # by default, accelerators round float32 operands to fewer bits
 def prefill(
     params: Params, prompts: jax.Array, lengths: jax.Array, *, length: int
 ) -> tuple[jax.Array, Params, Cache]:
@@ -69,6 +70,7 @@ def prefill(
     return _norm(last) @ params["unembed"], step_params, [(empty, empty)] * LAYERS
 
 
+@jax.default_matmul_precision("highest")
 def step(params: Params, cache: Cache, tokens: jax.Array, position: Position) -> tuple[jax.Array, Cache]:
     lengths = params["lengths"][:, None]
     x = _embed(params, tokens, lengths + position - 1)
