@@ -29,6 +29,7 @@ nav:
   - index.md
   - Start:
       - concepts.md
+      - hardware.md
       - checkpoints.md
       - catalogs.md
       - requests.md

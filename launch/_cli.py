@@ -11,6 +11,7 @@ from absl import flags
 
 from static_dist.launch.commands import (
     _build,
+    _check,
     _compact,
     _decode,
     _demo,
@@ -23,6 +24,7 @@ from static_dist.launch.commands import (
 
 COMMANDS: dict[str, ModuleType] = {
     "demo": _demo,
+    "check": _check,
     "build": _build,
     "inspect": _inspect,
     "decode": _decode,
