@@ -1,10 +1,8 @@
 """Runs the benchmark suite: python -m benchmarks [--quick] [--only=methods,beams] [--platform=gpu]."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import jax
 from absl import app, flags
 
 from benchmarks import building, report, studies
@@ -20,13 +18,10 @@ def main(arguments: Sequence[str]) -> None:
         raise app.UsageError(f"unknown study {unknown[0]!r}; --only takes {', '.join(studies.NAMES)}")
     sizes = studies.QUICK if _QUICK.value else studies.Sizes()
     results = {}
-    on_cpu = _PLATFORM.value == "cpu"
-    if on_cpu:
-        jax.config.update("jax_platforms", "cpu")
-    device = jax.devices(_PLATFORM.value)[0]
-    machine = f"{device.device_kind}, {os.cpu_count()} cores on the host, jax {jax.__version__}"
+    machine = report.use_platform(_PLATFORM.value)
+    print(machine)
     for name in _ONLY.value:
-        simulated = on_cpu and name == "shards"
+        simulated = _PLATFORM.value == "cpu" and name == "shards"
         results[name] = (
             building.measure(studies.rows_on_simulated_devices, name, sizes)[0]
             if simulated

@@ -3,7 +3,8 @@
 python -m benchmarks.checkpoints --catalog=beauty_rqvae.json
 
 The floor is one forward pass of transformers' model over as many tokens as a search must see: the prompt, and
-beam × (length - 1). Everything runs in float32, and every search must give the same results.
+beam × (length - 1). In float32, every search must give the same results. With --decoder=random, nothing is
+downloaded: the model has the shape of SmolLM2-135M, and random weights.
 """
 
 import concurrent.futures
@@ -28,8 +29,10 @@ from absl import app, flags, logging
 
 import static_dist as sd
 from benchmarks import report
+from benchmarks.methods import agreement
 from static_dist import models, sharding
 from static_dist._hub import local_folder
+from static_dist.launch.commands._references import RandomLlama
 
 _TOKEN_FORMAT = "<{letter}_{code}>"
 _TABLES = ("embed_tokens.weight", "shared.weight", "lm_head.weight")
@@ -49,6 +52,7 @@ _CASES = {
     "beam50": Case("decoder", beam_size=50),
     "beam10": Case("decoder", beam_size=10),
     "batch8": Case("decoder", beam_size=10, batch_size=8),
+    "batch32": Case("decoder", beam_size=50, batch_size=32),
     "t5": Case("t5", beam_size=50),
     "memory": Case("decoder", beam_size=50),
 }
@@ -62,6 +66,8 @@ class Job:
     ids: np.ndarray
     prompts: np.ndarray  # int32 [batch, tokens]
     beam_size: int
+    dtype: str = "float32"
+    platform: str = "cpu"
 
     @functools.cached_property
     def index(self) -> sd.Index:
@@ -69,6 +75,9 @@ class Job:
 
     @functools.cached_property
     def token_map(self) -> np.ndarray:
+        if not (self.folder / "tokenizer.json").exists():  # random weights, with the codes after the words
+            codes = np.arange(self.index.length * self.index.vocab_size, dtype=np.int32)
+            return RandomLlama.vocab_size + codes.reshape(self.index.length, -1)
         return sd.make_token_map(self.index, self.folder, _TOKEN_FORMAT)
 
     @functools.cached_property
@@ -80,7 +89,14 @@ class Job:
         transformers.logging.disable_progress_bar()
         encodes = transformers.AutoConfig.from_pretrained(self.folder).is_encoder_decoder
         auto = transformers.AutoModelForSeq2SeqLM if encodes else transformers.AutoModelForCausalLM
-        return auto.from_pretrained(self.folder, dtype=torch.float32).eval()
+        model = auto.from_pretrained(self.folder, dtype=getattr(torch, self.dtype))
+        return model.to("cuda" if self.platform == "gpu" else "cpu").eval()
+
+    @functools.cached_property
+    def torch_prompts(self) -> Any:
+        import torch
+
+        return torch.from_numpy(self.prompts).long().to(self.torch_model.device)
 
     def model_tokens(self, codes: np.ndarray) -> np.ndarray:
         return self.token_map[np.arange(self.index.length), codes]
@@ -92,6 +108,9 @@ def add_code_tokens(name: str, folder: Path, ids: np.ndarray) -> Path:
     The new rows are drawn at random like the old ones. Rows near their mean, which transformers would add, would
     give all IDs nearly the same score.
     """
+    if name == "random":
+        RandomLlama(RandomLlama.vocab_size + ids.shape[1] * (int(ids.max()) + 1)).write(folder)
+        return folder
     source = local_folder(name, weights=True)
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
@@ -121,7 +140,7 @@ def add_code_tokens(name: str, folder: Path, ids: np.ndarray) -> Path:
 
 
 def _jax(job: Job) -> Callable[[], Found]:
-    checkpoint = models.load_checkpoint(job.folder)
+    checkpoint = models.load_checkpoint(job.folder, dtype=job.dtype)
     constraint = sharding.place(job.index)
     model = checkpoint.model(constraint, token_map=job.token_map)
     lengths = np.full(len(job.prompts), job.prompts.shape[1], np.int32)
@@ -147,7 +166,7 @@ def _pytorch(job: Job) -> Callable[[], Found]:
     from static_dist import hf
 
     constraint = sharding.place(job.index)
-    prompts = torch.from_numpy(job.prompts).long()
+    prompts = job.torch_prompts
 
     def run() -> Found:
         result = hf.beam_search(
@@ -168,7 +187,7 @@ def _generate(job: Job) -> Callable[[], Found]:
 
     model = job.torch_model
     length = job.index.length
-    prompts = torch.from_numpy(job.prompts).long()
+    prompts = job.torch_prompts
     before_id = 1 if model.config.is_encoder_decoder else prompts.shape[1]
     following: dict[tuple[int, ...], set[int]] = {}
     for tokens in job.model_tokens(job.ids).tolist():
@@ -191,7 +210,7 @@ def _generate(job: Job) -> Callable[[], Found]:
             return_dict_in_generate=True,
         )
         tokens = output.sequences[:, before_id:].reshape(len(prompts), job.beam_size, length)
-        return tokens.numpy(), output.sequences_scores.reshape(len(prompts), job.beam_size).numpy()
+        return tokens.cpu().numpy(), output.sequences_scores.reshape(len(prompts), -1).float().cpu().numpy()
 
     return run
 
@@ -200,8 +219,8 @@ def _floor(job: Job) -> Callable[[], None]:
     import torch
 
     model = job.torch_model
-    prompts = torch.from_numpy(job.prompts).long()
-    fed = torch.ones((len(prompts), job.beam_size * (job.index.length - 1)), dtype=torch.long)
+    prompts = job.torch_prompts
+    fed = prompts.new_ones((len(prompts), job.beam_size * (job.index.length - 1)))
     if model.config.is_encoder_decoder:
         inputs = {"input_ids": prompts, "decoder_input_ids": torch.cat([fed[:, :1], fed], 1)}
     else:
@@ -209,7 +228,7 @@ def _floor(job: Job) -> Callable[[], None]:
 
     @torch.inference_mode()
     def run() -> None:
-        model(**inputs, use_cache=False)
+        model(**inputs, use_cache=False).logits[0, 0, 0].item()  # which waits for a GPU
 
     return run
 
@@ -237,11 +256,14 @@ def _check_same(method: str, found: Found, expected: Found) -> float:
 
 
 def _time(job: Job, methods: Sequence[str], rounds: int, generate_rounds: int) -> report.Rows:
-    """The methods take turns. `generate` is slow and needs no warming up, so it takes part in fewer rounds."""
+    """The methods take turns. `generate` is slow, so it takes part in fewer rounds, and warms up only on a GPU."""
+    print(f"\n{report.use_platform(job.platform)}", flush=True)
     runs = {method: _METHODS[method](job) for method in methods}
     seconds: dict[str, list[float]] = {method: [] for method in methods}
     found = {}
     with_generate = {1 + turn * rounds // generate_rounds for turn in range(generate_rounds)}
+    if job.platform == "gpu" and "generate" in runs:
+        runs["generate"]()
     for turn in range(rounds + 1):
         for method, run in runs.items():
             if method != "generate" or turn in with_generate:
@@ -259,13 +281,16 @@ def _time(job: Job, methods: Sequence[str], rounds: int, generate_rounds: int) -
             row["× faster than generate"] = medians["generate"] / medians[method]
         if "floor" in medians:
             row["× floor"] = medians[method] / medians["floor"]
-        if method in searches:
+        if method in searches and job.dtype != "float32":
+            row["same_ids"] = agreement(next(iter(searches.values()))[0], searches[method][0])
+        elif method in searches:
             row["score_difference"] = _check_same(method, searches[method], next(iter(searches.values())))
         rows.append(row)
     return rows
 
 
 def _peak_memory(job: Job, method: str) -> dict[str, Any]:
+    report.use_platform(job.platform)
     _METHODS[method](job)()
     unit = 1 if sys.platform == "darwin" else 1024
     return {"method": method, "peak_MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6}
@@ -281,10 +306,15 @@ def _define_flags() -> None:
     flags.DEFINE_string(
         "catalog", None, 'A JSON file of IDs, such as {"0": [228, 220, 159, 91]}.', required=True
     )
-    flags.DEFINE_list("cases", list(_CASES), "The cases to run. memory is beam50's peak, a process a method.")
+    usual = [name for name in _CASES if name != "batch32"]
+    flags.DEFINE_list("cases", usual, "memory is beam50's peak, a process a method. batch32 is for a GPU.")
     flags.DEFINE_list("methods", list(_METHODS), "The methods to run. All but jax need the torch extra.")
-    flags.DEFINE_string("decoder", "HuggingFaceTB/SmolLM2-135M-Instruct", "A Llama-like checkpoint.")
+    flags.DEFINE_string(
+        "decoder", "HuggingFaceTB/SmolLM2-135M-Instruct", "A Llama-like checkpoint, or 'random'."
+    )
     flags.DEFINE_string("t5", "google/flan-t5-small", "A T5 checkpoint.")
+    flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16"], "The weights' type, for every method.")
+    flags.DEFINE_enum("platform", "cpu", ["cpu", "gpu"], "Where every method runs.")
     flags.DEFINE_integer("prompt_tokens", 128, "The length of each prompt.", lower_bound=1)
     flags.DEFINE_integer("rounds", 7, "Timed runs of each method.", lower_bound=1)
     flags.DEFINE_integer("generate_rounds", 2, "Timed runs of generate.", lower_bound=1)
@@ -305,7 +335,7 @@ def main(_: Sequence[str]) -> None:
             if not folder.exists():
                 _in_new_process(add_code_tokens, source, folder, ids)
             # Each prompt is a history of random items.
-            job = Job(folder, ids, np.empty(0), case.beam_size)
+            job = Job(folder, ids, np.empty(0), case.beam_size, given.dtype, given.platform)
             items = np.random.default_rng(0).choice(ids, (case.batch_size, given.prompt_tokens))
             prompts = job.model_tokens(items).reshape(case.batch_size, -1)[:, : given.prompt_tokens]
             job = dataclasses.replace(job, prompts=prompts)
@@ -313,7 +343,7 @@ def main(_: Sequence[str]) -> None:
                 rows = [_in_new_process(_peak_memory, job, method) for method in given.methods]
             else:
                 rows = _in_new_process(_time, job, given.methods, given.rounds, given.generate_rounds)
-            title = f"{name}: {source}, beam {case.beam_size}, batch {case.batch_size}"
+            title = f"{name}: {source}, {given.dtype}, beam {case.beam_size}, batch {case.batch_size}"
             print(f"\n## {title}\n\n{report.table(rows)}", flush=True)
 
 

@@ -4,11 +4,21 @@ import json
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from benchmarks.methods import FLOOR, OURS, UNCONSTRAINED
 from benchmarks.workloads import LENGTH
+from static_dist.launch.commands._check import describe_machine
 
 Rows = list[dict[str, Any]]
 _SWEEPS = ("items", "beams", "batches", "vocabulary", "widest_row", "shards")
+
+
+def use_platform(platform: str) -> str:
+    """Starts JAX on "cpu", "gpu" or "tpu", and describes the machine."""
+    if platform == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+    return describe_machine(jax.devices(platform))
 
 
 def add_ratios(rows: Rows) -> Rows:
@@ -53,7 +63,7 @@ def _plot(sweeps: dict[str, Rows], machine: str, path: Path) -> None:
     from matplotlib.ticker import LogFormatter
 
     figure = Figure(figsize=(12, 7), layout="constrained")
-    figure.suptitle(f"Whole search: median and quartiles. {machine}", fontsize=10)
+    figure.suptitle(f"Whole search: median and quartiles\n{machine}", fontsize=10)
     methods = list(dict.fromkeys(row["method"] for rows in sweeps.values() for row in rows))
     for place, (name, rows) in enumerate(sweeps.items(), 1):
         axes = figure.add_subplot(2, 3, place, xlabel=name.replace("_", " "), ylabel="ms", xscale="log")

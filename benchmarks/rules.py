@@ -1,6 +1,6 @@
 """The cost of filters and boosts, on the clustered catalog with a price, a brand and a list of tags.
 
-python -m benchmarks.rules [--items=50000000] [--quick]
+python -m benchmarks.rules [--items=50000000] [--platform=gpu] [--quick]
 """
 
 import argparse
@@ -195,8 +195,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "--filters", type=int, default=1000, help="how many different ones in a row; 0 for none"
     )
     parser.add_argument("--quick", action="store_true", help="a small catalog, only to check that it runs")
+    parser.add_argument("--platform", choices=["cpu", "gpu", "tpu"], default="cpu")
     options = parser.parse_args(arguments)
-    jax.config.update("jax_platforms", "cpu")
+    print(report.use_platform(options.platform))
     count, filters, rounds = (50_000, 100, 1) if options.quick else (options.items, options.filters, 7)
 
     shop = Shop.of(count)

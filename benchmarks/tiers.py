@@ -24,6 +24,7 @@ from absl import app, flags, logging
 import static_dist as sd
 from benchmarks import methods, report, scale, timing, workloads
 from static_dist import models, sharding
+from static_dist.launch.commands._references import RandomLlama
 
 _BATCH = 2
 _BEAMS = 70
@@ -32,9 +33,10 @@ _PROMPT_TOKENS = 128
 _QUICK_ITEMS = 300_000
 
 
-def first_answer(folder: str, device_bytes: str) -> None:
+def first_answer(folder: str, device_bytes: str, platform: str) -> None:
     """Runs in a new process. Prints a line as soon as it has an answer's items, and then its figures."""
     started = time.perf_counter()
+    report.use_platform(platform)
     constraint = sharding.place(sd.load_index(folder), device_bytes=device_bytes)
     placed = time.perf_counter()
     model = workloads.lookup_model(constraint.vocab_size, 1)
@@ -57,7 +59,7 @@ def start_rows(folder: str, device_bytes: str) -> report.Rows:
     program = "import sys; from benchmarks import tiers; tiers.first_answer(*sys.argv[1:])"
     started = time.perf_counter()
     with subprocess.Popen(
-        [sys.executable, "-c", program, folder, device_bytes], stdout=subprocess.PIPE
+        [sys.executable, "-c", program, folder, device_bytes, jax.default_backend()], stdout=subprocess.PIPE
     ) as child:
         assert child.stdout is not None
         if not child.stdout.readline():
@@ -75,7 +77,12 @@ def lookup_search(constraint: sd.Constraint) -> tuple[Callable[..., Any], tuple[
 def checkpoint_search(name: str, constraint: sd.Constraint) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """The same with a language model, some of whose ordinary tokens stand for the codes."""
     token_map = 1000 + np.arange(constraint.length * constraint.vocab_size).reshape(constraint.length, -1)
-    model = models.load_checkpoint(name, dtype="float32").model(constraint, token_map=token_map)
+    with tempfile.TemporaryDirectory() as folder:
+        if name == "random":
+            RandomLlama().write(Path(folder))
+        model = models.load_checkpoint(folder if name == "random" else name).model(
+            constraint, token_map=token_map
+        )
 
     def search(constraint: sd.Constraint, params: Any, prompts: jax.Array, lengths: jax.Array) -> Any:
         logits, shared, cache = model.prefill(params, prompts, lengths)
@@ -104,9 +111,8 @@ def speed_rows(folder: str, device_bytes: str, checkpoint: str, seconds: float) 
         cases = [timing.Case(name, "", search, (placed, *arguments)) for placed in (resident, tiered)]
         np.testing.assert_array_equal(cases[1].output.tokens, cases[0].output.tokens)
         np.testing.assert_allclose(cases[1].output.scores, cases[0].output.scores, rtol=1e-6)
-        whole, top = (
-            row["ms"] for row in timing.interleave(cases, seconds if name == "lookup" else 15 * seconds)
-        )
+        is_slow = name != "lookup" and jax.default_backend() == "cpu"
+        whole, top = (row["ms"] for row in timing.interleave(cases, 15 * seconds if is_slow else seconds))
         row = {"items": f"{index.num_items:,}", "model": name, "resident_ms": whole, "tiered_ms": top}
         rows.append(row | {"× resident": top / whole})
     return rows
@@ -119,14 +125,18 @@ def _define_flags() -> None:
     flags.DEFINE_string("speed_index", None, "The index to search both ways; by default 1e8 IDs.")
     flags.DEFINE_string("device_bytes", "100MB", "What the device may hold.")
     flags.DEFINE_string(
-        "checkpoint", "HuggingFaceTB/SmolLM2-135M-Instruct", "A Llama-like model, or '' for none."
+        "checkpoint",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "A Llama-like model, 'random' for random weights in SmolLM2-135M's shape, or '' for none.",
     )
+    flags.DEFINE_enum("platform", "cpu", ["cpu", "gpu", "tpu"], "Where the searches run.")
     flags.DEFINE_bool("quick", False, "A small index, and no checkpoint.")
 
 
 def main(_: Sequence[str]) -> None:
     logging.set_verbosity(logging.WARNING)  # or the hub's client reports each request
     given = flags.FLAGS
+    print(report.use_platform(given.platform))
     device_bytes = "100kB" if given.quick else given.device_bytes
     with tempfile.TemporaryDirectory(prefix="index-", dir=given.folder) as scratch:
 

@@ -218,6 +218,12 @@ def _auto_class(config):
     )
 
 
+def on_gpu_if_any(model):
+    import torch
+
+    return model.cuda() if torch.cuda.is_available() else model
+
+
 def load_torch(name):
     """transformers' model for a folder or a hub name, in float32."""
     import torch
@@ -276,13 +282,13 @@ def logits_after(model, prompt, outputs):
 
     import torch
 
-    with torch.no_grad():
+    with torch.no_grad(), model.device:
         if model.config.is_encoder_decoder:
             decoder = torch.tensor([[model.config.decoder_start_token_id, *output] for output in outputs])
             logits = model(input_ids=torch.tensor([prompt] * len(outputs)), decoder_input_ids=decoder).logits
         else:
             logits = model(torch.tensor([prompt + output for output in outputs])).logits[:, len(prompt) - 1 :]
-    return logits.double().numpy()
+    return logits.double().cpu().numpy()
 
 
 def _log_probabilities(logits, level_tokens, allowed, normalize):

@@ -14,7 +14,7 @@ def tiny(tmp_path_factory):
     @functools.cache
     def load(kind, **settings):
         folder = checkpoints.write(tmp_path_factory.mktemp(kind), kind, **settings)
-        return checkpoints.load_torch(folder), checkpoints.token_map(folder)
+        return checkpoints.on_gpu_if_any(checkpoints.load_torch(folder)), checkpoints.token_map(folder)
 
     return load
 

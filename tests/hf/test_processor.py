@@ -133,7 +133,7 @@ def valid_ids(result):
 
 def checked(model, processor, input_ids, keep_repeats=False, **options):
     torch.manual_seed(0)
-    input_ids = torch.as_tensor(input_ids)
+    input_ids = torch.as_tensor(input_ids, device=model.device)
     options = {"max_new_tokens": 8, "attention_mask": torch.ones_like(input_ids)} | options
     output = model.generate(input_ids, logits_processor=[processor], **options)
     return processor.result(output, input_ids, keep_repeats=keep_repeats)
@@ -173,7 +173,9 @@ def test_a_processor_can_be_used_again_on_a_longer_prompt(tiny):
     processor = hf.LogitsProcessor(sharding.place(sd.build_index([[20]], 30, end_token=checkpoints.END)))
 
     def answer(prompt):
-        output = model.generate(torch.tensor([prompt]), logits_processor=[processor], max_new_tokens=5)
+        output = model.generate(
+            torch.tensor([prompt], device=model.device), logits_processor=[processor], max_new_tokens=5
+        )
         return output[0, len(prompt) :].tolist()
 
     for prompt in ([5, 6], [5, 6, 20, 9], [5, 6, 20, 9, 20, 9], [5, 6], [5, 6, 20], [5, 6]):
@@ -252,7 +254,7 @@ def test_a_forced_first_token_can_be_let_through(tiny):
     expected = hf.beam_search(model, constraint, PROMPT, beam_size=5, token_map=table, decoder_prefix=[3])
     processor = hf.LogitsProcessor(constraint, token_map=table, prompt_length=2)
     forced = checked(model, processor, PROMPT, forced_bos_token_id=3, max_new_tokens=5, **options)
-    start = torch.tensor([[checkpoints.END, 3]])
+    start = torch.tensor([[checkpoints.END, 3]], device=model.device)
     plain = hf.LogitsProcessor(constraint, token_map=table)
     given = checked(model, plain, PROMPT, decoder_input_ids=start, max_new_tokens=4, **options)
     for result in (forced, given):

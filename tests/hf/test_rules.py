@@ -49,7 +49,7 @@ def test_filters_in_sampling_scoring_and_generate(tiny, placed):
     )
     remaining = [IDS[BIDS < 1], IDS[10:40][IDS[10:40, 0] == first_code]]
 
-    temperature = torch.tensor([0.5, 2])
+    temperature = torch.tensor([0.5, 2], device=model.device)
     options = {"num_samples": 5, "temperature": temperature, "token_log_probs": True}
     drawn = hf.sample(model, constraint, PROMPTS, key=0, token_map=table, **options)
     scored = hf.score(model, constraint, PROMPTS, ids=drawn.tokens, token_map=table)
@@ -57,7 +57,7 @@ def test_filters_in_sampling_scoring_and_generate(tiny, placed):
     np.testing.assert_allclose(drawn.token_log_probs, scored.token_log_probs, atol=1e-3)
 
     processor = hf.LogitsProcessor(constraint, token_map=table)
-    prompts = torch.tensor(PROMPTS)
+    prompts = torch.tensor(PROMPTS, device=model.device)
     output = model.generate(
         prompts, logits_processor=[processor], max_new_tokens=4, num_beams=3, num_return_sequences=3
     )

@@ -100,7 +100,7 @@ def random_model(model_type, **settings):
     sizes |= {"hidden_size": 32, "num_attention_heads": 4, "initializer_range": 0.3}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **sizes | settings)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
+    return checkpoints.on_gpu_if_any(transformers.AutoModelForCausalLM.from_config(config).eval())
 
 
 LLAMA_LIKE = {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 8}
@@ -199,7 +199,7 @@ def test_models_that_change_their_logits_or_are_wrapped(tiny, constraint):
     class Tilted(type(original)):
         def forward(self, *args, **kwargs):
             output = super().forward(*args, **kwargs)
-            output.logits = output.logits + torch.arange(self.config.vocab_size) / 10
+            output.logits = output.logits + torch.arange(self.config.vocab_size, device=self.device) / 10
             return output
 
     class Wrapper(torch.nn.Module):
