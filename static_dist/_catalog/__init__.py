@@ -12,13 +12,13 @@ from static_dist._catalog._read import read_catalog, read_item_ids
 from static_dist._catalog._reading import HasReading, Reading
 from static_dist._catalog._source import ChunkSource, as_one_chunk, with_given_fields
 from static_dist._catalog._strings import read_strings
-from static_dist._catalog.formats import column_names, compares_rows, field_columns, rows_meeting
 from static_dist._catalog.rows._chunks import Chunk, Subsets, as_chunks, join_chunks, sets_dtype
 from static_dist._catalog.rows._fields import (
     Field,
     Fields,
     arrow,
     arrow_type,
+    field_columns,
     field_values,
     fields_of,
     find_field,
@@ -31,6 +31,7 @@ from static_dist._catalog.rows._item_ids import (
     possible_item_ids,
 )
 from static_dist._catalog.rows._ragged import Ids, Ragged, check_id_tokens, id_columns, take_ids
+from static_dist._sql import column_names, compares_rows, rows_meeting
 
 __all__ = [
     "Catalog",

@@ -10,10 +10,11 @@ from static_dist._catalog._reading import Reading
 from static_dist._catalog._settings import Conversion
 from static_dist._catalog._source import ChunkSource
 from static_dist._catalog._survey import Survey
-from static_dist._catalog.formats import CatalogFile, Options, Rows, compares_rows, read_file
+from static_dist._catalog.formats import CatalogFile, Options, Rows, read_file
 from static_dist._catalog.rows._chunks import Chunk
 from static_dist._catalog.rows._fields import Fields, like_fields
 from static_dist._catalog.rows._item_ids import as_integers
+from static_dist._sql import compares_rows
 
 
 class Catalog(ChunkSource):

@@ -13,11 +13,10 @@ from static_dist._catalog.formats import (
     Options,
     Paths,
     changes_in,
-    column_names,
-    field_columns,
     find_files,
 )
-from static_dist._catalog.rows._fields import as_fields, like_fields
+from static_dist._catalog.rows._fields import as_fields, field_columns, like_fields
+from static_dist._sql import column_names
 
 
 @dataclasses.dataclass
@@ -62,6 +61,7 @@ def read_changes(
         skip_lines=skip_lines,
         subsets=conditions,
         fields=tuple(field for field in wanted if not given or field.name.casefold() in names),
+        stored_fields=wanted,
         stored=like._reading or FileLayout(),
     )
     changes = Changes()

@@ -121,7 +121,7 @@ def slow(*values):
             ["2026-04-01T00:00:00", "2026-04-01T12:00:01"],
         ),
         slow("a.jsonl", ["12", "5.5"], "DOUBLE", [12, 5.5]),
-        slow("a.parquet", ["12", "5.5"], "VARCHAR", ["12", "5.5"]),
+        slow("a.parquet", ["12", "5.5"], "DOUBLE", [12, 5.5]),
         slow("a.jsonl", ["12", " a "], "VARCHAR", ["12", " a "]),
         slow("a.jsonl", [None, None], "VARCHAR", [None, None]),
         slow("a.jsonl", [[], None], "VARCHAR[]", [[], None]),

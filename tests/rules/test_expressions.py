@@ -11,7 +11,8 @@ import pytest
 
 import static_dist as sd
 from static_dist._index import Rule, RuleEvaluator
-from static_dist._index.rules import _allowed, _engine, _formula
+from static_dist._index.rules import _formula
+from static_dist._sql import _allowed, _database, _evaluate
 from tests.support import ROOT
 
 DAY = datetime.date(2026, 4, 1)
@@ -79,7 +80,7 @@ def test_null_is_no_boost_and_minus_infinity_rules_out(index):
         1,
         -math.inf,
     ]
-    assert values_of(index, boost="NULL") == [0] * 4
+    assert values_of(index, boost="NULL") == values_of(index, boost="0 / stock") == [0] * 4
 
 
 @pytest.mark.parametrize(("boost", "left"), [("10 // stock", [5, 2]), ("10 / stock", [5, 2])])
@@ -107,7 +108,10 @@ def nested(template, depth):
         ({"boost": "brand"}, "boost must give a number for each item, not VARCHAR"),
         ({"boost": "stock > 0"}, "boost must give a number"),
         ({"where": "price < brand"}, "where fails"),
-        ({"where": "price < $most", "values": {"most": "cheap"}}, "where fails.*cheap"),
+        (
+            {"where": "price < $most", "values": {"most": "cheap"}},
+            "where: 'cheap' is not a number, which price is",
+        ),
         ({"where": "price <"}, "not one SQL expression"),
         ({"where": "price < 3 stock"}, "where"),
         ({"where": ""}, "must be an SQL expression"),
@@ -132,7 +136,7 @@ def nested(template, depth):
         ({"where": "released < now()"}, r"now\(\) is not allowed.*pass the time in values"),
         ({"where": "released < CURRENT_DATE"}, "pass the time in values"),
         ({"where": "age(released) > INTERVAL 1 DAY"}, "pass the time in values"),
-        ({"where": "released < 'now'::TIMESTAMP"}, "where fails"),
+        ({"where": "released < 'now'::TIMESTAMP"}, "where: 'now' is not a date"),
         # Size.
         ({"where": "true" + " " * 5000}, "the most is 4,096"),
         ({"boost": nested("({})", 1000)}, "nested more than 32"),
@@ -167,16 +171,15 @@ def nested(template, depth):
         ({"where": "price < ?"}, "give each value a name"),
         ({"where": "price < $a", "values": [1]}, "values must map names"),
         ({"where": "price < $a", "values": {"a": {"b": 1}}}, "must be a number, a text"),
-        ({"where": "price < $a", "values": {"a": math.nan}}, "is NaN"),
         ({"where": "price < $a", "values": {"a": 10**30}}, "does not fit 64 bits"),
         ({"where": "brand = $a", "values": {"a": "x" * 2000}}, "the most is 1,024"),
         ({"where": "brand IN $a", "values": {"a": ["x", 1]}}, "mixes int and str"),
         ({"where": "stock IN $a", "values": {"a": range(10**9)}}, "more than 10,000 entries"),
         # Boosts that are no number.
-        ({"boost": "0 / stock"}, "boost is nan for the item 0"),
         ({"boost": "1 / (stock - 2)"}, "boost is inf for the item 1"),
-        ({"boost": "price * 1e37"}, r"boost is 4e\+38 for the item 3.*fits float32"),
-        ({"boost": "price * -1e37"}, "fits float32"),
+        ({"boost": "price * 1e37"}, r"boost is 5e\+37 for the item 0"),
+        ({"boost": "price * -1e37"}, "from -1000 to 1000"),
+        ({"boost": "if(stock > 2, 1e9, 0)"}, "item 2.*lose the model's order"),
     ],
 )
 def test_refusals(index, rule, message):
@@ -221,7 +224,7 @@ def test_no_expression_reaches_a_file(index, tmp_path):
 def test_the_database_itself_refuses_files_and_settings(tmp_path, statement):
     path = tmp_path / "notes.csv"
     path.write_text("brand\nAcme\n")
-    with pytest.raises(ValueError, match=r"disabled|locked"), _engine.connection("where", 60) as connection:
+    with pytest.raises(ValueError, match=r"disabled|locked"), _database.connection("where", 60) as connection:
         connection.execute(statement.format(path)).fetchall()
     assert path.read_text() == "brand\nAcme\n"
 
@@ -240,12 +243,12 @@ def test_an_expression_is_stopped_when_its_time_is_up(monkeypatch):
 
 def test_rows_keep_their_order_over_threads_blocks_and_pending_changes(monkeypatch):
     count = 600_000
-    monkeypatch.setattr(_formula, "_BLOCK_ROWS", 400_000)
+    monkeypatch.setattr(_evaluate, "_BLOCK_ROWS", 400_000)
     index = sd.build_index(np.zeros((count, 1), np.uint8), 2, fields={"number": np.arange(count)})
     index = index.update(set_fields={"number": {7: -1, 300_000: -2}})
     expected = np.arange(count)
     expected[[7, 300_000]] = [-1, -2]
-    np.testing.assert_array_equal(values_of(index, boost="number"), expected)
+    np.testing.assert_array_equal(values_of(index, boost="number / 1024"), expected / 1024)
 
 
 def test_every_allowed_function_is_documented_and_is_a_pure_scalar():

@@ -115,7 +115,7 @@ def test_allow_and_prefix_need_neither_duckdb_nor_a_pass_over_the_edges(monkeypa
     ids = np.stack(np.divmod(np.arange(40_000), 200), 1)
     constraint = sharding.place(sd.build_index(ids, 200))
     monkeypatch.setattr(_evaluator, "EdgeRanges", None)
-    monkeypatch.setattr("static_dist._index.rules._engine.connection", None)
+    monkeypatch.setattr("static_dist._sql._database._shared", None)
     assert allowed(constraint, ids[:500], allow=[3, 450, 39_000]) == [3, 450]
     assert allowed(constraint, ids[:500], prefix=[1]) == list(range(200, 400))
 

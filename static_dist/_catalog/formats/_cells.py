@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from static_dist._base import RowName, as_table
-from static_dist._catalog.formats._table import Table, literal, quoted
+from static_dist._catalog.formats._table import Table
 from static_dist._catalog.rows import _id_text
 from static_dist._catalog.rows._ragged import Ids, Ragged
+from static_dist._sql import literal, quoted
 
 if TYPE_CHECKING:
     import pyarrow  # type: ignore[import-untyped]

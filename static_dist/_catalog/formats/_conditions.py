@@ -1,299 +1,212 @@
-"""Gives the columns that a condition uses the types that it means, or refuses the value that has no such type.
+"""The caller's conditions and expressions over a file's columns.
 
-SQL compares text letter by letter, so '30/12/2025' comes after '2026-04-01', and '9' after '15'. DuckDB's parser
-tells us how a condition uses each column, and one pass over a column of text tells us what it holds.
+A column has the type that it has, or would have, as a field, so a condition means here what it means in a request.
+Where no request could ask the same, a function that works on text gets the cell as it is written.
 """
 
-import collections
 import dataclasses
 import functools
-import json
 import re
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
 
-from static_dist._base import optional
-from static_dist._catalog.formats._table import Table, connect_without_files, literal, quoted
+from static_dist import _sql
+from static_dist._catalog.formats._options import Options
+from static_dist._catalog.formats._table import Table
+from static_dist._catalog.formats.fields import _typing, _unreadable
+from static_dist._catalog.rows._fields import NO_VALUES, TEXT, Field, field_columns, settled_type
+from static_dist._sql import Node, function_name, operands, quoted
 
-if TYPE_CHECKING:
-    import duckdb
-
-# Conditions see NaN as NULL, so this lets one that asks for NaN still find it.
-DEFINE_ISNAN = "CREATE TEMP MACRO isnan(x) AS x IS NULL OR system.main.isnan(x)"
-
-_Node = dict[str, Any]  # of DuckDB's syntax tree
-
-_COMPARES_ROWS = re.compile(r"\bover\s*\(|\bfrom\s+catalog\b", re.IGNORECASE)
-_ORDERING = re.compile(r"COMPARE_(LESS|GREATER|BETWEEN|NOT_BETWEEN).*")
-_EXTREMES = re.compile(r"min|max|least|greatest|median|quantile.*")
-_ARITHMETIC = re.compile(r"[-+*/%^]|//|\*\*|abs|round|floor|ceil|sqrt|ln|log\d*|avg|sum")
-_DATE_FUNCTIONS = re.compile(r"year|month|day|week|age|epoch.*|date_?(part|diff|sub|trunc)|strftime")
-
-_YEAR_FIRST = r"\d{4}[-/]\d\d?[-/]\d\d?([ T].*)?"
-_PADDED_DAY = r"\d{4}-\d\d-\d\d"
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_OTHER_DATE = (
-    r"(?i)(\d\d?[/.-]\d\d?[/.-](19|20)\d\d|\d\d?/\d\d?/\d\d|\d\d[.-]\d\d[.-]\d\d|\d{4}\.\d\d?\.\d\d?|"
-    rf"([a-z]+,? )?(\d\d?[a-z]*[ ./-]+{_MONTH}|{_MONTH}\.? \d\d?[a-z]*)[ ,./-]+\d\d+)([ T,].*)?"
-)
-_MISSING = r"#?n[/.]?a\.?|null|none|nil|unknown|tbd|\\n|[-?.\x{2013}\x{2014}]+"
-_THOUSANDS = re.compile(r"-?(\d{1,3}|[1-9]\d{0,2}\.\d{3})")
-_FORMATTED_NUMBER = r"[-(\x{2212}]?(\p{Sc}|usd|eur)? ?-?\d[\d.,' \x{a0}\x{202f}]*(\p{Sc}|%|usd|eur)?\)?"
-
-# What a value, `v`, can be.
-_IS_NUMBER = "TRY_CAST(v AS DOUBLE) IS NOT NULL"
-_IS_ISO_DATE = f"(regexp_full_match(v, '{_YEAR_FIRST}') AND TRY_CAST(v AS TIMESTAMPTZ) IS NOT NULL)"
-_IS_OTHER_DATE = f"regexp_full_match(v, {literal(_OTHER_DATE)})"
-_STANDS_FOR_NUMBER = f"regexp_full_match(v, {literal(f'(?i){_MISSING}|{_FORMATTED_NUMBER}')})"
-
-
-@dataclasses.dataclass
-class _Use:
-    """How one condition uses one column."""
-
-    ordered: bool = False  # by <, BETWEEN, ORDER BY or max, for example
-    computed: bool = False  # compared with something other than a constant, or given to a function of dates
-    in_arithmetic: bool = False
-    cast_to_date: bool = False
-    with_number: bool = False
-    strings: set[str] = dataclasses.field(default_factory=set)  # the constants that it is compared with
+_WRITTEN = "__written "  # before the name of a column, for its cells as they are written
+_EXTREMES = re.compile(r"(arg_)?(min|max)|least|greatest|median|quantile.*")
+_EQUALITIES = ("COMPARE_EQUAL", "COMPARE_NOTEQUAL", "COMPARE_IN", "COMPARE_NOT_IN")
 
 
 @dataclasses.dataclass(frozen=True)
-class Counts:
-    """Of the values in a column of text that are not blank."""
-
-    filled: int
-    numbers: int
-    integers: int
-    leading_zeros: int
-    meant_as_numbers: int  # also "n/a" and "$1,200"
-    iso_dates: int
-    padded_days: int
-    other_dates: int
-
-
-def compares_rows(condition: str) -> bool:
-    return _COMPARES_ROWS.search(condition) is not None
-
-
-def parse(table: Table, condition: str) -> "duckdb.Expression":
-    """One expression, never a statement."""
-    library = optional("duckdb", "tables")
-    try:
-        return library.SQLExpression(condition)
-    except library.Error as error:
-        raise failure(table, condition, error) from None
-
-
-def failure(table: Table, condition: str, error: Exception) -> ValueError:
-    cause = str(error).splitlines()[0]
-    return ValueError(f"the rule {condition!r} fails: {cause} (the columns are {table.listed_columns})")
+class _Typed:
+    sql: str
+    type: str
+    refusal: str = ""  # why it is text, if it seems to hold something else
 
 
 def columns_used(table: Table, conditions: Sequence[str]) -> set[str]:
-    return {column for condition in conditions for column in _uses(table, condition)}
+    names = {name for condition in conditions for name in _sql.column_names(condition)}
+    return {column for column in table.types if column.casefold() in names}
 
 
-@functools.lru_cache(1024)
-def column_names(expression: str) -> frozenset[str]:
-    """The names in an expression that may be columns, in small letters."""
-    names: set[str] = set()
-    with connect_without_files(f"the rule {expression!r}") as connection:
-        statement = f"SELECT {optional('duckdb', 'tables').SQLExpression(expression)}"
-        pending = [_syntax_tree(connection, statement)]
-    while pending:
-        node = pending.pop()
-        names.update(name.casefold() for name in node.get("column_names", ()))
-        pending += _operands(node)
-    return frozenset(names)
+class Scope:
+    """Binds expressions to one table. They run over a view that has `columns`, which grows as they need it.
 
+    Without `whole_file`, the table is some rows of a file, and nothing is remembered of it.
+    """
 
-def needs_types(table: Table, expression: str) -> bool:
-    """Whether an expression compares a column, sorts by one or computes with one."""
-    return compares_rows(expression) or any(use != _Use() for use in _uses(table, expression).values())
+    def __init__(self, table: Table, options: Options, whole_file: bool):
+        self._table = table
+        self._whole_file = whole_file
+        self._is_sample = not whole_file or bool(options.stored.columns)  # other rows may have other types
+        self._fields = {field.name.casefold(): field for field in (*options.stored_fields, *options.fields)}
+        self._types: dict[str, str] = {}
+        self._typed = functools.cache(self._find_type)
+        self.columns = {name: quoted(name) for name in table.types}
 
+    def bind(self, text: str, is_condition: bool) -> str:
+        subject = f"the rule {text!r}"
+        tree = self._prepared(text, is_condition)
+        if _sql.makes_rows(tree):
+            raise ValueError(f"the expression {text!r} must give one value for each row")
+        return _sql.bind(tree, self._types, f"{self._table.path}: {subject}")[0]
 
-def typed_columns(table: Table, conditions: Sequence[str]) -> dict[str, str]:
-    """SQL for each column, as the conditions see it. NaN becomes NULL, since SQL takes it for the largest number."""
-    source = table.connection.view("source")
-    is_text = {name: str(kind) == "VARCHAR" for name, kind in zip(table.types, source.types, strict=True)}
-    counts: dict[str, Counts] = {}
-    types = dict(table.types)
-    retyped = {}
-    for condition in conditions:
-        for name, use in _uses(table, condition).items():
-            _check_numbers(table, name, use, condition)
-            guessed_date = re.fullmatch("DATE|TIMESTAMP.*", table.types[name])
-            if not is_text[name] or not (
-                guessed_date or (types[name] in ("VARCHAR", "JSON") and use != _Use())
-            ):
-                continue
-            counts[name] = counts.get(name) or count_values(table, name)
-            if guessed_date and counts[name].iso_dates == counts[name].filled:
-                continue
-            types[name] = "VARCHAR" if guessed_date else types[name]
-            if kind := _type_meant(table, name, counts[name], use, condition):
-                retyped[name] = kind
-    columns = {}
-    for name, kind in (types | retyped).items():
-        cast = f"CAST({cell(name) if name in retyped else quoted(name)} AS {kind})"
-        without_nan = f"CASE WHEN NOT system.main.isnan({cast}) THEN {cast} END"
-        columns[name] = without_nan if kind in ("FLOAT", "DOUBLE") else cast
-    return columns
+    def _prepared(self, text: str, is_condition: bool) -> Node:
+        tree = _sql.parse(text)
+        variables = _sql.lambda_variables(tree)
+        for parent in reversed([{"whole": tree}, *_sql.walk(tree)]):
+            references = [
+                (node, name)
+                for node in operands(parent)
+                if (name := self._name_of(node)) and name.casefold() not in variables
+            ]
+            if is_condition:
+                references = self._without_fields(parent, references)
+            self._read_columns(parent, references, is_condition)
+        return tree
 
+    def _name_of(self, node: Node) -> str | None:
+        names = node.get("column_names", ())
+        is_part_of_struct = len(names) > 1 and self._table.find(names[-2])
+        return names[-1] if names and not is_part_of_struct else None
 
-def _check_numbers(table: Table, column: str, use: _Use, condition: str) -> None:
-    """Refuses a column that DuckDB takes for plain numbers, if they may be dates or have points between thousands."""
-    values = [value.strip() for value in table.sample[column]]
-    if not values or not re.fullmatch(r"DOUBLE|\w*INT(EGER)?", table.types[column]):
-        return
-    if any(re.fullmatch(_YEAR_FIRST, text) for text in use.strings):
-        raise ValueError(
-            f"{table.path}: the rule {condition!r} compares the column {column} with a date, but it holds numbers, "
-            f"such as {values[0]}; write them as dates, such as 2026-04-01"
+    def _without_fields(self, parent: Node, references: list[tuple[Node, str]]) -> list[tuple[Node, str]]:
+        """Puts in the expression of each field that stands for a column, if it fits there. Returns the others."""
+        others = []
+        before = []
+        for node, name in references:
+            field = self._fields.get(name.casefold(), Field(name))
+            in_this_file = field.type and not self._table.find(name)  # as with --field=price=NULL
+            if field.expression and (in_this_file or field_columns(field) == {name.casefold()}):
+                before.append((node, dict(node)))
+                _sql.replace(node, self._prepared(field.expression, is_condition=False))
+            else:
+                others.append((node, name))
+        if before and parent.get("class") in ("FUNCTION", "OPERATOR") and not self._type_with(parent, others):
+            for node, reference in before:
+                _sql.replace(node, reference)
+            return references
+        return others
+
+    def _type_with(self, parent: Node, references: list[tuple[Node, str]]) -> str:
+        for _, name in references:
+            if column := self._table.find(name):
+                self._typed(column)
+        return _sql.result_type(parent, self._types)
+
+    def _read_columns(self, parent: Node, references: list[tuple[Node, str]], is_condition: bool) -> None:
+        columns = [(node, column) for node, name in references if (column := self._table.find(name))]
+        kinds = [self._typed(column).type for _, column in columns]
+        loose = [(node, column) for node, column in columns if not (is_condition and self._stored(column))]
+        if loose and set(kinds) != {TEXT} and self._may_want_text(parent, kinds):
+            for node, column in loose:
+                node["column_names"][-1] = self._written(column)
+            if _sql.result_type(parent, self._types):
+                return
+            for node, column in loose:
+                node["column_names"][-1] = column
+        for (node, column), kind in zip(columns, kinds, strict=True):
+            if kind == NO_VALUES:
+                _sql.replace(node, _sql.parse("NULL"))
+            elif kind == TEXT and not self._stored(column):
+                self._check_text(parent, node, column)
+
+    def _may_want_text(self, parent: Node, kinds: list[str]) -> bool:
+        """`string_split(tags, '|')` does, in a file whose only tag is 12; and so does `size IN ('S', '10')`."""
+        if parent.get("type") in _EQUALITIES or parent.get("is_in"):
+            texts = [text for node in _sql.walk(parent) if isinstance(text := _sql.constant(node), str)]
+            is_text = self._is_sample or None in map(_sql.as_number, texts)
+            if all(map(_sql.is_number, kinds)):
+                return bool(texts) and is_text and not any(map(_is_date, texts))
+        if parent.get("class") not in ("FUNCTION", "CAST") or parent.get("is_in"):
+            return False
+        kind = _sql.result_type(parent, self._types)
+        return not kind or kind.startswith(TEXT)
+
+    def _check_text(self, parent: Node, node: Node, column: str) -> None:
+        """Refuses the first value that is not the number or the date that `parent` needs."""
+        function = function_name(parent)
+        compares = str(parent.get("type")).startswith("COMPARE_")
+        constants = [_sql.constant(other) for other in operands(parent) if compares and other is not node]
+        is_ordered = _sql.is_ordering(parent)
+        needs_value = (
+            is_ordered
+            or "null_order" in parent
+            or _EXTREMES.fullmatch(function)
+            or any(not isinstance(value, str) or _is_date(value) for value in constants)
+            or (parent.get("try_cast") is False and _sql.is_time(_sql.cast_target(parent)[0]))
         )
-    if use.ordered or use.with_number or use.in_arithmetic:
-        cure = f"if they are decimal points, write CAST({quoted(column)} AS DOUBLE) in the rule {condition!r}"
-        refuse_thousands(table, column, cure)
+        refusal = self._typed(column).refusal
+        if refusal and (needs_value or (function and not _sql.result_type(parent, self._types))):
+            raise ValueError(refusal)
+        if is_ordered and any(map(_is_date, constants)):
+            _unreadable.refuse_as_dates(self._table, column)
+        elif function in _sql.ARITHMETIC or (is_ordered and any(map(_is_number, constants))):
+            _unreadable.refuse_as_numbers(self._table, column)
+            _sql.replace(node, _sql.parse(f"CAST({quoted(column)} AS DOUBLE)"))
 
+    def _stored(self, column: str) -> Field | None:
+        """The field that holds the column as it is."""
+        field = self._fields.get(column.casefold())
+        return field if field and not field.expression else None
 
-def refuse_thousands(table: Table, column: str, cure: str) -> None:
-    """Refuses a CSV file's column of numbers, if its points may stand between thousands."""
-    if table.dialect is None:
-        return
-    values = [value.strip() for value in table.sample[column]]
-    pointed = [value for value in values if "." in value]
-    if not 0 < len(pointed) < len(values) or not all(map(_THOUSANDS.fullmatch, values)):
-        return
-    # A program that writes 3 for 3.0 does not write 1.500 for 1.5. Semicolons go with decimal commas.
-    if table.dialect.delimiter == ";" or any(value.endswith("0") for value in pointed):
-        cause = f"may have a point between thousands. Remove such points, or {cure}"
-        refuse_first(table, column, "contains(v, '.')", cause)
+    def _written(self, column: str) -> str:
+        declared = self._table.declared[column]
+        if declared != TEXT and not _sql.is_number(declared):
+            return column
+        text = _unreadable.cell(column) if self._table.dialect else f"CAST({quoted(column)} AS VARCHAR)"
+        self.columns[_WRITTEN + column] = f"nfc_normalize({text})"
+        self._types[_WRITTEN + column] = TEXT
+        return _WRITTEN + column
 
-
-def _type_meant(table: Table, column: str, counts: Counts, use: _Use, condition: str) -> str | None:
-    """The type that this condition takes a column of text for. None if it can stay text."""
-    dates = [text for text in use.strings if re.fullmatch(_YEAR_FIRST, text)]
-    holds_dates = 2 * (counts.iso_dates + counts.other_dates) > counts.filled
-    needs_value = use.ordered or use.computed or use.in_arithmetic
-    tested_for = " OR ".join(["false", *(f"v = {literal(text)}" for text in sorted(use.strings))])
-
-    if dates or (holds_dates and (needs_value or use.cast_to_date)):
-        if counts.iso_dates < counts.filled:
-            wrong = f"NOT {_IS_ISO_DATE}" if needs_value else _IS_OTHER_DATE
-            cause = (
-                f"is not a date such as 2026-04-01, which the rule {condition!r} needs. Write the dates in that way, "
-                f"or give their format in the rule, as in try_strptime({quoted(column)}, '%d/%m/%Y')"
+    def _find_type(self, column: str) -> _Typed:
+        table = self._table
+        field = self._stored(column) or Field(column)
+        declared = table.declared[column]
+        try:
+            sql, kind = _typing.select_column(table, field, column, self._whole_file)
+            typed = (
+                _Typed(sql, kind)
+                if declared in (TEXT, "JSON[]") or kind == NO_VALUES
+                else _Typed(sql, declared)
             )
-            refuse_first(table, column, f"{wrong} AND NOT ({tested_for})", cause)
-            return None
-        sorts_as_text = counts.padded_days == counts.filled and all(
-            re.fullmatch(_PADDED_DAY, d) for d in dates
-        )
-        if use.computed or use.in_arithmetic or ((dates or use.ordered) and not sorts_as_text):
-            return "DATE" if counts.padded_days == counts.filled else "TIMESTAMPTZ"
-        return None
-
-    meant_as_numbers = use.ordered and counts.meant_as_numbers == counts.filled
-    if not (use.with_number or use.in_arithmetic or meant_as_numbers):
-        return None
-    if counts.numbers < counts.filled:
-        cause = (
-            f"is not a number, which the rule {condition!r} needs. Mend it or leave it empty, or "
-            f"write TRY_CAST({quoted(column)} AS DOUBLE) in the rule to count such values as missing"
-        )
-        refuse_first(table, column, f"NOT {_IS_NUMBER} AND NOT ({tested_for})", cause)
-        return None
-    # A file with types has made these numbers text on purpose, and so has a CSV file with zeros before them.
-    text_by_accident = table.dialect is not None and counts.leading_zeros == 0
-    if use.in_arithmetic or (use.ordered and (use.with_number or text_by_accident)):
-        return "HUGEINT" if counts.integers == counts.filled else "DOUBLE"
-    return None
+        except _unreadable.UnreadableError as error:
+            if self._stored(column):
+                raise
+            typed = _Typed(_unreadable.cell(column), TEXT, str(error))
+        kind = typed.type if typed.type == NO_VALUES else settled_type(typed.type)
+        sql, kind = _comparable(typed.sql, kind)
+        guessed = table.types[column] if table.types[column] in ("BOOLEAN", "TIME") else kind  # yes, no, 9:30
+        wanted = field.type or (kind if kind != TEXT or self._stored(column) else guessed)
+        self.columns[column] = sql if wanted == kind else f"TRY_CAST({sql} AS {wanted})"
+        self._types[column] = "" if wanted == NO_VALUES else wanted
+        return dataclasses.replace(typed, type=wanted)
 
 
-def cell(column: str) -> str:
-    """SQL for a column of text without the spaces around it, and with NULL for a blank."""
-    return f"nullif(trim({quoted(column)}), '')"
+def _comparable(sql: str, kind: str) -> tuple[str, str]:
+    """SQL for values as a field would hold them, and their type."""
+    if listed := re.fullmatch(r"(.*)\[\d*\]", kind):
+        entry = f"entry{kind.count('[')}"
+        each, kind = _comparable(entry, listed[1])
+        return f"list_transform({sql}, lambda {entry}: {each})", f"{kind}[]"
+    if kind in ("FLOAT", "DOUBLE"):
+        return f"CASE WHEN NOT isnan({sql}) THEN {sql} END", kind
+    if kind == TEXT:
+        return f"nfc_normalize({sql})", kind
+    if re.fullmatch(r"DECIMAL\(\d+,[1-9]\d*\)", kind):  # the direct cast does not round correctly
+        return f"CAST(CAST({sql} AS VARCHAR) AS DOUBLE)", "DOUBLE"
+    kind = "BIGINT" if re.fullmatch(r"U?(TINYINT|SMALLINT|INTEGER)", kind) else kind
+    kind = "TIMESTAMP" if kind.startswith("TIMESTAMP_") else kind
+    return sql if kind == NO_VALUES else f"CAST({sql} AS {kind})", kind
 
 
-def count_values(table: Table, column: str) -> Counts:
-    tests = {
-        "filled": "true",
-        "numbers": _IS_NUMBER,
-        "integers": r"regexp_full_match(v, '-?\d{1,38}')",
-        "leading_zeros": r"regexp_matches(v, '^0\d')",
-        "meant_as_numbers": f"{_IS_NUMBER} OR ({_STANDS_FOR_NUMBER} AND NOT regexp_matches(v, '\\d \\d'))",
-        "iso_dates": _IS_ISO_DATE,
-        "padded_days": f"regexp_full_match(v, '{_PADDED_DAY}')",
-        "other_dates": _IS_OTHER_DATE,
-    }
-    counts = ", ".join(f"count(v) FILTER ({test})" for test in tests.values())
-    [row] = table.connection.sql(f"SELECT {counts} FROM (SELECT {cell(column)} AS v FROM source)").fetchall()
-    return Counts(**dict(zip(tests, row, strict=True)))
+def _is_date(value: object) -> bool:
+    return isinstance(value, str) and re.fullmatch(_sql.YEAR_FIRST, value) is not None
 
 
-def refuse_first(table: Table, column: str, test: str, cause: str) -> None:
-    numbered = f"SELECT {cell(column)} AS v, row_number() OVER () - 1 AS n FROM source"
-    query = f"SELECT n, v FROM ({numbered}) WHERE v IS NOT NULL AND {test} ORDER BY n LIMIT 1"
-    for row, value in table.connection.sql(query).fetchall():
-        raise ValueError(f"{table.row_name(row)}: {value!r:.60} in the column {column} {cause}")
-
-
-def _syntax_tree(connection: "duckdb.DuckDBPyConnection", statement: str) -> _Node:
-    [(tree,)] = connection.execute("SELECT json_serialize_sql(?)", [statement]).fetchall()
-    return json.loads(tree)
-
-
-def _uses(table: Table, condition: str) -> dict[str, _Use]:
-    uses: dict[str, _Use] = collections.defaultdict(_Use)
-    pending = [_syntax_tree(table.connection, f"SELECT {parse(table, condition)}")]
-    while pending:
-        node = pending.pop()
-        operands = list(_operands(node))
-        pending += operands
-        for operand in operands:
-            if column := _column_of(table, operand):
-                _note(uses[column], node, [other for other in operands if other is not operand])
-    return dict(uses)
-
-
-def _operands(value: object) -> Iterator[_Node]:
-    """The nearest expressions and sort keys below a node. What lies between them varies with DuckDB's version."""
-    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    for child in children:
-        if isinstance(child, dict) and ("class" in child or "null_order" in child):
-            yield child
-        else:
-            yield from _operands(child)
-
-
-def _column_of(table: Table, node: _Node) -> str | None:
-    columns = {column.casefold(): column for column in table.types}
-    names = [name.casefold() for name in node.get("column_names", ())]
-    is_field_of_struct = len(names) > 1 and names[-2] in columns
-    return columns.get(names[-1]) if names and not is_field_of_struct else None
-
-
-def _note(use: _Use, parent: _Node, siblings: list[_Node]) -> None:
-    kind = str(parent.get("type"))
-    function = parent.get("function_name", "").lower()
-    use.ordered |= "null_order" in parent or bool(_ORDERING.fullmatch(kind) or _EXTREMES.fullmatch(function))
-    use.in_arithmetic |= bool(_ARITHMETIC.fullmatch(function))
-    use.computed |= bool(_DATE_FUNCTIONS.fullmatch(function))
-    if kind == "OPERATOR_CAST":
-        target = json.dumps({key: value for key, value in parent.items() if key != "child"})
-        use.cast_to_date |= re.search('"(date|timestamp)', target, re.IGNORECASE) is not None
-    for sibling in siblings if kind.startswith("COMPARE_") else ():
-        if sibling.get("class") != "CONSTANT":
-            use.computed = True
-        elif (text := _string_constant(sibling)) is not None:
-            use.strings.add(text)
-        else:
-            use.with_number |= re.search("INT|DECIMAL|DOUBLE|NUMERIC", json.dumps(sibling)) is not None
-
-
-def _string_constant(node: _Node) -> str | None:
-    if "literal" in node:  # since DuckDB 2
-        return node["literal"]["text"] if node["literal"]["kind"] == "STRING" else None
-    return node["value"]["value"] if node["value"]["type"]["id"] == "VARCHAR" else None
+def _is_number(value: object) -> bool:
+    return value is not None and not isinstance(value, str)

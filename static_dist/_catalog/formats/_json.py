@@ -48,10 +48,10 @@ class Records:
     key_column: str | None = None
     keys_are_items: bool | None = None
 
-    def open_table(self, file: OpenFile) -> contextlib.AbstractContextManager[_table.Table]:
+    def open_table(self, file: OpenFile, options: Options) -> contextlib.AbstractContextManager[_table.Table]:
         with file.copy.open("w", encoding="ascii") as copy:
             copy.writelines(json.dumps(record) + "\n" for record in self.records)
-        return _table.open_records(file, self.name)
+        return _table.open_records(file, self.name, options)
 
     def with_key_column(self, options: Options) -> Options:
         if self.key_column is None:

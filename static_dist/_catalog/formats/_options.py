@@ -57,6 +57,7 @@ class Options:
     where: str | None = None
     subsets: Mapping[str, str] = dataclasses.field(default_factory=dict)
     fields: Fields = ()  # with their types, if they are an index's
+    stored_fields: Fields = ()  # all of an index's, if `fields` are only some
     end_token: int | None = None
     packed: bool = False  # each ID is one number, which the caller will unpack
     encoder: Encoder | None = None

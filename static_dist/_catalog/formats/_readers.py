@@ -7,10 +7,11 @@ from typing import Literal
 import numpy as np
 
 from static_dist._base import as_table
-from static_dist._catalog.formats import _conditions, _json, _lines, _table, _table_rows
+from static_dist._catalog.formats import _json, _lines, _table, _table_rows
 from static_dist._catalog.formats._files import CatalogFile, OpenFile
 from static_dist._catalog.formats._options import FileLayout, Options, Rows
 from static_dist._catalog.rows._chunks import Chunk, join_chunks
+from static_dist._sql import compares_rows
 
 _NPY_CHUNK_TOKENS = 2**21
 
@@ -31,7 +32,7 @@ def read_file(original: CatalogFile, options: Options, first_row: int) -> Iterat
         elif isinstance(found := _json.load(file, options), _json.Entries):
             yield from _with_conditions(found.read(options), file, options, first_row)
         else:
-            with found.open_table(file) as table:
+            with found.open_table(file, options) as table:
                 for rows in _table_rows.read_rows(table, found.with_key_column(options)):
                     layout = dataclasses.replace(rows.layout, keys_are_items=found.keys_are_items)
                     yield dataclasses.replace(rows, layout=layout)
@@ -49,7 +50,7 @@ def item_ids_in(original: CatalogFile, options: Options, as_text: bool) -> list[
             return _table_rows.item_ids_in_file(file, kind, options, as_text)
         if isinstance(found := _json.load(file, options), _json.Entries):
             return _flat_list(found.entries if found.item_ids is None else found.item_ids, file)
-        with found.open_table(file) as table:
+        with found.open_table(file, options) as table:
             return _table_rows.item_ids(table, found.with_key_column(options), as_text)
 
 
@@ -68,7 +69,7 @@ def changes_in(original: CatalogFile, options: Options, chosen: bool) -> Iterato
         elif isinstance(found := _json.load(file, options), _json.Entries):
             raise _no_columns(file, options)
         else:
-            with found.open_table(file) as table:
+            with found.open_table(file, options) as table:
                 yield from _table_rows.changes(table, found.with_key_column(options), chosen)
 
 
@@ -109,7 +110,7 @@ def _with_conditions(
         raise ValueError(f"{file.path} has no columns to choose from: leave out id_columns and item_column")
     if options.fields:
         raise _no_columns(file, options)
-    if any(map(_conditions.compares_rows, options.conditions)):
+    if any(map(compares_rows, options.conditions)):
         parts = _joined(list(parts))
     for rows in parts:
         if options.conditions and len(rows.kept):

@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from static_dist import _sql
 from static_dist._base import RowName, optional
 from static_dist._catalog.formats import _csv
 from static_dist._catalog.formats._files import OpenFile
 from static_dist._catalog.formats._options import FileLayout, Options
+from static_dist._sql import quoted
 
 if TYPE_CHECKING:
     import duckdb
@@ -22,16 +24,9 @@ TableFormat = Literal["parquet", "csv", "json", "jsonl"]
 Sample = dict[str, list[str]]  # the first values of each column, as text, without the missing ones
 
 _MEMORY_BYTES = 400 * 10**6  # DuckDB needs this much only to sort rows, or for very large pages of Parquet
-_SETTINGS = {
-    "autoinstall_known_extensions": False,
-    "autoload_known_extensions": False,
-    "enable_external_file_cache": False,
-    "memory_limit": f"{_MEMORY_BYTES}B",
-    "threads": 2,
-}
 _SAMPLE_ROWS = 2000
 _SAMPLE_CHARACTERS = 2**15
-_GUESSED_FROM_TEXT = re.compile("DATE|TIME.*|UUID|JSON")
+_GUESSED_FROM_TEXT = re.compile("(DATE|TIME|UUID).*|JSON")
 _HINTS = {
     "Out of Memory": "If this is Parquet, save it with smaller row groups.",
     "parsing dialect": "Is a quote left open?",
@@ -77,6 +72,11 @@ class Table:
         return self.has_header or other.columns == tuple(self.types)
 
     @functools.cached_property
+    def declared(self) -> dict[str, str]:
+        """The types in `source`, where text is still text."""
+        return _types(self.connection.view("source"))
+
+    @functools.cached_property
     def sample(self) -> Sample:
         # A page of Parquet may take 100 MB, so its columns are read one at a time.
         groups = [[name] for name in self.types] if self.file.format == "parquet" else [list(self.types)]
@@ -106,7 +106,7 @@ def open_table(file: OpenFile, kind: TableFormat, options: Options) -> Iterator[
             relation = _read_csv(connection, file, dialect)
             types = dialect.types
         else:
-            relation, types = _read_json(connection, file, file.plain, by_line=kind == "jsonl")
+            relation, types = _read_json(connection, file, file.plain, options, by_line=kind == "jsonl")
         if kind in ("csv", "jsonl"):
             name = functools.partial(_csv.line_of_row, file.original, dialect)
         relation.create_view("source")
@@ -114,10 +114,10 @@ def open_table(file: OpenFile, kind: TableFormat, options: Options) -> Iterator[
 
 
 @contextlib.contextmanager
-def open_records(file: OpenFile, name: RowName) -> Iterator[Table]:
+def open_records(file: OpenFile, name: RowName, options: Options) -> Iterator[Table]:
     """The JSON Lines that were written to the file's copy."""
     with _connect(file) as connection:
-        relation, types = _read_json(connection, file, file.copy, by_line=True)
+        relation, types = _read_json(connection, file, file.copy, options, by_line=True)
         relation.create_view("source")
         yield Table(connection=connection, file=file, row_name=name, types=types)
 
@@ -132,34 +132,14 @@ def open_arrow(file: OpenFile, columns: "pyarrow.Table", name: RowName) -> Itera
 
 
 @contextlib.contextmanager
-def connect_without_files(subject: str) -> Iterator["duckdb.DuckDBPyConnection"]:
-    """A database that can read nothing but what it is handed. Its errors say that `subject` fails."""
-    library = optional("duckdb", "tables")
-    with library.connect(config=_SETTINGS | {"enable_external_access": False}) as connection:
-        try:
-            yield connection
-        except library.Error as error:
-            raise ValueError(f"{subject} fails: {str(error).splitlines()[0]}") from None
-
-
-def quoted(column: str) -> str:
-    return '"' + column.replace('"', '""') + '"'
-
-
-def literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
-
-
-@contextlib.contextmanager
 def _connect(file: OpenFile) -> Iterator["duckdb.DuckDBPyConnection"]:
     """A database that can read only the catalog, whatever a condition says. Its errors become one line."""
     library = optional("duckdb", "tables")
-    with library.connect(config=_SETTINGS | {"temp_directory": str(file.plain.parent)}) as connection:
-        connection.execute("SET enable_progress_bar = false")
-        connection.execute(
-            "SET allowed_paths = ?", [list(map(str, [file.plain, file.copy, file.path.resolve()]))]
-        )
-        connection.execute("SET enable_external_access = false")
+    files = list(map(str, [file.plain, file.copy, file.path.resolve()]))
+    folder = str(file.plain.parent)
+    with _sql.connect(
+        files, memory_limit=f"{_MEMORY_BYTES}B", threads=2, temp_directory=folder
+    ) as connection:
         try:
             yield connection
         except (library.Error, OSError) as error:  # Arrow reports DuckDB's errors as OSError
@@ -199,7 +179,7 @@ def _read_csv(
 
 
 def _read_json(
-    connection: "duckdb.DuckDBPyConnection", file: OpenFile, path: Path, by_line: bool
+    connection: "duckdb.DuckDBPyConnection", file: OpenFile, path: Path, options: Options, by_line: bool
 ) -> tuple["duckdb.DuckDBPyRelation", dict[str, str]]:
     """The rows, in which strings stay strings, and the types that DuckDB guesses from all of them."""
     layout: Literal["newline_delimited", "array"] = "newline_delimited" if by_line else "array"
@@ -214,9 +194,12 @@ def _read_json(
         raise
     if list(types) == ["json"]:  # that is DuckDB's name for values that are not objects
         return read(sample_size=-1, map_inference_threshold=-1), types
-    columns = {
-        name: "VARCHAR" if _GUESSED_FROM_TEXT.fullmatch(kind) else kind for name, kind in types.items()
-    }
+    stored = {field.name.casefold(): field.type for field in (*options.stored_fields, *options.fields)}
+    columns = {}
+    for name, kind in types.items():
+        as_text = re.sub(r"^(\w*INT|DOUBLE|BOOLEAN)", "VARCHAR", kind)  # as a field of text takes them
+        plain = as_text if stored.get(name.casefold()) == as_text else kind
+        columns[name] = "VARCHAR" if _GUESSED_FROM_TEXT.fullmatch(kind) else plain
     return read(columns=columns), types
 
 

@@ -10,14 +10,14 @@ from static_dist._base import optional
 from static_dist._catalog.formats import _cells, _columns, _conditions, _item_column, _table
 from static_dist._catalog.formats._files import OpenFile
 from static_dist._catalog.formats._options import BATCH_BYTES, BATCH_ROWS, FileLayout, Options, Rows
-from static_dist._catalog.formats._table import Table, quoted
+from static_dist._catalog.formats._table import Table
 from static_dist._catalog.formats.fields import _changes
 from static_dist._catalog.formats.fields._selection import Selection
 from static_dist._catalog.rows._chunks import Chunk, name_among
 from static_dist._catalog.rows._ragged import Ragged
+from static_dist._sql import compares_rows, quoted
 
 if TYPE_CHECKING:
-    import duckdb
     import pyarrow  # type: ignore[import-untyped]
 
 _VECTOR_ROWS = 2048  # the fewest that DuckDB works on at once
@@ -168,49 +168,37 @@ def _batches(
     selected = selected | {
         "blank": " AND ".join(map(_cells.is_blank, table.types)) if table.dialect else "false"
     }
-    reordered = any(map(_conditions.compares_rows, expressions))
+    reordered = any(map(compares_rows, expressions))
     if reordered:
         selected["row"] = "row_number() OVER ()"
 
-    def find_types() -> dict[str, str]:
-        return _conditions.typed_columns(table, expressions)
-
-    question = ("typed columns", *expressions, *table.types)
-    typed = table.file.original.remember(question, find_types) if whole_file else find_types()
+    scope = _conditions.Scope(table, options, whole_file)
+    bound = {name: (text, scope.bind(text, is_condition=False)) for name, text in computed.items()}
+    for number, text in enumerate(conditions):
+        bound[f"condition{number}"] = (text, scope.bind(text, is_condition=True))
     # Ours come first, so that their SQL means the source's columns, and under names that the file will not have.
     columns = [f"{sql} AS __{name}" for name, sql in selected.items()]
-    columns += [f"{sql} AS {quoted(name)}" for name, sql in typed.items()]
+    columns += [f"{sql} AS {quoted(name)}" for name, sql in scope.columns.items()]
     table.connection.execute(f"CREATE VIEW catalog AS SELECT {', '.join(columns)} FROM source")
-    table.connection.execute(_conditions.DEFINE_ISNAN)
     catalog = table.connection.view("catalog")
 
-    outputs = [duckdb.ColumnExpression(f"__{name}") for name in selected]
-    for name, sql in computed.items():
-        expression, kinds = _bound(table, catalog, sql)
-        if len(kinds) != 1:
-            raise ValueError(f"the expression {sql!r} must give one value for each row")
-        outputs.append(expression.alias(f"__{name}"))
-    for number, condition in enumerate(conditions):
-        expression, kinds = _bound(table, catalog, condition)
-        if kinds != ["BOOLEAN"]:
+    outputs = [f"__{name}" for name in selected]
+    for name, (text, sql) in bound.items():
+        try:
+            kinds = ", ".join(map(str, catalog.select(sql).types))
+        except duckdb.Error as error:
+            cause = str(error).splitlines()[0]
             raise ValueError(
-                f"the rule {condition!r} must be true or false for each row, not {', '.join(kinds)}"
-            )
-        outputs.append(expression.alias(f"__condition{number}"))
-    rows = catalog.select(*outputs)
+                f"the rule {text!r} fails: {cause} (the columns are {table.listed_columns})"
+            ) from None
+        if name in computed and len(catalog.select(sql).types) != 1:
+            raise ValueError(f"the expression {text!r} must give one value for each row")
+        if name not in computed and kinds != "BOOLEAN" and sql != "NULL":
+            raise ValueError(f"the rule {text!r} must be true or false for each row, not {kinds}")
+        outputs.append(f"({sql}){'' if name in computed else '::BOOLEAN'} AS __{name}")
+    rows = catalog.select(", ".join(outputs))
     for batch in _regrouped((rows.order("__row") if reordered else rows).to_arrow_reader(_VECTOR_ROWS)):
         yield batch.rename_columns([name.removeprefix("__") for name in batch.schema.names])
-
-
-def _bound(
-    table: Table, catalog: "duckdb.DuckDBPyRelation", sql: str
-) -> tuple["duckdb.Expression", list[str]]:
-    """A caller's expression, and the types of the columns that it gives."""
-    expression = _conditions.parse(table, sql)
-    try:
-        return expression, [str(kind) for kind in catalog.select(expression).types]
-    except optional("duckdb", "tables").Error as error:
-        raise _conditions.failure(table, sql, error) from None
 
 
 def _regrouped(vectors: Iterable["pyarrow.RecordBatch"]) -> Iterator["pyarrow.RecordBatch"]:

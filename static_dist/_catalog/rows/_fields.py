@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from static_dist._base import RowName, optional
+from static_dist._sql import column_names, in_nfc
 
 if TYPE_CHECKING:
     import pyarrow  # type: ignore[import-untyped]
@@ -78,6 +79,11 @@ def like_fields(given: Fields, stored: Fields) -> Fields:
         dataclasses.replace(field, expression=expressions.get(field.name, field.expression))
         for field in stored
     )
+
+
+def field_columns(field: Field) -> frozenset[str]:
+    """As `column_names`, for what a field is made from."""
+    return column_names(field.expression) if field.expression else frozenset([field.name.casefold()])
 
 
 def find_field(fields: Fields, name: object) -> Field:
@@ -185,7 +191,7 @@ def field_table(
 
 
 def field_values(field: Field, given: Any, name: RowName) -> "pyarrow.Array":
-    """A list or an array, in the field's type if it has one. NaN becomes NULL."""
+    """A list or an array, in the field's type if it has one. NaN becomes NULL, and text is put in NFC."""
     pa = arrow()
     values = one_array(
         given if isinstance(given, pa.Array | pa.ChunkedArray) else _from_python(field, given, name)
@@ -193,7 +199,7 @@ def field_values(field: Field, given: Any, name: RowName) -> "pyarrow.Array":
     if (kind := type_name(values.type)) is None:
         raise ValueError(f"the field {field.name} holds {values.type!s:.80}, but a field holds {STORABLE}")
     try:
-        return _converted(values, field.type or kind)
+        return in_nfc(_converted(values, field.type or kind))
     except pa.ArrowException:
         row = _first_failure(
             lambda count: _converted(values[:count], field.type or kind), len(values), (pa.ArrowException,)

@@ -21,6 +21,7 @@ import numpy as np
 from static_dist._base import spans
 from static_dist._catalog import Fields, arrow, arrow_type, fields_of, one_array
 from static_dist._index.store._arrays import checksums_of
+from static_dist._sql import in_nfc
 
 if TYPE_CHECKING:
     import pyarrow  # type: ignore[import-untyped]
@@ -88,6 +89,11 @@ class Column:
         """The same for equal values, whether they are stored or in memory. A stored column is not read."""
         checksums = [checksums_of(self.arrays[name]) for name in sorted(self.arrays)]
         return hashlib.sha256(" ".join([self.type, *checksums]).encode()).hexdigest()
+
+    @functools.cached_property
+    def composed(self) -> "pyarrow.Array":
+        """All rows, with their text in NFC. That takes a copy only if an earlier release stored it in another form."""
+        return in_nfc(self.read(0, len(self)))
 
     def bytes_before(self, rows: np.ndarray) -> np.ndarray:
         """How much room the rows before each of these take. The last may be the column's length."""

@@ -12,6 +12,7 @@ import numpy as np
 from static_dist._catalog import arrow
 from static_dist._index.fields._column import Column
 from static_dist._index.store._arrays import Array, checksums_of
+from static_dist._sql import in_nfc
 
 if TYPE_CHECKING:
     import pyarrow  # type: ignore[import-untyped]
@@ -58,7 +59,7 @@ class EditedColumn:
         count = len(self.built)
         starts = np.unique(self.positions[:] // _BLOCK_ROWS) * _BLOCK_ROWS
         bounds = np.unique([0, *starts, *np.minimum(starts + _BLOCK_ROWS, count), count]).tolist()
-        built = self.built.read(0, count)
+        built = self.built.composed
         return arrow().chunked_array(
             [self._changed(built[start:stop], start) for start, stop in itertools.pairwise(bounds)]
         )
@@ -67,12 +68,12 @@ class EditedColumn:
         return self._changed(self.built.read(start, stop), start)
 
     def take(self, positions: np.ndarray) -> "pyarrow.Array":
-        values = self.built.take(positions)
+        values = in_nfc(self.built.take(positions))
         if self.new_values is None:
             return values
         places = np.minimum(self._positions.searchsorted(positions), len(self._positions) - 1)
         changed = np.flatnonzero(self._positions[places] == positions)
-        return replaced(values, changed, self.new_values.take(places[changed]))
+        return replaced(values, changed, in_nfc(self.new_values.take(places[changed])))
 
     def bytes_before(self, positions: np.ndarray) -> np.ndarray:
         """As for a `Column`, counting both the old value and the new one."""
@@ -90,7 +91,9 @@ class EditedColumn:
         if self.new_values is None:
             return values
         first, last = self._positions.searchsorted([start, start + len(values)]).tolist()
-        return replaced(values, self._positions[first:last] - start, self.new_values.read(first, last))
+        return replaced(
+            values, self._positions[first:last] - start, in_nfc(self.new_values.read(first, last))
+        )
 
 
 def replaced(values: "pyarrow.Array", places: np.ndarray, new_values: "pyarrow.Array") -> "pyarrow.Array":

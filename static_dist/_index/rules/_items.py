@@ -12,14 +12,15 @@ from static_dist._index._contents import Contents
 from static_dist._index._edge_arrays import SETS_REDUCTION
 from static_dist._index._host_trie import Trie
 from static_dist._index.changes._edits import EditedTrie
-from static_dist._index.rules._engine import TooSlowError
 from static_dist._index.rules._formula import Formula
 from static_dist._index.rules._rule import Rule
+from static_dist._sql import TooSlowError
 
 if TYPE_CHECKING:
     import pyarrow  # type: ignore[import-untyped]
 
 NOT_ALLOWED = np.float32(-np.inf)
+MAX_BOOST = 1000  # added to this, a float32 score still tells log-probabilities apart that differ by 0.0001
 _LISTED_SHARE = (
     1 / 128
 )  # with fewer of the items than this, following their paths beats a pass over the edges
@@ -166,14 +167,13 @@ def _for_allowed(
 
 
 def _checked_boosts(numbers: np.ndarray, trie: Trie, candidates: Candidates) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        boosts = numbers.astype(np.float32)
-    wrong = ~np.isfinite(boosts) & (numbers != -np.inf)
+    wrong = (np.abs(numbers) > MAX_BOOST) & (numbers != -np.inf)
     if wrong.any():
         place = int(wrong.argmax())
         [item_id] = trie.item_ids(np.array([candidates[place]])).tolist()
         raise ValueError(
-            f"boost is {numbers[place]} for the item {item_id!r:.60}; it must be a number that fits float32, "
-            "NULL for 0, or -inf to rule the item out"
+            f"boost is {numbers[place]:g} for the item {item_id!r:.60}; it must be from -{MAX_BOOST} to {MAX_BOOST}, "
+            f"or float32 would lose the model's order. To put items first, write if(condition, {MAX_BOOST}, 0); "
+            "to rule them out, if(condition, '-inf'::DOUBLE, 0); and scale a large field, as in ln(1 + field)"
         )
-    return boosts
+    return numbers.astype(np.float32)

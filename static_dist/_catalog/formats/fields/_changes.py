@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from static_dist._catalog.formats import _conditions, _csv
+from static_dist._catalog.formats import _csv
 from static_dist._catalog.formats._options import Options
 from static_dist._catalog.formats._table import Table
-from static_dist._catalog.formats.fields._expressions import field_columns
-from static_dist._catalog.rows._fields import Field, Fields
+from static_dist._catalog.rows._fields import Field, Fields, field_columns
+from static_dist._sql import column_names, compares_rows
 
 
 def narrowed(table: Table, item: str, options: Options, chosen: bool) -> Options:
@@ -22,13 +22,13 @@ def narrowed(table: Table, item: str, options: Options, chosen: bool) -> Options
     used |= {field.name.casefold() for field in fields}
     subsets = {}
     for name, condition in options.subsets.items():
-        needed = _conditions.column_names(condition) & known
+        needed = column_names(condition) & known
         changed = needed & (used if chosen else present)
-        if changed and needed <= available and not _conditions.compares_rows(condition):
+        if changed and needed <= available and not compares_rows(condition):
             subsets[name] = condition
         elif changed - used:  # if they are all fields, the update goes by the index's values of the others
             raise _incomplete(table, f"the subset {name}", condition, needed - available)
-    used |= {name for condition in subsets.values() for name in _conditions.column_names(condition)}
+    used |= {name for condition in subsets.values() for name in column_names(condition)}
     expected = used | {name.casefold() for name in options.stored.columns}
     filled = [name for name in table.types if table.sample[name] or not _csv.is_made_up(name)]
     unknown = [name for name in filled if name != item and name.casefold() not in expected]
@@ -47,7 +47,7 @@ def _fields_in(table: Table, fields: Fields, known: set[str], item: str) -> Fiel
     for field in fields:
         needed = field_columns(field) & (known | {field.name.casefold()})
         changed = needed & available - {item.casefold()}
-        if changed and needed <= available and not _conditions.compares_rows(field.expression):
+        if changed and needed <= available and not compares_rows(field.expression):
             found.append(field)
         elif table.find(field.name) not in (None, item) and field.name.casefold() not in needed:
             found.append(

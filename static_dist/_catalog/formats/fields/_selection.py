@@ -1,21 +1,18 @@
 """How each field comes out of a table: from a column, or from an expression over the columns."""
 
 import dataclasses
-import functools
 import re
 from typing import TYPE_CHECKING
 
 from static_dist._base import RowName
-from static_dist._catalog.formats import _conditions
 from static_dist._catalog.formats._table import Table
-from static_dist._catalog.formats.fields._expressions import works_on_text
 from static_dist._catalog.formats.fields._typing import select_column
-from static_dist._catalog.rows._fields import Field, Fields, arrow, field_values
+from static_dist._catalog.rows._fields import STORABLE, Field, Fields, arrow, field_values
 
 if TYPE_CHECKING:
     import pyarrow  # type: ignore[import-untyped]
 
-_MAKES_ROWS = re.compile(r"\bunnest\s*\(", re.IGNORECASE)
+_UNSTORABLE = re.compile(r"(STRUCT|MAP|UNION|BLOB|INTERVAL|TIME\b).*")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,16 +29,16 @@ class Selection:
         columns = {}
         expressions = {}
         for number, field in enumerate(fields):
-            if (column := _column_of(table, field)) is not None:
-                find = functools.partial(select_column, table, field, column)
-                columns[f"field{number}"], kind = table.file.original.remember((field, *table.types), find)
-                field = dataclasses.replace(field, type=kind)
-            elif _MAKES_ROWS.search(field.expression):
-                raise ValueError(f"the expression {field.expression!r} must give one value for each row")
-            elif works_on_text(table, field.expression):
-                columns[f"field{number}"] = f"({_conditions.parse(table, field.expression)})"
-            else:
+            if (column := _column_of(table, field)) is None:
                 expressions[f"field{number}"] = field.expression
+            elif _UNSTORABLE.fullmatch(declared := table.declared[column]):
+                raise ValueError(
+                    f"{table.path}: the column {column} is {declared:.80}, but a field holds {STORABLE}. "
+                    "Make the field from a part of it, or convert it, with an expression (--field=NAME=EXPRESSION)"
+                )
+            else:
+                columns[f"field{number}"], kind = select_column(table, field, column)
+                field = dataclasses.replace(field, type=kind)
             typed.append(field)
         return cls(tuple(typed), columns, expressions)
 

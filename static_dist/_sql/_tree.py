@@ -1,0 +1,171 @@
+"""DuckDB's own syntax tree of an expression, as JSON. What differs between its versions is read only here."""
+
+import decimal
+import functools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from static_dist._sql._database import connection, quoted
+
+Node = dict[str, Any]
+
+TABLE = "catalog"
+_PARSE_SECONDS = 10.0
+
+
+def parse(text: str, subject: str = "") -> Node:
+    """A tree that the caller may change. Refuses all but one expression. Errors are about `subject`."""
+    return json.loads(_parsed(text, subject or f"the expression {text!r}"))
+
+
+@functools.lru_cache(maxsize=1024)
+def _parsed(text: str, subject: str) -> str:
+    statements = _statements(f"SELECT {text}\nFROM {TABLE}", subject)
+    selected = [statement["node"].pop("select_list", []) for statement in statements]
+    if [_without_places(each["node"]) for each in statements] != [_plain_clauses()] or len(selected[0]) != 1:
+        raise ValueError(f"{subject} must be one expression, with no other clause or statement")
+    for node in walk(selected[0][0]):
+        if function_name(node) == "contains" and len(both := operands(node)) == 2:
+            node["is_in"] = _place(both[0]) > _place(both[1])  # the parser turns `a IN b` into contains(b, a)
+    return json.dumps(selected[0][0])
+
+
+def _statements(query: str, subject: str) -> list[Node]:
+    with connection(subject, _PARSE_SECONDS) as database:
+        [(serialized,)] = database.execute("SELECT json_serialize_sql(?)", [query]).fetchall()
+    tree = json.loads(serialized)
+    if tree["error"]:
+        raise ValueError(f"{subject} is not one SQL expression: {tree['error_message']:.200}")
+    return tree["statements"]
+
+
+@functools.cache
+def _plain_clauses() -> Node:
+    [statement] = _statements(f"SELECT 1 FROM {TABLE}", "an expression")
+    del statement["node"]["select_list"]
+    return _without_places(statement["node"])
+
+
+def _without_places(node: Node) -> Node:
+    return {
+        key: _without_places(value) if isinstance(value, dict) else value
+        for key, value in node.items()
+        if not key.startswith("query_location")
+    }
+
+
+def _place(node: Node) -> int:
+    """Where in the text it begins. A node that the parser made up has a huge number."""
+    return min(each.get("query_location", 2**64) for each in walk(node))
+
+
+def to_sql(node: Node) -> str:
+    statement = {"node": _plain_clauses() | {"select_list": [node]}, "named_param_map": []}
+    # DuckDB passes over the keys that we have added to nodes.
+    tree = json.dumps({"error": False, "statements": [statement]}, default=lambda _: None)
+    with connection("the expression") as database:
+        [(query,)] = database.execute("SELECT json_deserialize_sql(?)", [tree]).fetchall()
+    return query.removeprefix("SELECT ").rpartition(" FROM ")[0]
+
+
+def filled(template: str, *nodes: Node) -> Node:
+    """The tree of `template`, with `nodes` in the places of $1, $2 and so on."""
+    tree = parse(template)
+    for place in [node for node in walk(tree) if node.get("identifier", "").isdigit()]:
+        replace(place, nodes[int(place["identifier"]) - 1])
+    return tree
+
+
+def replace(node: Node, new: Node) -> None:
+    """Changes `node` where it stands. `new` must not hold that very object."""
+    alias = node.get("alias", "")
+    node.clear()
+    node.update(new, alias=alias)
+
+
+def operands(node: Node) -> list[Node]:
+    """The nearest expressions and sort keys below a node, whatever holds them, so that none can be overlooked."""
+    return [node["child"]] if node.get("type") == "OPERATOR_CAST" else list(_nearest(node))
+
+
+def _nearest(value: object) -> Iterator[Node]:
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    for child in children:
+        if isinstance(child, dict) and ("class" in child or "null_order" in child):
+            yield child
+        elif isinstance(child, dict | list):
+            yield from _nearest(child)
+
+
+def walk(node: Node) -> Iterator[Node]:
+    """Each node, before those below it."""
+    pending = [node]
+    while pending:
+        yield (node := pending.pop())
+        pending += operands(node)
+
+
+def function_name(node: Node) -> str:
+    return node.get("function_name", "").lower()
+
+
+def cast_target(node: Node) -> tuple[str, list[Node]]:
+    """The name of the type, in capitals, and what stands in brackets after it."""
+    target = node.get("type_expr") or node["cast_type"]  # the second is from before DuckDB 2
+    target = (target.get("type_info") or {}).get("expr") or target
+    return (target.get("type_name") or target["id"]).upper(), operands(target)
+
+
+def constant(node: Node) -> str | int | decimal.Decimal | float | None:
+    """The value of a text or a number. One with a point is a Decimal, unless it has an exponent."""
+    if node.get("class") != "CONSTANT":
+        return None
+    if "literal" in node:  # since DuckDB 2
+        kind, text = node["literal"]["kind"], node["literal"]["text"]
+        if kind == "NUMERIC":
+            return float(text) if "e" in text.lower() else decimal.Decimal(text)
+        return int(text) if kind == "INTEGER" else text if kind == "STRING" else None
+    kind, value = node["value"]["type"], node["value"].get("value")
+    if isinstance(value, dict):
+        value = (value["upper"] << 64) + value["lower"]
+    if kind["id"] == "DECIMAL":
+        return decimal.Decimal(f"{value}e-{kind['type_info']['scale']}")
+    return value if kind["id"] in ("VARCHAR", "INTEGER", "BIGINT", "HUGEINT", "DOUBLE") else None
+
+
+def column_names(expression: str) -> frozenset[str]:
+    """The names in an expression that may be columns, in small letters."""
+    names = (name for node in walk(parse(expression)) for name in node.get("column_names", ()))
+    return frozenset(name.casefold() for name in names)
+
+
+def lambda_variables(tree: Node) -> set[str]:
+    """The names that are not columns, in small letters."""
+    heads = (node["lhs"] for node in walk(tree) if node.get("class") == "LAMBDA")
+    return {name.casefold() for head in heads for node in walk(head) for name in node.get("column_names", ())}
+
+
+def plain_name(column: str) -> str:
+    """For people to read: in quotes only if it needs them."""
+    return to_sql(parse(quoted(column)))
+
+
+def compares_rows(expression: str) -> bool:
+    """Whether one row's result depends on others: through a window, or a subquery on a table."""
+    nodes = walk(parse(expression)) if expression else ()
+    return any(node.get("class") == "WINDOW" or _reads_table(node.get("subquery")) for node in nodes)
+
+
+def _reads_table(value: object) -> bool:
+    if isinstance(value, dict) and value.get("type") in ("BASE_TABLE", "TABLE_FUNCTION"):
+        return function_name(value.get("function", {})) not in ("unnest", "range", "generate_series")
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(map(_reads_table, children))
+
+
+def makes_rows(node: Node) -> bool:
+    """Whether an expression would turn one row into several."""
+    if function_name(node) in ("unnest", "unlist", "regexp_split_to_table", "generate_subscripts"):
+        return True
+    return node.get("class") != "SUBQUERY" and any(map(makes_rows, operands(node)))
