@@ -174,7 +174,7 @@ def test_rules(write):
         ("a.csv", CSV, {"item_column": "name"}, "no column 'name'; its columns are item_id, sid, price"),
         ("a.csv", CSV, {"where": "stock > 0"}, "the rule 'stock > 0' fails: .*item_id, sid, price"),
         ("a.csv", CSV, {"where": "price"}, "must be true or false"),
-        ("a.csv", CSV, {"where": "true; COPY source TO 'x'"}, "fails: Parser Error"),
+        ("a.csv", CSV, {"where": "true; COPY source TO 'x'"}, "one (SQL )?expression"),
         ("a.csv", CSV, {"where": "EXISTS (FROM read_text('README.md'))"}, "Permission Error"),
         ("a.csv", CSV, {"drop_padding": True}, r"line 2: \[12, 7, 200\] is no padding row"),
         ("a.csv", CSV, {"level_offsets": 1}, "line 5: .* below level_offsets"),
