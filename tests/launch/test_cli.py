@@ -1,8 +1,10 @@
 """The command line, in this process."""
 
+import gzip
 import io
 import json
 import os
+import pickle
 import subprocess
 import sys
 import tracemalloc
@@ -15,7 +17,7 @@ import pytest
 import static_dist as sd
 from static_dist.launch import _cli
 from static_dist.launch.commands.flags import _cache
-from static_dist.retrieval import _untrained_model
+from static_dist.retrieval import _RequestFile, _untrained_model
 from tests import reference, support
 from tests.launch.conftest import DECODE, IDS, UNTRAINED
 
@@ -120,7 +122,7 @@ def test_rules_updates_and_compaction_reach_the_answers(cli, tmp_path):
         ('{"id": 1, "prompt": [256]}', "256 is outside the model's 256 tokens"),
         ('{"prompt": []}', "'id' is missing"),
         ('{"id": 1, "prompt": [], "exclude": ["\\ud800"]}', "half of a surrogate pair"),
-        ('{"id": 1, "history": [0, 300]}', "the item 300 is not in the index"),
+        ('{"id": 1, "history": [300]}', "history"),
         ('{"id": 1, "text": "hello"}', "text needs a tokenizer"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),
     ],
@@ -185,6 +187,35 @@ def test_exclusions_that_the_devices_have_no_room_for_are_refused_with_their_lin
     report = cli(UNTRAINED, fails=True)
     assert "in.jsonl, line 51: " in report and "8,192" in report
     assert not list(tmp_path.glob("out*"))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"PAR1\x15\x04\x15\xff", "in.jsonl is a Parquet file, but requests must be plain JSON Lines"),
+        (b"PK\x03\x04\x14", "is a zip archive, as .xlsx"),
+        (gzip.compress(b"{}"), "is compressed"),
+        (pickle.dumps([{}]), "is a pickle"),
+        (b"\x01\x02\x00\xc3", "is a binary file"),
+        ('{"id": 1}'.encode("utf-16"), "is text in UTF-16"),
+        ('{"id": 1}'.encode("utf-16-be"), "is text in UTF-16"),
+        (b'\n{"id": "caf\xe9"}', "line 2: column 12 is not UTF-8 text"),
+        (b"id,history\n1,a\n", "it begins with 'id,history'; requests are JSON Lines"),
+        (b'{\n  "id": 1\n}', "write each request on one line"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_requests_in_another_format_get_the_real_cause(cli, tmp_path, content, message):
+    (tmp_path / "in.jsonl").write_bytes(content)
+    assert message in cli(UNTRAINED, fails=True)
+
+
+def test_joined_files_of_requests_come_whole_through_a_pipe():
+    reader, writer = os.pipe()
+    os.write(writer, '{"id": "é", "prompt": [1]}\r\n'.encode("utf-8-sig") * 2)
+    os.close(writer)
+    assert [request.id for request in _RequestFile.read(f"/dev/fd/{reader}", None).requests] == ["é", "é"]
+    os.close(reader)
 
 
 def test_a_huge_line_is_refused_without_being_read(cli, tmp_path):

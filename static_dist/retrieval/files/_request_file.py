@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import io
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +15,19 @@ from static_dist._trie import check_request_rules
 from static_dist.retrieval._requests import Request, parse_request
 
 MAX_LINE_CHARACTERS = 2**24
+_OTHER_FORMATS = {  # by their first bytes
+    rb"PAR1": "a Parquet file",
+    rb"ARROW1|\xff\xff\xff\xff": "an Arrow file",
+    rb"\x93NUMPY": "a NumPy array",
+    rb"\x80[\x02-\x05]": "a pickle",
+    rb"PK\x03\x04": "a zip archive, as .xlsx, .npz and .pt files are",
+    rb"\xd0\xcf\x11\xe0": "an Excel or other Office file",
+    rb"SQLite format": "a database",
+    rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd": "compressed",
+    rb"\xff\xfe|\xfe\xff|\0\0\xfe\xff|[ -~]\0[ -~]\0|\0[ -~]\0[ -~]": "text in UTF-16 or UTF-32",
+    rb"[^\n]*\0": "a binary file",
+}
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,16 +40,15 @@ class RequestFile:
     def read(cls, path: str, index: Index | None, *, need_ids: bool = True) -> "RequestFile":
         """Reads all of it, so that a bad line is reported before any work. Under a grammar, `index` is None."""
         found = cls(path)
-        with Path(path).open(encoding="utf-8-sig") as file:
+        with Path(path).open("rb") as binary:
+            _check_format(path, binary.peek()[:64])  # which takes nothing from a pipe
+            file = io.TextIOWrapper(binary, "utf-8-sig", errors="surrogateescape")
             next_line = functools.partial(file.readline, MAX_LINE_CHARACTERS + 1)
-            try:
-                for number, line in enumerate(iter(next_line, ""), 1):
-                    if len(line) > MAX_LINE_CHARACTERS or line.strip():
-                        with found.naming(number):
-                            found.requests.append(_parse_line(line, index, need_id=need_ids))
-                        found.lines.append(number)
-            except UnicodeDecodeError:
-                raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+            for number, line in enumerate(iter(next_line, ""), 1):
+                if len(line) > MAX_LINE_CHARACTERS or line.strip():
+                    with found.naming(number):
+                        found.requests.append(_parse_line(line, index, need_id=need_ids))
+                    found.lines.append(number)
         return found
 
     @contextlib.contextmanager
@@ -46,15 +60,24 @@ class RequestFile:
             raise ValueError(f"{self.path}, line {line}: {error}") from None
 
 
+def _check_format(path: str, head: bytes) -> None:
+    for opening, what in _OTHER_FORMATS.items():
+        if re.match(opening, head):
+            raise ValueError(
+                f"{path} is {what}, but requests must be plain JSON Lines in UTF-8: one object a line"
+            )
+
+
 def _parse_line(line: str, index: Index | None, *, need_id: bool) -> Request:
     if len(line) > MAX_LINE_CHARACTERS:
         raise ValueError(f"a line holds one request, of at most {MAX_LINE_CHARACTERS:,} characters")
+    if undecoded := _UNDECODED_BYTE.search(line):
+        raise ValueError(f"column {undecoded.start() + 1} is not UTF-8 text; save the file as UTF-8")
+    line = line.removeprefix("\ufeff")  # files that were joined each bring their own mark
     try:
         fields = json.loads(line, object_pairs_hook=unique_keys)
     except json.JSONDecodeError as error:
-        is_array = line.lstrip().startswith("[")
-        hint = "write one request a line, with no array around them" if is_array else error.msg
-        raise ValueError(f"not a JSON object on one line: {hint}") from None
+        raise ValueError(f"not a JSON object on one line: {_slip(line.strip(), error)}") from None
     except RecursionError:
         raise ValueError("not a JSON object on one line: nested too deeply") from None
     request = parse_request(fields, index)
@@ -65,3 +88,13 @@ def _parse_line(line: str, index: Index | None, *, need_id: bool) -> Request:
             index, None, None, **formulas
         )  # so that a slip is found before the model is loaded
     return request
+
+
+def _slip(line: str, error: json.JSONDecodeError) -> str:
+    if line.startswith("["):
+        return "write one request a line, with no array around them"
+    if line == "{":
+        return "write each request on one line, as `jq -c .` does"
+    if not line.startswith("{"):
+        return f"it begins with {line[:20]!r}; requests are JSON Lines, with no header or comment, and not a table"
+    return f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
