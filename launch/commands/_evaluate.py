@@ -124,6 +124,8 @@ def _describe(report: Mapping[str, Any]) -> Iterator[str]:
     true_top = search_error.pop("true_top_metrics", {})
     unproved = search_error.pop("unproved", 0)
     yield f"Requests: {report['requests']:,}. Means, with 95% intervals:\n"
+    if missing := report["targets_not_in_index"]:
+        yield f"Targets that are not in the index, and so count as missed: {missing:,}.\n"
     yield _row("", "these answers", "the model's true top k" if true_top else "")
     for name, estimate in report["metrics"].items():
         yield _row(name, _interval(estimate), _interval(true_top[name]) if true_top else "")

@@ -110,6 +110,8 @@ class Watcher(threading.Thread):
         self._versions.make_current(version)
         report_version(self._metrics, version)
         self._report(None)
+        if retriever._withheld.items - served.retriever._withheld.items:
+            log(str(retriever._withheld))
         compiled = f", and {len(batches)} programs were compiled for it" if batches else ""
         seconds = time.monotonic() - started
         log(f"Serving version {version.name}: {index.num_items:,} items. It took {seconds:.2f} s{compiled}.")
@@ -152,6 +154,7 @@ def report_version(metrics: Metrics, version: Version) -> None:
     metrics.index.info({"version": version.name})
     if version.retriever._index is not None:
         metrics.index_items.set(version.retriever._index.num_items)
+        metrics.withheld_items.set(len(version.retriever._withheld.items))
 
 
 def describe_failure(error: Exception) -> str:

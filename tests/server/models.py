@@ -6,11 +6,13 @@ ID.reached. While there is a file "compile", a new index waits to be compiled. A
 "broken" is refused by every process but process 0.
 """
 
+import dataclasses
 import os
 import time
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from static_dist.retrieval import _ServingRetriever as ServingRetriever
 from tests.launch import models
@@ -23,11 +25,17 @@ def toy(index, mesh):
     return models.toy(index, mesh)
 
 
+def without_last_code(index, mesh):
+    token_map = np.tile(np.arange(index.vocab_size), (index.length, 1))
+    token_map[:, -1] = -1
+    return dataclasses.replace(toy(index, mesh), token_map=token_map)
+
+
 def _hook(gates):
     dispatch = ServingRetriever._dispatch
     check = ServingRetriever._check
     compile_batch = ServingRetriever._compile
-    with_tokens = ServingRetriever._with_tokens
+    without_rules = ServingRetriever._without_rules
 
     def wait_at(name):
         if (gates / name).exists():
@@ -52,14 +60,14 @@ def _hook(gates):
         wait_at("compile")
         return compile_batch(retriever, batch)
 
-    def hooked_with_tokens(retriever, request, *rest):
+    def hooked_without_rules(retriever, request, *rest):
         if request.id == "lagging" and request.where and not jax.process_index():
             time.sleep(0.05)  # so that the others are asked before its batch
         if request.id in ("lagging", "broken") and jax.process_index():
             raise ValueError("where ran for too long") if request.id == "lagging" else MemoryError(request.id)
-        return with_tokens(retriever, request, *rest)
+        return without_rules(retriever, request, *rest)
 
-    ServingRetriever._with_tokens = hooked_with_tokens
+    ServingRetriever._without_rules = hooked_without_rules
     ServingRetriever._dispatch = hooked_dispatch
     ServingRetriever._check = hooked_check
     ServingRetriever._compile = hooked_compile

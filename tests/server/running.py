@@ -25,12 +25,17 @@ ITEMS = 400
 MODEL = ["--model=tests.server.models:toy", "--beam_size=6", "--nodetect_cluster"]
 
 
-def make_index(count=ITEMS, seed=0, end_token=None):
-    """Its IDs are short, since every level adds to the time that a server takes to compile."""
+def make_index(count=ITEMS, seed=0, end_token=None, shift=0, vocab_size=VOCAB):
+    """Its IDs are short, since every level adds to the time that a server takes to compile.
+
+    The seed fixes the fields and a few of the IDs. If `shift` differs, all do, and a server refuses the change.
+    """
     rng = np.random.default_rng(seed)
+    ids = (np.random.default_rng(99).integers(0, VOCAB, (count, 2)) + shift) % VOCAB
+    ids[::20] = rng.integers(0, VOCAB, ids[::20].shape)
     return sd.build_index(
-        rng.integers(0, VOCAB, (count, 2)),
-        VOCAB if end_token is None else end_token + 1,
+        ids,
+        vocab_size if end_token is None else end_token + 1,
         end_token=end_token,
         dense_levels=1,
         item_ids=[f"i{number}" for number in range(count)],

@@ -158,9 +158,9 @@ def test_a_request_is_answered_by_the_version_that_checked_it(server):
     with server.gate("slow") as reached:
         checking = server.later(request | {"id": "slow"})
         reached()
-        sd.update_index(server.index, remove=["i7"])
+        sd.update_index(server.index, remove=["i7", *expected["results"][0]["items"]])
         server.wait_for_version(running.version_of(server.index))
-        assert server.post(request).status_code == 422
+        assert server.answer(request)["results"][0] != expected["results"][0]  # and its history still holds
     assert checking.result().json() == expected
 
 
@@ -217,6 +217,28 @@ def test_sigterm_finishes_what_was_accepted(server):
         until(server.is_closed)
     assert [response.result().status_code for response in accepted] == [200] * 6
     assert server.ending() == 0 and "Traceback" not in server.log()
+
+
+def test_one_unspellable_item_blocks_nothing_and_new_ids_are_not_taken_up(tmp_path):
+    running.make_index(vocab_size=running.VOCAB + 1).save(tmp_path / "index")
+    flags = ["--model=tests.server.models:without_last_code", "--batch_size=1", "--spare=8"]
+    free = {"prompt": PROMPT, "where": "price = 0"}
+
+    def check(server):
+        assert [result["items"] for result in server.answer(free)["results"]] == [["i3"]]
+        assert server.metric("withheld_items") == 1 and "1 item is withheld, such as 'odd'" in server.log()
+
+    with Server.of_index(tmp_path, *flags) as server:
+        server.ready()
+        running.add_item(server.index, "odd", [1, running.VOCAB], price=0)
+        sd.update_index(server.index, set_fields={"price": {"i3": 0}})
+        server.wait_for_version(running.version_of(server.index))
+        check(server)
+    with Server.of_index(tmp_path, *flags, name="again") as server:
+        check(server.ready())
+        running.make_index(vocab_size=running.VOCAB + 1, shift=1).save(server.index)
+        until(lambda: "have other IDs than before" in server.log())
+        check(server)
 
 
 def test_hosts_that_see_different_files_and_a_lost_worker(tmp_path):
