@@ -1,11 +1,12 @@
 """Add and remove items in a stored index, or change their fields and subsets, atomically."""
 
 import functools
+from typing import cast
 
 from absl import flags
 
 from static_dist._catalog import Changes, read_changes, read_item_ids
-from static_dist._index import Index, ItemId, load_index, update_index
+from static_dist._index import Index, ItemId, NewValues, load_index, update_index
 from static_dist.launch.commands.flags import _flags, _reading
 
 _CHANGES = ("add", "remove", "set", "join", "leave")
@@ -20,6 +21,14 @@ def define_flags(values: flags.FlagValues) -> None:
     )
     repeated("remove", help="Items to remove: a catalog, or item ids alone.")
     repeated("set", help="A table of item ids and new values, with a column for each field that changes.")
+    flags.DEFINE_enum(
+        "empty",
+        None,
+        ["clear", "keep"],
+        "What an empty cell in a file for --set does to the item's value. By default, one that would erase a value "
+        "is an error.",
+        flag_values=values,
+    )
     repeated("join", help="SUBSET=FILE: the items in the file enter the subset. May be repeated.")
     repeated("leave", help="SUBSET=FILE: the items in the file leave the subset. May be repeated.")
     _reading.define_flags(values)
@@ -33,7 +42,9 @@ def run(values: flags.FlagValues) -> None:
         raise flags.Error("--where and --subset apply to --add only")
     if not values.add and not values.set and (values.fields or values.field):
         raise flags.Error("--fields and --field apply to --add and --set only")
-    index = load_index(values.index)
+    if values.empty and not values.set:
+        raise flags.Error("--empty applies to --set only")
+    before = index = load_index(values.index)
     if values.end_token is None:
         values.end_token = index.end_token
     conditions = {name: condition for name, condition in index._outline.subsets if condition}
@@ -47,28 +58,30 @@ def run(values: flags.FlagValues) -> None:
     leave = _moves(values, "leave", index)
     changes = Changes()
     if values.set:
-        followed = {name: condition for name, condition in conditions.items() if name not in join | leave}
         changes = read_changes(
-            values.set, index, followed, fields=_reading.fields(values), **_reading.layout(values)
+            values.set,
+            index,
+            index._conditions_for_files(without=join | leave),
+            empty=values.empty,
+            fields=_reading.fields(values),
+            **_reading.layout(values),
         )
     index = update_index(
-        values.index,
-        add=add,
-        remove=remove,
-        set_fields=changes.values,
-        join=join | changes.moves(is_member=True),
-        leave=leave | changes.moves(is_member=False),
+        values.index, add=add, remove=remove, set_fields=cast(NewValues, changes), join=join, leave=leave
     )
-    for name, new_values in changes.values.items():
-        print(f"Set {name} for {len(new_values):,} items.")
-    for name, verdicts in changes.members.items():
-        print(f"Subset {name}: {sum(verdicts.values()):,} of these {len(verdicts):,} items are in it.")
+    for name, found in changes.fields.items():
+        stated = [value for item_id, value in found.values.items() if item_id not in found.unsure]
+        cleared = f", {stated.count(None):,} of them to NULL" if None in stated else ""
+        print(f"Set {name} for {len(stated):,} items{cleared}.")
     for verb, moves in (("joined", join), ("left", leave)):
         for name, item_ids in moves.items():
             print(f"Subset {name}: {len(set(item_ids)):,} items {verb}.")
+    if (where := index._contents.provenance.where) and (values.add or values.set):
+        print(f"Items that do not meet the build's --where={where!r} are left out.")
     print(
         f"Updated {values.index}: {len(set(remove)):,} items removed and {add.num_items if add else 0:,} added, "
-        f"which leaves {index.num_items:,}. {index._contents.num_added:,} additions are pending."
+        f"which leaves {index.num_items:,} (from {before.num_items:,}). "
+        f"{index._contents.num_added:,} additions are pending."
     )
 
 

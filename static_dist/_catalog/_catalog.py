@@ -1,5 +1,6 @@
 """A catalog in one file or many: surveyed once, so that bad rows show before any work, and then streamed."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
 
@@ -10,7 +11,7 @@ from static_dist._catalog._reading import Reading
 from static_dist._catalog._settings import Conversion
 from static_dist._catalog._source import ChunkSource
 from static_dist._catalog._survey import Survey
-from static_dist._catalog.formats import CatalogFile, Options, Rows, read_file
+from static_dist._catalog.formats import CatalogFile, Options, Rows, missing_keys_in, read_file
 from static_dist._catalog.rows._chunks import Chunk
 from static_dist._catalog.rows._fields import Fields, like_fields
 from static_dist._catalog.rows._item_ids import as_integers
@@ -48,11 +49,22 @@ class Catalog(ChunkSource):
             raise ValueError(f"the rule {condition!r} compares rows, which needs the catalog in one file")
         self._files = files
         self._given_options = options
-        self._options = conversion.completed(options)
+        # With an index's `where`, the caller's own only chooses which of the files' rows belong to the update.
+        inherited = conversion.like.where if conversion.like else None
+        self._where = inherited or options.where
+        self._chosen = None if options.where == self._where else options.where
+        if inherited and compares_rows(inherited):
+            raise ValueError(
+                f"the index was built with where={inherited!r}, which compares the whole catalog's rows, so added "
+                "rows cannot be checked; build the index again, or make the condition a subset (--subset)"
+            )
+        self._options = dataclasses.replace(
+            conversion.completed(options), where=self._among_chosen(self._where)
+        )
         self._conversion = conversion
         self._drop_padding = drop_padding
         self._survey = Survey(conversion)
-        with progress_bar(progress, "reading", None, "rows") as bar:
+        with progress_bar(progress, "reading", None, "rows") as bar, _explaining(inherited):
             for rows, has_item_ids in self._read(self._options):
                 self._survey.add(rows, has_item_ids)
                 bar.update(len(rows.kept))
@@ -63,7 +75,7 @@ class Catalog(ChunkSource):
         self.vocab_size = self._survey.vocab_size
         self.end_token = conversion.settings.end_token
         self.numbered_by_row = not self._survey.has_item_ids
-        self.reading = self._survey.reading()
+        self.reading = dataclasses.replace(self._survey.reading(), where=self._where)
         types = self._survey.field_types
         self._fields = tuple(dataclasses.replace(field, type=types[field.name]) for field in options.fields)
 
@@ -85,6 +97,29 @@ class Catalog(ChunkSource):
                     )
                 chunk = dataclasses.replace(chunk, item_ids=integers)
             yield chunk.with_fields(chunk.fields, self._fields) if self._fields else chunk
+
+    def left_out(self) -> Iterator[Chunk]:
+        if self._where is None or self.num_items == self.num_rows:
+            return
+        failing = self._among_chosen(f"({self._where}\n) IS NOT TRUE")
+        options = dataclasses.replace(self._options, where=failing, collect_tags=False, lenient=True)
+        start = 0
+        for file in self._files:
+            for rows in read_file(file, options, first_row=start):
+                item_ids = (
+                    start + np.flatnonzero(rows.kept) if rows.chunk.item_ids is None else rows.chunk.item_ids
+                )
+                start += len(rows.kept)
+                if len(item_ids):
+                    yield Chunk(self._conversion.readable_codes(rows.chunk.ids), item_ids, rows.chunk.name)
+
+    def missing_keys(self) -> Iterator[tuple[str, Chunk]]:
+        for file in self._files:
+            yield from missing_keys_in(file, self._options)
+
+    def _among_chosen(self, condition: str | None) -> str | None:
+        """A line break ends a comment in either."""
+        return condition if self._chosen is None else f"({self._chosen}\n) AND ({condition}\n)"
 
     def read_like(
         self, reading: Reading | None, rules: Mapping[str, str] | None = None, fields: Fields = ()
@@ -112,6 +147,20 @@ class Catalog(ChunkSource):
                     chunk = _without_padding_row(chunk)
                 start += len(rows.kept)
                 yield dataclasses.replace(rows, chunk=self._conversion.without_offsets(chunk)), has_item_ids
+
+
+@contextlib.contextmanager
+def _explaining(inherited: str | None) -> Iterator[None]:
+    """Says where a condition comes from, if it fails and the caller did not give it."""
+    try:
+        yield
+    except ValueError as error:
+        if inherited is None or repr(inherited)[1:-1] not in str(error):
+            raise
+        raise ValueError(
+            f"{error}. The index was built with where={inherited!r}, which added rows must meet too. Give them its "
+            "columns; or build without where, and make its condition a subset (--subset)"
+        ) from None
 
 
 def _without_padding_row(chunk: Chunk) -> Chunk:

@@ -20,6 +20,7 @@ class Reading(FileLayout):
       level_offsets: one for each level, or none at all.
       code_formats: for each level, how a code was spelled: a `str.format` template, such as "<a_{}>" or
         "<a_{:03d}>", of the number in the file. None for bare numbers, for text, and for irregular spellings.
+      where: the condition that the rows had to meet, and that later ones must meet too.
     """
 
     tokenizer: str | None = None
@@ -30,6 +31,7 @@ class Reading(FileLayout):
     level_offsets: tuple[int, ...] = ()
     codebook_sizes: tuple[int, ...] = ()
     code_formats: tuple[str, ...] | None = None
+    where: str | None = None
 
     def spell(self, level: int, code: int) -> str:
         """The token, such as "<b_7>", that the catalog would write for this code of the index."""

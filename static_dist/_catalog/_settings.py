@@ -12,6 +12,7 @@ from static_dist._catalog._reading import Reading, tokenizer_source
 from static_dist._catalog._text import TextEncoder
 from static_dist._catalog.formats import FileLayout, Options
 from static_dist._catalog.rows._chunks import Chunk
+from static_dist._catalog.rows._ragged import Ragged
 from static_dist._hub import Tokenizer, load_tokenizer, matching_tokenizer, tokenizer_digest
 
 _LARGEST_PACKED = 2**53  # a table's numbers pass through float64
@@ -173,6 +174,19 @@ class Conversion:
                 "if it is a padding row, set drop_padding"
             )
         return dataclasses.replace(chunk, ids=ids)
+
+    def readable_codes(self, ids: np.ndarray | Ragged) -> Ragged:
+        """`unpacked` and `without_offsets` for rows that may be bad. Those end up with no tokens, or negative ones."""
+        ids = Ragged.of_table(ids)
+        sizes = self.settings.codebook_sizes
+        if sizes and ids.sizes.max(initial=0) < len(sizes):
+            numbers = ids.columns(0, 1)[:, 0].astype(np.int64)
+            is_packed = (ids.sizes == 1) & (numbers >= 0) & (numbers < math.prod(sizes))
+            codes = np.stack(np.unravel_index(numbers[is_packed], sizes), axis=1)
+            ids = Ragged.unchecked(codes.ravel(), is_packed * len(sizes))
+        offsets = np.array(self.settings.level_offsets or (0,))
+        levels = np.arange(ids.sizes.sum()) - np.repeat(ids.sizes.cumsum() - ids.sizes, ids.sizes)
+        return Ragged.unchecked(ids.flat() - offsets.take(levels, mode="clip"), ids.sizes)
 
     def reading(self, layout: FileLayout, code_formats: tuple[str, ...] | None, length: int) -> Reading:
         settings = self.settings

@@ -22,6 +22,14 @@ class ChunkSource(abc.ABC):
     @abc.abstractmethod
     def __iter__(self) -> Iterator[Chunk]: ...
 
+    def left_out(self) -> Iterator[Chunk]:
+        """The item ids and IDs of the rows that fail the index's `where`. One that cannot be read has no tokens."""
+        return iter(())
+
+    def missing_keys(self) -> Iterator[tuple[str, Chunk]]:
+        """For each field, the item ids of the JSON records that lack a key which it is made from."""
+        return iter(())
+
     def read_like(
         self, reading: Reading | None, rules: Mapping[str, str] | None = None, fields: Fields = ()
     ) -> "ChunkSource":

@@ -63,7 +63,7 @@ class Contents:
             EditedTrie(trie),
             provenance,
             built_fields={name: EditedColumn(column) for name, column in columns.items()},
-            removed=RemovedIds.of(removed, trie.outline.coding),
+            removed=RemovedIds.of(removed, trie.outline),
         )
 
     @property
@@ -306,6 +306,10 @@ class Contents:
                 yield _removed.without(chunk, added, self.newly_removed.has)
         for chunk in self.removed.chunks():
             yield _removed.without(chunk, added, self.newly_removed.has, self._was_built)
+
+    def remembers(self, item_ids: np.ndarray) -> np.ndarray:
+        """For items that are not in the index, whether each was removed, or left out by the build's `where`."""
+        return self.newly_removed.has(item_ids) | self._was_built(item_ids) | self.removed.has(item_ids)
 
     def _was_built(self, item_ids: np.ndarray) -> np.ndarray:
         """Whether the trie has each item, removed or not."""

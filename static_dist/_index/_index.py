@@ -25,7 +25,8 @@ from static_dist._index._format import Coding, Outline
 from static_dist._index._provenance import Provenance
 from static_dist._index._summary import IndexSummary, summarize, verify_checksums
 from static_dist._index.build._in_memory import build_trie
-from static_dist._index.changes import _update
+from static_dist._index.changes import _add, _update
+from static_dist._index.changes._conditions import conditions_of
 from static_dist._index.fields._json import json_values
 from static_dist._index.store import _store
 
@@ -156,6 +157,19 @@ class Index:
         """Each item's first ID, also if it was removed; None if the index never had the item."""
         return self._contents.history_ids(possible_item_ids("item_id", item_ids, object))
 
+    def _conditions_for_files(self, without: Collection[str]) -> list[str]:
+        """The conditions that need more than the fields, so that `--set` evaluates them on its files.
+
+        Args:
+          without: the subsets that the caller looks after.
+        """
+        conditions = conditions_of(self._contents)
+        return [
+            condition.sql
+            for condition in conditions
+            if condition.obstacle and condition.subset not in without
+        ]
+
     def _fields_of(self, item_ids: ItemIds, names: Sequence[str]) -> list[dict[str, Any]]:
         """Each item's values, ready for JSON: those of its lowest ID if it has several, and None if it is unknown."""
         given = np.asarray(item_ids).tolist() if hasattr(item_ids, "__array__") else list(item_ids)
@@ -190,12 +204,14 @@ class Index:
           remove: item ids, which must be in the index. They keep their IDs for histories.
           add: IDs, in any form that `build_index` takes. Files and strings are read as the index's own catalog
             was, with its tokenizer, prefix, offsets, columns and subsets' conditions. Integers are taken as codes.
+            Rows that do not meet the build's `where` are left out.
           item_ids: the added items' ids. One that is already in the index loses its old ID, subsets and
             fields. In an index that is numbered by row, items without ids get the next numbers.
           subsets: for a subset's name, booleans that say which of the added items are in it.
           fields: for each of the index's fields, the added items' values. Files bring their own.
           set_fields: for a field's name, the new value of each item id that changes: `{"price": {"A-1": 9.5}}`.
-            IDs stay as they are, and no spare room is used. A subset whose condition uses the field follows it.
+            IDs stay as they are, and no spare room is used. None clears a value. A subset whose condition uses the
+            field follows it, and an item that no longer meets the build's `where` is removed.
           join: for a subset's name, the item ids that enter it.
           leave: the same, for those that leave it.
         """
@@ -205,19 +221,10 @@ class Index:
             raise ValueError(
                 "fields describes added items, so it needs add; set_fields changes items that are there"
             )
-        added = (
-            None if add is None else _update.read_additions(self._contents, add, item_ids, subsets, fields)
-        )
-        return Index(
-            _update.updated(
-                self._contents,
-                add=added,
-                remove=remove,
-                set_fields=set_fields or {},
-                join=join or {},
-                leave=leave or {},
-            )
-        )
+        contents = _update.removed(self._contents, remove)
+        if add is not None:
+            contents = _add.with_added(contents, add, item_ids, subsets, fields)
+        return Index(_update.changed(contents, set_fields or {}, join=join or {}, leave=leave or {}))
 
     def compact(self) -> "Index":
         """The same items, rebuilt in memory, so that no change is pending."""
@@ -285,7 +292,8 @@ def build_index(
     if dense_levels is not None:
         dense_levels = check_integer("dense_levels", dense_levels, 0, length)
     trie = build_trie(catalog, coding, dense_levels, length=length)
-    return Index(Contents.of(trie, Provenance.of_catalog(ids, catalog.fields)))
+    left_out = ids.left_out() if isinstance(ids, ChunkSource) else ()
+    return Index(Contents.of(trie, Provenance.of_catalog(ids, catalog.fields), left_out))
 
 
 def load_index(path: str | os.PathLike[str]) -> Index:

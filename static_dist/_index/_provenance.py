@@ -24,6 +24,10 @@ class Provenance:
     id_range: IdRange | None = None  # of the built items, if their ids are integers
     fields: Fields = ()
 
+    @property
+    def where(self) -> str | None:
+        return self.reading.where if self.reading else None
+
     @classmethod
     def of_catalog(cls, catalog: object, fields: "pyarrow.Table | None") -> "Provenance":
         """What is known before the build, from what a caller gave as the catalog, and some rows' fields."""

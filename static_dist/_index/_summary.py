@@ -144,7 +144,7 @@ def _examples(contents: Contents) -> tuple[tuple[ItemId, list[int]], ...]:
 def _reading_options(contents: Contents) -> dict[str, object]:
     reading = contents.provenance.reading
     stored = reading.to_json() if reading else {}
-    shown = ("id_columns", "item_column", "level_offsets", "tokenizer", "text_prefix")
+    shown = ("id_columns", "item_column", "level_offsets", "tokenizer", "text_prefix", "where")
     return {name: stored[name] for name in shown if stored.get(name)}
 
 

@@ -11,24 +11,9 @@ import tokenizers
 
 import static_dist as sd
 from static_dist._index.store import _arrays, _store
-from static_dist.launch import _cli
 from tests.support import ROOT
 
 VERSION_1 = sorted(path.parent for path in ROOT.glob("tests/released/0.1.0/indexes/*/manifest.json"))
-
-
-@pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
-    """Writes files, runs a command beside them, and gives what it printed."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, fails=False, **files):
-        for name, lines in files.items():
-            Path(name.replace("_", ".")).write_text("\n".join(lines.split(" / ")) + "\n")
-        assert bool(_cli.run(arguments)) == fails, capsys.readouterr().err
-        return "".join(capsys.readouterr())
-
-    return run
 
 
 BUILD = ("build", "--catalog=old.csv", "--output=index", "--vocab_size=8")
@@ -66,7 +51,7 @@ def test_dropping_added_rows_replaces_no_item(cli, flag, rows):
 
 def test_rows_are_added_after_those_that_the_build_dropped(cli):
     cli(*BUILD, "--where=stock > 0", old_csv="sid,stock / 1 1,0 / 2 2,1 / 4 4,0")
-    cli(*ADD, new_csv="sid / 3 3")
+    cli(*ADD, new_csv="sid,stock / 3 3,1")
     assert sd.load_index("index").items_batch([[2, 2], [3, 3]]) == [[1], [3]]
     assert "row numbers" in cli("inspect", "--index=index")
 

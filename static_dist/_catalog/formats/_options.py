@@ -64,6 +64,7 @@ class Options:
     takes_numbers: bool = True  # False if the caller gave the tokenizer, which then must have text to work on
     stored: FileLayout = dataclasses.field(default_factory=FileLayout)  # an index's, to settle what is open
     collect_tags: bool = True
+    lenient: bool = False  # a table gives no fields, and no tokens for an ID that cannot be read
 
     @property
     def conditions(self) -> list[str]:

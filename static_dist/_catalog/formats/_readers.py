@@ -1,5 +1,6 @@
 """Picks the reader for a file."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 from typing import Literal
@@ -10,7 +11,9 @@ from static_dist._base import as_table
 from static_dist._catalog.formats import _json, _lines, _table, _table_rows
 from static_dist._catalog.formats._files import CatalogFile, OpenFile
 from static_dist._catalog.formats._options import FileLayout, Options, Rows
+from static_dist._catalog.formats.fields._changes import Cell, NewValues
 from static_dist._catalog.rows._chunks import Chunk, join_chunks
+from static_dist._catalog.rows._fields import field_columns
 from static_dist._sql import compares_rows
 
 _NPY_CHUNK_TOKENS = 2**21
@@ -54,23 +57,44 @@ def item_ids_in(original: CatalogFile, options: Options, as_text: bool) -> list[
             return _table_rows.item_ids(table, found.with_key_column(options), as_text)
 
 
-def changes_in(original: CatalogFile, options: Options, chosen: bool) -> Iterator[Chunk]:
+def changes_in(original: CatalogFile, options: Options, chosen: bool) -> NewValues | None:
     """The item ids in a table, with those of the fields and subsets in `options` that it has the columns for."""
     with original.opened() as file:
         if not file.head:
-            return
+            return None
         kind = "csv" if file.format == "csv" else _kind(file, options, as_text=False)
-        if kind == "npy" or kind == "lines":
-            raise _no_columns(file, options)
-        if kind != "json value":
-            has_header = True if options.header is None else options.header  # only it can name the fields
-            with _table.open_table(file, kind, dataclasses.replace(options, header=has_header)) as table:
-                yield from _table_rows.changes(table, options, chosen)
-        elif isinstance(found := _json.load(file, options), _json.Entries):
-            raise _no_columns(file, options)
-        else:
-            with found.open_table(file, options) as table:
-                yield from _table_rows.changes(table, found.with_key_column(options), chosen)
+        has_header = True if options.header is None else options.header  # only it can name the fields
+        with _as_table(file, kind, dataclasses.replace(options, header=has_header)) as (table, options):
+            return _table_rows.changes(table, options, chosen)
+
+
+def missing_keys_in(original: CatalogFile, options: Options) -> Iterator[tuple[str, Chunk]]:
+    """For each field, the item ids of the JSON records that lack a key which it is made from."""
+    with original.opened() as file:
+        kind = _kind(file, options, as_text=options.encoder is not None)
+        if not kind.startswith("json"):
+            return
+        with _as_table(file, kind, options) as (table, options):
+            found = _table_rows.cells(table, options) if any(table.sample.values()) else None
+    for field in options.fields if found else ():
+        assert found is not None
+        for column in sorted(field_columns(field) & found.cells.keys()):
+            yield field.name, found.chunk.part(np.flatnonzero(found.cells[column] == Cell.MISSING))
+
+
+@contextlib.contextmanager
+def _as_table(file: OpenFile, kind: _Kind, options: Options) -> Iterator[tuple[_table.Table, Options]]:
+    """For a file that must have columns. In a JSON map, the options come to name the keys as one."""
+    if kind == "npy" or kind == "lines":
+        raise _no_columns(file, options)
+    if kind != "json value":
+        with _table.open_table(file, kind, options) as table:
+            yield table, options
+    elif isinstance(found := _json.load(file, options), _json.Entries):
+        raise _no_columns(file, options)
+    else:
+        with found.open_table(file, options) as table:
+            yield table, found.with_key_column(options)
 
 
 def _no_columns(file: OpenFile, options: Options) -> ValueError:

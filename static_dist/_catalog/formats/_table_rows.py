@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from static_dist._base import optional
-from static_dist._catalog.formats import _cells, _columns, _conditions, _item_column, _table
+from static_dist._catalog.formats import _cells, _columns, _conditions, _item_column, _left_out, _table
 from static_dist._catalog.formats._files import OpenFile
 from static_dist._catalog.formats._options import BATCH_BYTES, BATCH_ROWS, FileLayout, Options, Rows
 from static_dist._catalog.formats._table import Table
 from static_dist._catalog.formats.fields import _changes
 from static_dist._catalog.formats.fields._selection import Selection
-from static_dist._catalog.rows._chunks import Chunk, name_among
+from static_dist._catalog.rows._chunks import Chunk, join_chunks, name_among
 from static_dist._catalog.rows._ragged import Ragged
 from static_dist._sql import compares_rows, quoted
 
@@ -53,16 +53,21 @@ def read_rows(table: Table, options: Options) -> Iterator[Rows]:
     for batch in _batches(table, selected | fields.columns, options, fields.expressions):
         filled = ~_cells.flags(batch["blank"])
         kept = filled & _meets_where(batch, options)
+        if options.lenient and item:
+            kept &= _cells.flags(batch["item"].is_valid())
         name = name_among(table.row_name, start + np.flatnonzero(kept))
         start += len(kept)
         batch = batch if kept.all() else batch.filter(kept)
         item_ids = _cells.item_array(batch["item"], name) if item else None
-        if choice.is_text and options.encoder:
+        if options.lenient:
+            chunk = Chunk(_left_out.readable_ids(batch, options.encoder), item_ids, name)
+        elif choice.is_text and options.encoder:
             chunk = Chunk(options.encoder.encode(batch["entries"].to_pylist(), name), item_ids, name)
         else:
             chunk = Chunk(_cells.token_array(batch, name, options.end_token), item_ids, name)
+        values = None if options.lenient else fields.values(batch, name)
         yield Rows(
-            chunk=dataclasses.replace(_in_subsets(chunk, batch, options), fields=fields.values(batch, name)),
+            chunk=dataclasses.replace(_in_subsets(chunk, batch, options), fields=values),
             kept=kept[filled],
             description=description,
             layout=layout,
@@ -116,11 +121,22 @@ def item_ids(table: Table, options: Options, as_text: bool) -> list[int | str]:
     return [item_id for chunk in chunks for item_id in np.asarray(chunk.item_ids).tolist()]
 
 
-def changes(table: Table, options: Options, chosen: bool) -> Iterator[Chunk]:
-    """Item ids without IDs, with the fields and subsets that `_changes.narrowed` keeps."""
-    if any(table.sample.values()):
-        item = _column_of_items(table, options, as_text=True)
-        yield from _items(table, item, _changes.narrowed(table, item, options, chosen))
+def changes(table: Table, options: Options, chosen: bool) -> _changes.NewValues | None:
+    """With the fields and subsets that `_changes.narrowed` keeps. None if the table has no rows."""
+    if not any(table.sample.values()):
+        return None
+    item = _column_of_items(table, options, as_text=True)
+    _item_column.refuse_floats(table, item)
+    options = _changes.narrowed(table, item, options, chosen)
+    cells = _changes.cells_in(table, (name for name in table.types if name != item))
+    return _changes.NewValues(join_chunks(list(_items(table, item, options))), options.fields, cells)
+
+
+def cells(table: Table, options: Options) -> _changes.NewValues:
+    """As `changes`, without any values, for a table that has been read as a catalog."""
+    item = _column_of_items(table, options, as_text=True)
+    rows = join_chunks(list(_items(table, item, Options())))
+    return _changes.NewValues(rows, options.fields, _changes.cells_in(table, table.types))
 
 
 def _column_of_items(table: Table, options: Options, as_text: bool) -> str:

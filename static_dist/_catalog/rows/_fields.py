@@ -83,7 +83,11 @@ def like_fields(given: Fields, stored: Fields) -> Fields:
 
 def field_columns(field: Field) -> frozenset[str]:
     """As `column_names`, for what a field is made from."""
-    return column_names(field.expression) if field.expression else frozenset([field.name.casefold()])
+    as_one_name = frozenset([(field.expression or field.name).strip().casefold()])
+    try:
+        return column_names(field.expression) | as_one_name if field.expression else as_one_name
+    except ValueError:  # it is the name of a column, such as `Unit Price`, and no SQL
+        return as_one_name
 
 
 def find_field(fields: Fields, name: object) -> Field:

@@ -52,6 +52,11 @@ class Ragged:
         return cls(tokens if len(tokens) else np.zeros(1, int), np.cumsum(sizes) - sizes, sizes, -1)
 
     @classmethod
+    def of_table(cls, ids: "Ids") -> "Ragged":
+        """As `unchecked`, with all the tokens of each row of a table."""
+        return ids if isinstance(ids, Ragged) else cls.unchecked(ids.ravel(), np.full(len(ids), ids.shape[1]))
+
+    @classmethod
     def joined(cls, parts: Sequence["Ragged"]) -> "Ragged":
         sizes = np.concatenate([part.sizes for part in parts])
         tokens = np.concatenate([*(part.flat() for part in parts), parts[0].tokens[:1]])
@@ -66,6 +71,12 @@ class Ragged:
 
     def flat(self) -> np.ndarray:
         return self.tokens[spans(self.starts, self.starts + self.sizes)]
+
+    def emptied(self, bad: np.ndarray) -> "Ragged":
+        """Without the tokens of each row that has a bad one. `bad` has a boolean for each entry of `flat`."""
+        owners = np.repeat(np.arange(len(self)), self.sizes)
+        has_bad = np.bincount(owners[bad], minlength=len(self)) > 0
+        return dataclasses.replace(self, sizes=np.where(has_bad, 0, self.sizes))
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Ragged":
         return Ragged(self.tokens, self.starts[rows], self.sizes[rows], self.end_token)

@@ -89,6 +89,7 @@ def build_index_on_disk(
         dense_levels=dense_levels,
         provenance=Provenance.of_catalog(chunks, first.fields),
         progress=progress,
+        removed=chunks.left_out if isinstance(chunks, ChunkSource) else tuple,
     )
     stream = itertools.chain(iter([first]), stream)
     del first
@@ -236,7 +237,7 @@ class DiskBuild:
             _copy_positions(runs, pieces, writer)
             if self.provenance.fields:
                 self._write_fields(runs, pieces, writer)
-            for name, part in _removed.encode(self.removed(), self.coding):
+            for name, part in _removed.encode(self.removed(), outline):
                 writer.append(_removed.PREFIX + name, part)
             has_item_ids = "item_hashes" in runs[0]
             row_numbers = (self.origin, self.origin + count - 1)

@@ -59,17 +59,14 @@ class Additions:
     def whole_with_fields(self) -> Chunk:
         return dataclasses.replace(self.whole, fields=_column.read_rows(self.columns, np.arange(len(self))))
 
-    def rows_of(self, item_ids: np.ndarray) -> np.ndarray:
-        """The rows that these items have here."""
-        wanted = set(item_ids.tolist())
-        return np.flatnonzero([item_id in wanted for item_id in np.asarray(self.whole.item_ids).tolist()])
+    def find(self, item_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Every match, as a place in `item_ids` and a row."""
+        return _item_table.find_rows(self._with_lookup, item_ids)
 
     def has(self, item_ids: np.ndarray) -> np.ndarray:
-        """A boolean for each item, whose id may be an integer or text. Unlike `rows_of`, it takes little memory."""
+        """A boolean for each item, whose id may be an integer or text."""
         dtype = self.arrays["item_ids"].dtype if "item_ids" in self.arrays else object
-        return _item_table.found_among(
-            item_ids, dtype, lambda wanted: _item_table.find_rows(self._with_lookup, wanted)[0]
-        )
+        return _item_table.found_among(item_ids, dtype, lambda wanted: self.find(wanted)[0])
 
     @functools.cached_property
     def _with_lookup(self) -> dict[str, Array]:

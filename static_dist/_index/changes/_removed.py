@@ -4,7 +4,7 @@
   item_text, item_ends, item_lookup    the item ids, as in `_item_table`
 
 Item ids are kept as text, so that they put no limit on the integer ids of later items. An item may have several
-rows. A row with no tokens is one that the build's `where` left out, and whose ID could not be read.
+rows. A row with no tokens is one that the build's `where` left out, and whose ID the index could not hold.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ import numpy as np
 from static_dist._base import spans
 from static_dist._catalog import Chunk, Ragged
 from static_dist._index import _item_table
-from static_dist._index._format import Coding
+from static_dist._index._format import Outline
 from static_dist._index.store._arrays import Array
 
 PREFIX = "removed."  # of these arrays' names in a stored index
@@ -27,9 +27,9 @@ class RemovedIds:
     arrays: Mapping[str, Array] = dataclasses.field(default_factory=dict)  # none, if there are no rows
 
     @classmethod
-    def of(cls, chunks: Iterable[Chunk], coding: Coding) -> "RemovedIds":
+    def of(cls, chunks: Iterable[Chunk], outline: Outline) -> "RemovedIds":
         parts: dict[str, list[np.ndarray]] = {}
-        for name, part in encode(chunks, coding):
+        for name, part in encode(chunks, outline):
             parts.setdefault(name, []).append(part)
         return cls({name: np.concatenate(blocks) for name, blocks in parts.items()})
 
@@ -60,17 +60,17 @@ class RemovedIds:
             for group in _item_table.bounded_groups(self.arrays, rows):
                 yield Chunk(self._ids(rows[group]), _item_table.decode(self.arrays, rows[group]))
 
-    def updated(self, chunk: Chunk, coding: Coding) -> "RemovedIds":
+    def updated(self, chunk: Chunk, outline: Outline) -> "RemovedIds":
         """With the rows of `chunk` in the place of any that their items have here."""
-        new = RemovedIds.of([chunk], coding)
-        return RemovedIds.of([*(without(old, new.has) for old in self.chunks()), chunk], coding)
+        new = RemovedIds.of([chunk], outline)
+        return RemovedIds.of([*(without(old, new.has) for old in self.chunks()), chunk], outline)
 
     def _ids(self, rows: np.ndarray) -> Ragged:
         begins, ends = self.arrays["token_bounds"].take(np.stack([rows, rows + 1]))
         return Ragged.unchecked(self.arrays["tokens"].take(spans(begins, ends)), ends - begins)
 
 
-def encode(chunks: Iterable[Chunk], coding: Coding) -> Iterator[tuple[str, np.ndarray]]:
+def encode(chunks: Iterable[Chunk], outline: Outline) -> Iterator[tuple[str, np.ndarray]]:
     """The arrays in parts, each with its name, in bounded memory. Nothing, if there are no rows."""
     hashes = np.empty(0, np.uint32)  # of the rows that are in no block of the lookup yet
     text_size = token_count = 0
@@ -81,11 +81,9 @@ def encode(chunks: Iterable[Chunk], coding: Coding) -> Iterator[tuple[str, np.nd
         if is_first:
             is_first = False
             yield "token_bounds", np.zeros(1, np.int64)
-        ids = chunk.ids
-        if not isinstance(ids, Ragged):
-            ids = Ragged.of(ids, -1 if coding.end_token is None else coding.end_token)
+        ids = _fitting(chunk.ids, outline)
         encoded = _item_table.encode(as_texts(np.asarray(chunk.item_ids)))
-        yield "tokens", ids.flat().astype(coding.dtype)
+        yield "tokens", ids.flat().astype(outline.coding.dtype)
         yield "token_bounds", token_count + ids.sizes.cumsum(dtype=np.int64)
         yield "item_text", encoded["item_text"]
         yield "item_ends", text_size + encoded["item_ends"]
@@ -96,6 +94,20 @@ def encode(chunks: Iterable[Chunk], coding: Coding) -> Iterator[tuple[str, np.nd
         yield from _lookup(hashes[:whole_blocks])
         hashes = hashes[whole_blocks:]
     yield from _lookup(hashes)
+
+
+def _fitting(ids: np.ndarray | Ragged, outline: Outline) -> Ragged:
+    """Without end tokens, and with no tokens at all for an ID that the index could not hold."""
+    ids = Ragged.of_table(ids)
+    tokens = ids.flat()
+    if outline.end_token is None:
+        fits = ids.sizes == outline.length
+    else:
+        owners = np.repeat(np.arange(len(ids)), ids.sizes)[tokens != outline.end_token]
+        tokens = tokens[tokens != outline.end_token]
+        ids = Ragged.unchecked(tokens, np.bincount(owners, minlength=len(ids)))
+        fits = ids.sizes < outline.length
+    return ids.emptied((tokens < 0) | (tokens >= outline.vocab_size) | np.repeat(~fits, ids.sizes))
 
 
 def _lookup(hashes: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
