@@ -15,6 +15,7 @@ from static_dist._catalog.rows._item_ids import as_integers
 from static_dist._catalog.rows._ragged import check_id_tokens
 
 _SHOWN_LEVELS = 16
+_TELLING_ROWS = 8
 
 
 class Survey:
@@ -121,7 +122,9 @@ class Survey:
         if formats := self._spelling.formats():
             lines.append(f"Codes are spelled {' '.join(formats[:_SHOWN_LEVELS])}.")
         ranges_rise = len(self._lowest) > 1 and (self._lowest[2:] > self._highest[1:-1]).all()
-        if ranges_rise and self._lowest[-1] > self._highest[0]:
+        # A few rows rise by chance, and the offsets of added rows are the index's.
+        can_tell = self.num_items >= _TELLING_ROWS and self._conversion.like is None
+        if can_tell and ranges_rise and self._lowest[-1] > self._highest[0]:
             lines.append(
                 "Each level has a range of its own. If those are a model's tokens, set level_offsets."
             )

@@ -149,3 +149,16 @@ def test_the_flags(write, tmp_path, tokenizer_file):
         from_flags(names, "--text_prefix=", like=like)
     with pytest.raises(ValueError, match=r"built with level_offsets=\[1, 1\]"):
         from_flags(names, "--level_offsets=0", like=index_of(write("b.json", "[[1, 2]]"), level_offsets=1))
+
+
+def test_an_array_with_a_row_for_each_level_is_refused(tmp_path):
+    np.save(tmp_path / "ids.npy", np.zeros((4, 900), int))
+    with pytest.raises(ValueError, match=r"shape \[4, 900\].*transpose"):
+        sd.read_catalog(tmp_path / "ids.npy")
+
+
+def test_offsets_are_suggested_only_where_the_rows_show_them(write):
+    many = write("many.csv", "item,sid\n" + "".join(f"i{n},{n} {n + 20} {n + 40}\n" for n in range(20)))
+    assert "level_offsets" in str(sd.read_catalog(many))
+    assert "level_offsets" not in str(sd.read_catalog(write("one.csv", "item,sid\nx,1 2 3\n")))
+    assert "level_offsets" not in str(sd.read_catalog(many, like=sd.build_index(sd.read_catalog(many))))

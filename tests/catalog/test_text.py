@@ -166,3 +166,14 @@ def test_texts_in_memory(tokenizer_file, encode):
         read_strings(["1 2", "Oslo"])
     with pytest.raises(ValueError, match="for a list of texts"):
         read_strings(np.ones((2, 2), int), tokenizer=tokenizer_file)
+
+
+def test_texts_do_not_become_the_item_ids_beside_a_likely_key(write, tokenizer_file):
+    path = write("a.csv", "geonameid,name,country\n2988507,Paris,FR\n4717560,Paris,US\n")
+    options = {"tokenizer": tokenizer_file, "end_token": 0}
+    with pytest.raises(ValueError, match="set item_column to geonameid"):
+        sd.read_catalog(path, **options)
+    for column, item in (("geonameid", 4717560), ("name", "Paris")):
+        assert sd.build_index(sd.read_catalog(path, item_column=column, id_columns="name", **options)).ids_of(
+            item
+        )

@@ -129,4 +129,4 @@ def test_the_summary():
     assert (summary.num_added, summary.num_removed, summary.num_moved) == (1, 1, 1)
     assert summary.subset_sizes == {"s": 2} and summary.examples == (("a", [1, 2]), ("b", [1, 2]))
     assert [(level.nodes, level.edges, level.tails) for level in summary.levels] == [(1, 2, 2), (0, 0, 0)]
-    assert json.loads(json.dumps(dataclasses.asdict(summary)))["format_version"] == 2
+    assert json.loads(json.dumps(dataclasses.asdict(summary)))["format_version"] == 3

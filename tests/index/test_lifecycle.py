@@ -128,6 +128,8 @@ class Lifecycle(RuleBasedStateMachine):
         tokenizer.save(str(self.tokenizer))
         self.items = {}  # for each item id, its ID and whether it is fresh
         self.values = {}  # for each item id, its fields
+        self.last_ids = {}  # for each item id that the index has met, also if the item is gone
+        self.has_where = False
 
     def teardown(self):
         shutil.rmtree(self.folder)
@@ -167,16 +169,19 @@ class Lifecycle(RuleBasedStateMachine):
         return item_ids
 
     def write(self, rows, wanted):
-        """A file, the flags that apply to it alone, its item ids, and for each of its rows whether it is kept."""
+        """A file, the flags that apply to it alone, its item ids, and for each of its rows whether it is kept.
+
+        That is None for a padding row.
+        """
         options = {}
         rows = [rows[0] | {"in_stock": True, "tags": rows[0]["tags"] or []}, *rows[1:]]
-        kept = [row["in_stock"] or not wanted["where"] for row in rows]
+        kept = [row["in_stock"] or not (wanted["where"] or self.has_where) for row in rows]
         if wanted["where"]:
             options["where"] = "stock > 0"
         if wanted["drop_padding"] and self.style.ids in ("plain", "spelled"):
             options["drop_padding"] = True
             rows = [rows[0] | {"codes": [0, 0, 0], "replaces": None}, *rows]
-            kept = [False, *kept]
+            kept = [None, *kept]
         item_ids = self.item_ids(rows)
         lines = ["label,key,sid,age,cost,tags,stock"]  # `sid` is a decoy
         for item_id, row in zip(item_ids, rows, strict=True):
@@ -195,6 +200,8 @@ class Lifecycle(RuleBasedStateMachine):
             self.next_row += 1
         self.items[item_id] = (self.style.id_of(row), row["fresh"])
         self.values[item_id] = values_of(row)
+        self.last_ids[item_id] = list(self.style.id_of(row))
+        return item_id
 
     @initialize(
         style=st.builds(
@@ -215,7 +222,9 @@ class Lifecycle(RuleBasedStateMachine):
     @rule(rows=ROWS, wanted=FILE_OPTIONS, way=st.sampled_from(["command", "on disk", "in memory"]))
     def build(self, rows, wanted, way):
         self.items = {}
+        self.last_ids = {}
         self.next_row = 0
+        self.has_where = wanted["where"]
         file, options, written = self.write(rows, wanted)
         options |= self.build_options()
         sizes = SIZES | ({"max_length": VARYING["max_length"]} if self.style.varying else {})
@@ -228,8 +237,10 @@ class Lifecycle(RuleBasedStateMachine):
         for item_id, row, kept in written:
             if kept:
                 self.record(item_id, row)
-            else:
+            elif kept is None:
                 self.next_row += 1
+            else:
+                del self.items[self.record(item_id, row)]
 
     @precondition(lambda self: len(self.items) < MOST_ITEMS - 4)
     @rule(rows=ROWS, wanted=FILE_OPTIONS, from_python=st.booleans(), repeat_flags=st.booleans())
@@ -245,6 +256,8 @@ class Lifecycle(RuleBasedStateMachine):
         for item_id, row, kept in written:
             if kept:
                 self.record(item_id, row)
+            elif kept is not None and self.has_where:
+                del self.items[self.record(item_id, row)]
 
     @precondition(lambda self: len(self.items) < MOST_ITEMS - 4)
     @rule(rows=ROWS, as_strings=st.booleans(), live=st.booleans())
@@ -257,6 +270,10 @@ class Lifecycle(RuleBasedStateMachine):
         }
         if self.style.has_fields:
             changes["fields"] = {name: [values_of(row)[name] for row in rows] for name in values_of(rows[0])}
+        if self.has_where:  # on a column that is no field
+            with pytest.raises(ValueError, match="needs the column stock"):
+                sd.update_index(self.path, **changes)
+            return
         for item_id, row in zip(item_ids, rows, strict=True):
             self.record(item_id, row)
         self.change(changes, live)
@@ -269,7 +286,7 @@ class Lifecycle(RuleBasedStateMachine):
         (file := self.folder / "new.txt").write_text("".join(lines), encoding="utf-8")
         options = {"item_first": True, "subsets": {"fresh": str(fresh)}}
         status = self.command("update", index=self.path, add=file, **options)
-        assert status == (1 if self.style.has_fields else 0)  # lines cannot give fields
+        assert status == (self.style.has_fields or self.has_where)  # lines have no columns
         for item_id, row in written if status == 0 else ():
             self.record(item_id, row | {"fresh": fresh})
 
@@ -304,7 +321,7 @@ class Lifecycle(RuleBasedStateMachine):
         if way == "command":
             lines = f"item,age,cost,tags\n{item_id},{as_cells(values)}\n"
             (file := self.folder / "set.csv").write_text(lines, encoding="utf-8")
-            assert self.command("update", index=self.path, set=file) == 0
+            assert self.command("update", index=self.path, set=file, empty="clear") == 0
         else:
             self.change(
                 {"set_fields": {name: {item_id: value} for name, value in values.items()}}, way == "live"
@@ -370,6 +387,7 @@ class Lifecycle(RuleBasedStateMachine):
             assert index._fields_of(list(self.items), list(index.fields)) == [
                 self.values[item] for item in self.items
             ]
+        assert index._history_ids(list(self.last_ids)) == list(self.last_ids.values())
         in_use = index._codes_in_use()
         assert all(in_use[np.arange(len(one_id)), one_id].all() for one_id in by_id)
 

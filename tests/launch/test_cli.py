@@ -78,7 +78,7 @@ def test_plan(cli):
 def test_rules_updates_and_compaction_reach_the_answers(cli, tmp_path):
     files = {
         "shop.csv": "item,sid,stock,age\n007,1 2,5,1\n8,1 2,5,30\n9,3 4,0,1\n10,5 6,2,2\n11,7 7,1,1\n",
-        "new.csv": "item,sid,age\n12,0 1,3\n8,6 6,40\n",
+        "new.csv": "item,sid,stock,age\n12,0 1,1,3\n8,6 6,1,40\n",
         "gone.txt": "11\n",
     }
     for name, text in files.items():
@@ -87,7 +87,8 @@ def test_rules_updates_and_compaction_reach_the_answers(cli, tmp_path):
         "build --catalog=shop.csv --output=index --where=stock>0 --subset=fresh=age<7"
     )
     assert "1 items removed and 2 added" in cli("update --index=index --add=new.csv --remove=gone.txt")
-    assert "'11' is not in the index" in cli("update --index=index --remove=gone.txt", fails=True)
+    (tmp_path / "gone.txt").write_text("13\n")
+    assert "'13' is not in the index" in cli("update --index=index --remove=gone.txt", fails=True)
     report = cli("inspect --index=index")
     assert "fresh: 3 items where age<7" in report and "2 added, 2 removed" in report
     rules = [{}, {"subset": "fresh"}, {"exclude": [10, "007"]}, {"subset": "fresh", "exclude": ["12", "x"]}]
@@ -303,7 +304,7 @@ def shop(cli, tmp_path):
 
 
 def test_fields_and_subsets_change_from_a_file(cli, shop):
-    assert "Set price for 2 items." in shop("SKU,price,\n009,9,\n007,,\n")
+    assert "Set price for 2 items, 1" in shop("SKU,price,\n009,9,\n007,,\n", "--set=new.csv --empty=clear")
     shop("sku,tags,region\n008,c|d,eu\n")
     index = sd.load_index("shop")
     assert index._fields_of(["007", "008", "009"], ["price", "tags"]) == [

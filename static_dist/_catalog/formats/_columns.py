@@ -41,8 +41,9 @@ def choose(table: Table, options: Options) -> Choice:
     numbers_rows = item == ""
     if item is None:
         item = _item_column.detect(table, ids, options, take_only_other=not is_text)
-    if item is None and not (is_text and _is_plain_text(table, ids[0])):  # a text is its own item id
-        _item_column.refuse_possible_keys(table, ids, options)
+    if item is None:
+        text = ids[0] if is_text and _is_plain_text(table, ids[0]) else None  # which is its own item id
+        _item_column.refuse_possible_keys(table, ids, options, text)
     if item:
         _item_column.refuse_floats(table, item)
     return Choice(ids=ids, item=item or None, is_text=is_text, numbers_rows=numbers_rows)

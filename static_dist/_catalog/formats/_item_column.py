@@ -65,15 +65,24 @@ def detect(table: Table, ids: tuple[str, ...], options: Options, take_only_other
     return None
 
 
-def refuse_possible_keys(table: Table, ids: tuple[str, ...], options: Options) -> None:
-    """For a table in which `detect` found nothing, before its rows are numbered."""
+def refuse_possible_keys(table: Table, ids: tuple[str, ...], options: Options, text: str | None) -> None:
+    """For a table in which `detect` found nothing, before its rows are numbered, or are named by their `text`."""
     in_conditions = _conditions.columns_used(table, options.conditions) | _in_fields(table, options)
     others = _open_columns(table, ids, options)
+    if text:  # which makes a good item id, unless a column is named or placed as a key is
+        others = [
+            name for name in others if _POSSIBLE_KEY_NAME.fullmatch(name) or name == next(iter(table.types))
+        ]
     is_only_other = len(table.types) == len(set(ids)) + 1
     if doubtful := [
         name for name in others if _may_be_key(table, name, is_only_other, name in in_conditions)
     ]:
-        raise _ask_for_item(table, f"{' or '.join(doubtful)} may hold the item ids", doubtful)
+        error = _ask_for_item(table, f"{' or '.join(doubtful)} may hold the item ids", doubtful)
+        if text:
+            raise ValueError(
+                f"{error}. To name items by their texts, set both item_column and id_columns to {text}"
+            )
+        raise error
 
 
 def refuse_floats(table: Table, item: str) -> None:

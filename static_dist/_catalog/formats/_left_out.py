@@ -31,5 +31,5 @@ def _encoded(entries: list[object], encoder: Encoder) -> Ragged:
         return encoder.encode(entries, row_number)
     except ValueError:
         half = len(entries) // 2
-        parts = [entries[:half], entries[half:]] if half else [[None]]
+        parts: list[list[object]] = [entries[:half], entries[half:]] if half else [[None]]
         return Ragged.joined([_encoded(part, encoder) for part in parts])

@@ -17,6 +17,7 @@ from static_dist._catalog.rows._fields import field_columns
 from static_dist._sql import compares_rows
 
 _NPY_CHUNK_TOKENS = 2**21
+_LONGEST_USUAL_ID = 32  # in tokens
 
 _Kind = Literal["npy", "lines", "json value", "parquet", "csv", "json", "jsonl"]  # the last four are tables
 
@@ -179,6 +180,13 @@ def _read_npy(file: OpenFile, options: Options) -> Iterator[Rows]:
         return Chunk(table, None, lambda row: f"{file.path}, row {row}")
 
     count, length = mapped().ids.shape
+    is_first_catalog = options.stored == FileLayout()  # an index checks the length of added IDs itself
+    if is_first_catalog and options.end_token is None and length > max(count, _LONGEST_USUAL_ID):
+        raise ValueError(
+            f"{file.path} has the shape [{count}, {length}], which would be {count} items of {length} tokens. If it "
+            "has a row for each level, save its transpose: np.save(path, ids.T). If the IDs are that long, save "
+            "them as JSON or Parquet"
+        )
     size = _NPY_CHUNK_TOKENS // max(1, length)
     for start in range(0, count, size):
         chunk = mapped().part(

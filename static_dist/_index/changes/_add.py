@@ -66,7 +66,9 @@ def _with_catalog(contents: Contents, catalog: ChunkSource, rows: Chunk) -> Cont
         taken = np.sort(np.concatenate([own, np.asarray(gone.item_ids) if gone else own[:0]]))
         numbers = _next_numbers(contents, len(taken))
         rows = dataclasses.replace(rows, item_ids=numbers[taken.searchsorted(own)])
-        gone = gone and dataclasses.replace(gone, item_ids=numbers[taken.searchsorted(gone.item_ids)])
+        gone = gone and dataclasses.replace(
+            gone, item_ids=numbers[taken.searchsorted(np.asarray(gone.item_ids))]
+        )
         contents = _counting_past(contents, numbers)
     elif contents.provenance.fields:
         _refuse_missing_keys(contents, catalog, [part for part in (rows, gone) if part and len(part.ids)])

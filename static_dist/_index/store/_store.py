@@ -262,7 +262,7 @@ def _is_intact(manifest: Manifest) -> bool:
 
 def _digest(manifest: Manifest) -> str:
     """Covers all that answers depend on: the arrays, and from version 3 on which tokens the codes stand for."""
-    content = {"fields": manifest.get("fields"), "spelling": {}}
+    content: Manifest = {"fields": manifest.get("fields"), "spelling": {}}
     if manifest["version"] >= 3:
         reading = (manifest.get("provenance") or {}).get("reading") or {}
         content["spelling"] = {key: reading[key] for key in _SPELLING if reading.get(key)}
