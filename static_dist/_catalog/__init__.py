@@ -31,7 +31,6 @@ from static_dist._catalog.rows._item_ids import (
     possible_item_ids,
 )
 from static_dist._catalog.rows._ragged import Ids, Ragged, check_id_tokens, id_columns, take_ids
-from static_dist._sql import column_names, compares_rows, rows_meeting
 
 __all__ = [
     "Catalog",
@@ -50,8 +49,6 @@ __all__ = [
     "as_chunks",
     "as_one_chunk",
     "check_id_tokens",
-    "column_names",
-    "compares_rows",
     "conform_item_ids",
     "field_columns",
     "field_values",
@@ -67,7 +64,6 @@ __all__ = [
     "read_changes",
     "read_item_ids",
     "read_strings",
-    "rows_meeting",
     "sets_dtype",
     "take_ids",
     "with_given_fields",

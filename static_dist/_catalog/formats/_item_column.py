@@ -21,6 +21,9 @@ _ATTRIBUTE_NAME = re.compile(
     r"url|link|image|embed|paid|valid|(^|[ _-])(age|bid|n|num|is|has|ts)($|[ _-])",
     re.IGNORECASE,
 )
+_ENDS_IN_ID = re.compile(
+    r"(?!.*(paid|valid|bid)$).+id", re.IGNORECASE
+)  # as geonameid does, which has "name" in it
 _FLOAT = re.compile(r"-?\d+\.0+|-?\d(\.\d+)?[eE]\+\d+")
 _TELLING_ROWS = 20  # from here on, values do not all differ by chance
 _KEY_TYPE = re.compile(r"VARCHAR|BLOB|UUID|\w*INT(EGER)?|DECIMAL.*,0\)")
@@ -133,7 +136,8 @@ def _ask_for_item(table: Table, cause: str, choices: list[str]) -> ValueError:
 def _may_be_key(table: Table, column: str, is_only_other: bool, in_conditions: bool) -> bool:
     """Whether to number the items would be a guess, although the column's name is none that we know."""
     values = [value.strip() for value in table.sample[column]]
-    if _ATTRIBUTE_NAME.search(column) or not _KEY_TYPE.fullmatch(table.types[column]):
+    leads_as_key = column == next(iter(table.types)) and _ENDS_IN_ID.fullmatch(column)
+    if (_ATTRIBUTE_NAME.search(column) and not leads_as_key) or not _KEY_TYPE.fullmatch(table.types[column]):
         return False
     if not is_key(list(set(values))) or values == [str(row) for row in range(len(values))]:
         return False
