@@ -65,7 +65,7 @@ def test_the_spelling_of_codes(write, name, ids, options, formats, spelled):
             "sid,stock\n0 0,1\n1 2,0\n",
             {"where": "stock > 0", "drop_padding": True},
             "sid,stock\n0 0,1\n3 3,0\n",
-            [(None, [0, 0])],
+            [(0, [0, 0])],
         ),
     ],
     ids=short,

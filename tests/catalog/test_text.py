@@ -44,7 +44,7 @@ def save(tmp_path):
         ("a.txt", "7 <CI1><CI2>\n", {}, {7: "<CI1><CI2>"}),
         ("a.txt", "x\tOslo, NO\ny\tLima\n", {"id_columns": "column1"}, {"x": "Oslo, NO", "y": "Lima"}),
         ("a.txt", "sku\tname\nx\tOslo\n", {"id_columns": "name"}, {"x": "Oslo"}),
-        ("a.csv", "geonameid,name\n11,Oslo\n15,Lima\n", {}, {"Oslo": "Oslo", "Lima": "Lima"}),
+        ("a.csv", "population,name\n11,Oslo\n15,Lima\n", {}, {"Oslo": "Oslo", "Lima": "Lima"}),
         ("a.csv", "pid,name\n11,Oslo\n15,Lima\n", {}, {11: "Oslo", 15: "Lima"}),
         ("a.json", '{"x": {"title": "Oslo", "size": 1}}', {}, {"x": "Oslo"}),
         ("a.json", '{"Oslo": ["x", "y"]}', {"item_first": False}, {"x": "Oslo", "y": "Oslo"}),
