@@ -5,6 +5,7 @@ Users implement `Constraint`. The search works with `PackedConstraint`, which th
 """
 
 from static_dist._constraint._adapter import check_constraint
+from static_dist._constraint._callback import ask_host
 from static_dist._constraint._interface import Constraint, Position, State, beam_shape
 from static_dist._constraint._intersection import intersect
 from static_dist._constraint._options import Candidates, Options, first_option
@@ -34,6 +35,7 @@ __all__ = [
     "State",
     "Tails",
     "advance_state",
+    "ask_host",
     "beam_shape",
     "check_constraint",
     "first_option",

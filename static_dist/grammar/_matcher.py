@@ -64,14 +64,14 @@ class Matcher:
         """uint32 [N, W], after the first `counts` of `tokens` [N, L]. A negative count stands for a dead beam."""
         masks = np.zeros((len(counts), self.words), np.uint32)
         with self._lock:
-            for mask, count, row in zip(masks, np.asarray(counts), np.asarray(tokens), strict=True):
+            for mask, count, row in zip(masks, counts, tokens, strict=True):
                 if count >= 0:
                     mask[:] = self._mask_after(tuple(row[:count].tolist()))
         return masks
 
     def accepts_each(self, counts: np.ndarray, tokens: np.ndarray) -> np.ndarray:
         """bool [N]: `accepts` for the first `counts` of `tokens` [N, L]."""
-        rows = zip(np.asarray(counts), np.asarray(tokens), strict=True)
+        rows = zip(counts, tokens, strict=True)
         return np.array([self.accepts(row[:count].tolist()) for count, row in rows], bool)
 
     def _mask_after(self, prefix: Prefix) -> np.ndarray:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from static_dist._base import U32, static
-from static_dist._constraint import written
+from static_dist._constraint import ask_host, written
 from static_dist.grammar._grammar import Grammar
 from static_dist.grammar._matcher import Matcher
 
@@ -80,6 +80,7 @@ class HostGrammar(Grammar):
 
         def ask(_read: object, _segments: object, counts: jax.Array, tokens: jax.Array) -> jax.Array:
             result = jax.ShapeDtypeStruct((len(counts), *for_one_beam.shape), for_one_beam.dtype)
-            return jax.pure_callback(answer, result, counts, tokens)
+            message = jnp.column_stack([counts, tokens.astype(jnp.int32)])
+            return ask_host(lambda rows: answer(rows[:, 0], rows[:, 1:]), result, message)
 
         return self._layout.over_beams(ask, (), counts, tokens)

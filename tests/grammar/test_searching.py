@@ -119,3 +119,13 @@ def test_decode_takes_each_kind(tokenizer_file, tmp_path, monkeypatch):
         assert _cli.run([*command, "--model=untrained", *flags]) == 0
         assert {result["text"] for result in support.read_answers("out")[0]["results"]} == {"12", "35"}
     assert _cli.run([*command, "--regex=a", "--index=index"]) == 2
+
+
+@pytest.mark.slow
+def test_many_beams_on_eight_devices_ask_the_host_without_a_deadlock(tokenizer_file):
+    def search(path, shape):
+        constraint = grammar.from_regex("[a-c]{4}", tokenizer_file, max_length=256, path=path)
+        model = support.PathModel(constraint.vocab_size, 8)
+        return model.search(support.place(constraint, shape), beam_size=200).tokens
+
+    np.testing.assert_array_equal(search("host", (8, 1)), search("device", None))

@@ -146,3 +146,12 @@ def test_restrict_gives_the_same_on_the_host():
     for request, allowed in enumerate([rows % 2 == 0, prices > 0.3]):
         boosts = np.where(remaining & allowed, 9 * prices, -np.inf)
         support.assert_found(result, boosted_search(ids, boosts, model.logits_after(request)), request)
+
+
+@pytest.mark.slow
+def test_many_beams_on_eight_devices_read_the_host_without_a_deadlock():
+    index = sd.build_index(support.catalog("uniform", 3, 64, count=20_000), 64)
+    model = support.PathModel(64, 64)
+    tiered = model.search(support.place(index, (1, 8), device_bytes=1), beam_size=1000)
+    whole = model.search(support.place(index, None), beam_size=1000)
+    np.testing.assert_array_equal(tiered.tokens, whole.tokens)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from static_dist._base import U32, static
+from static_dist._constraint import ask_host
 from static_dist._index import Coding, Outline
 from static_dist._trie import _links
 from static_dist._trie.host_tier._registry import Ticket, look_up
@@ -63,8 +64,7 @@ class HostSegment:
         level = self.levels.start
         shape = _answer_shape(kernel.__name__, queries, coding, settings)
 
-        def answer(message: jax.Array) -> np.ndarray:
-            words = np.asarray(message)
+        def answer(words: np.ndarray) -> np.ndarray:
             beams = np.flatnonzero(words[:, 1])  # a link's high word is 0 only if it is dead
             own = {name: words[beams, 3 + column].view(np.int32) for column, name in enumerate(names)}
             reader = RowReader(look_up(int(words[0, 2])), level, coding)
@@ -73,13 +73,12 @@ class HostSegment:
             answers[beams] = read(words[beams, :2].view(np.uint64)[:, 0], **own, **settings)
             return answers
 
-        # Each array that a callback takes has a cost of its own, so all go in one.
         owned = self._owns(links)
         number = jnp.broadcast_to(self.handle[0, 0], len(links))
         columns = [jnp.where(owned[:, None], links, 0), number, *(queries[name].view(U32) for name in names)]
         return lax.cond(
             owned.any(),
-            lambda message: jax.pure_callback(answer, shape, message, vmap_method="sequential"),
+            lambda message: ask_host(answer, shape, message),
             lambda message: jnp.zeros(shape.shape, shape.dtype),
             jnp.column_stack(columns),
         )
