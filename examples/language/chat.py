@@ -11,6 +11,8 @@ from tokenizers import Tokenizer
 import static_dist as sd
 from static_dist import models, sharding
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 class Chat:
     def __init__(self, name: str):

@@ -8,14 +8,13 @@ from collections.abc import Sequence
 from absl import app, flags, logging
 
 import static_dist as sd
-from examples.language import smollm
-from examples.language.chat import Chat
+from examples.language.chat import DEFAULT_MODEL, Chat
 
 _NAMES = flags.DEFINE_string(
     "names", None, "A file of lines, or a table with a column of names.", required=True
 )
 _QUESTION = flags.DEFINE_string("question", "What is the capital of Norway?", "For the model.")
-_MODEL = flags.DEFINE_string("model", smollm.DEFAULT, "A name on the Hugging Face hub, or a folder.")
+_MODEL = flags.DEFINE_string("model", DEFAULT_MODEL, "A name on the Hugging Face hub, or a folder.")
 _BEAMS = flags.DEFINE_integer("beam_size", 5, "How many answers.")
 
 

@@ -12,12 +12,11 @@ import numpy as np
 from absl import app, flags, logging
 
 import static_dist as sd
-from examples.language import smollm
-from examples.language.chat import Chat
+from examples.language.chat import DEFAULT_MODEL, Chat
 from static_dist import grammar
 
 _COUNT = flags.DEFINE_integer("questions", 100, "How many.", lower_bound=1)
-_MODEL = flags.DEFINE_string("model", smollm.DEFAULT, "A name on the Hugging Face hub, or a folder.")
+_MODEL = flags.DEFINE_string("model", DEFAULT_MODEL, "A name on the Hugging Face hub, or a folder.")
 _BUDGET = flags.DEFINE_integer("budget", 48, "Tokens for reasoning.")
 
 _SCHEMA = {"type": "object", "properties": {"answer": {"type": "integer"}}, "required": ["answer"]}

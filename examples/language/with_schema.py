@@ -10,8 +10,7 @@ from pathlib import Path
 from absl import app, flags, logging
 
 import static_dist as sd
-from examples.language import smollm
-from examples.language.chat import Chat
+from examples.language.chat import DEFAULT_MODEL, Chat
 from static_dist import grammar
 
 _CITY = {
@@ -26,7 +25,7 @@ _CITY = {
 }
 _SCHEMA = flags.DEFINE_string("schema", None, "A file with a JSON Schema; by default, one for a city.")
 _QUESTION = flags.DEFINE_string("question", "Describe Oslo in JSON.", "For the model.")
-_MODEL = flags.DEFINE_string("model", smollm.DEFAULT, "A name on the Hugging Face hub, or a folder.")
+_MODEL = flags.DEFINE_string("model", DEFAULT_MODEL, "A name on the Hugging Face hub, or a folder.")
 _SAMPLES = flags.DEFINE_integer("num_samples", 4, "How many answers.")
 _LENGTH = flags.DEFINE_integer("max_length", 64, "The most tokens in an answer.")
 
