@@ -99,6 +99,7 @@ def _wait(workers: Sequence[_Worker]) -> None:
 
 def _stop_gently(workers: Sequence[_Worker], seconds: float) -> bool:
     """Whether every worker finished well, and in time."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm may send it twice
     for worker in workers:
         worker.process.terminate()
     deadline = time.monotonic() + seconds

@@ -163,6 +163,20 @@ def test_slurm_tasks_share_a_command_or_it_runs_once(tmp_path, command):
     assert (tmp_path / "ran").read_text().splitlines() == [command, *FLAGS] * (2 if command in SHARED else 1)
 
 
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_sigterm_goes_to_the_slurm_tasks_and_not_to_srun(tmp_path, send):
+    """The real srun would kill its tasks. The script then ends as they do."""
+    program(tmp_path / "srun", "touch ~/started; until [ -e ~/ran ]; do sleep 0.05; done; sleep 0.1; exit 7")
+    program(tmp_path / "scancel", RECORD)
+    environment = {"PATH": f"{tmp_path}:/usr/bin:/bin", "HOME": str(tmp_path), "SLURM_JOB_ID": "12"}
+    command = ["bash", ROOT / "launch/slurm.sbatch", "serve"]
+    script = subprocess.Popen(command, env=environment, start_new_session=True)
+    wait_until((tmp_path / "started").exists)
+    send(script.pid, signal.SIGTERM)
+    assert script.wait(timeout=30) == 7
+    assert (tmp_path / "ran").read_text().split() == ["--quiet", "--signal=TERM", "12"]
+
+
 def test_a_slurm_job_asks_for_cpus_and_memory():
     """sbatch reads options up to the first line that is no comment."""
     header = re.match(r"(#.*\n)*", (ROOT / "launch/slurm.sbatch").read_text())[0]
