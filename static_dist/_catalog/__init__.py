@@ -23,6 +23,7 @@ from static_dist._catalog.rows._fields import (
     fields_of,
     find_field,
     one_array,
+    stands_for_column,
 )
 from static_dist._catalog.rows._item_ids import (
     conform_item_ids,
@@ -65,6 +66,7 @@ __all__ = [
     "read_item_ids",
     "read_strings",
     "sets_dtype",
+    "stands_for_column",
     "take_ids",
     "with_given_fields",
 ]

@@ -177,3 +177,15 @@ def test_updates_from_python_give_what_a_rebuild_would(tmp_path):
         index = index.compact() if step % 7 == 0 else index
         stocked = {item: price for item, (_, price, stock) in catalog.items() if stock}
         assert members(index) == [list(stocked), [item for item, price in stocked.items() if price < 10]]
+
+
+def test_conditions_follow_fields_that_were_made_from_their_columns(cli):
+    rows = "item,sid,Unit Price,tags / a,1 1,5,x|y / b,2 2,20,y"
+    fields = ["--field=price=Unit Price", "--field=tags=string_split(tags, '|')"]
+    build(
+        cli, *fields, "--subset=a=\"Unit Price\" < 10 AND 'x' IN tags", "--subset=b=tags LIKE 'x%'", rows=rows
+    )
+    cli(*UPDATE, "--set=new.csv", new_csv="item,tags / b,x")
+    cli(*UPDATE, "--set=new.csv", new_csv="item,Unit Price / b,3")
+    assert sd.load_index("index").summary().subset_sizes == {"a": 2, "b": 2}
+    assert members(sd.update_index("index", set_fields={"price": {"a": 11}}))[1] == ["b"]

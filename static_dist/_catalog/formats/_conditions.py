@@ -13,7 +13,7 @@ from static_dist import _sql
 from static_dist._catalog.formats._options import Options
 from static_dist._catalog.formats._table import Table
 from static_dist._catalog.formats.fields import _typing, _unreadable
-from static_dist._catalog.rows._fields import NO_VALUES, TEXT, Field, field_columns, settled_type
+from static_dist._catalog.rows._fields import NO_VALUES, TEXT, Field, settled_type, stands_for_column
 from static_dist._sql import Node, function_name, operands, quoted
 
 _WRITTEN = "__written "  # before the name of a column, for its cells as they are written
@@ -81,7 +81,7 @@ class Scope:
         for node, name in references:
             field = self._fields.get(name.casefold(), Field(name))
             in_this_file = field.type and not self._table.find(name)  # as with --field=price=NULL
-            if field.expression and (in_this_file or field_columns(field) == {name.casefold()}):
+            if field.expression and (in_this_file or stands_for_column(field)):
                 before.append((node, dict(node)))
                 _sql.replace(node, self._prepared(field.expression, is_condition=False))
             else:

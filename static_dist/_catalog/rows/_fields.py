@@ -82,12 +82,17 @@ def like_fields(given: Fields, stored: Fields) -> Fields:
 
 
 def field_columns(field: Field) -> frozenset[str]:
-    """As `column_names`, for what a field is made from."""
+    """As `column_names`, for what a field is made from. Its expression may be the name of a column as a whole."""
     as_one_name = frozenset([(field.expression or field.name).strip().casefold()])
     try:
         return column_names(field.expression) | as_one_name if field.expression else as_one_name
     except ValueError:  # it is the name of a column, such as `Unit Price`, and no SQL
         return as_one_name
+
+
+def stands_for_column(field: Field) -> bool:
+    """Whether it is computed from nothing but the column of its own name, as `tags=string_split(tags, '|')` is."""
+    return field_columns(field) - {field.expression.strip().casefold()} == {field.name.casefold()}
 
 
 def find_field(fields: Fields, name: object) -> Field:

@@ -12,11 +12,14 @@ import numpy as np
 
 from static_dist._catalog import (
     Changes,
+    Field,
     arrow,
+    arrow_type,
     conform_item_ids,
     field_columns,
     field_values,
     find_field,
+    stands_for_column,
 )
 from static_dist._index._contents import Contents
 from static_dist._index.changes._items import edited, is_present, words_of
@@ -39,19 +42,23 @@ class Condition:
     def of(cls, contents: Contents, sql: str, subset: str | None) -> "Condition":
         names = column_names(sql)
         stored = {
-            (field.expression or field.name).casefold(): field.name for field in contents.provenance.fields
+            (field.name if stands_for_column(field) else field.expression).casefold(): field
+            for field in contents.provenance.fields
         }
         reading = contents.provenance.reading
         # A file that is no table shows a condition the columns `item` and `id`.
         columns = {name.casefold() for name in (reading.columns if reading else ())} or names
+        fields = {name: stored[name] for name in sorted(names & stored.keys())}
         obstacle = None
         if compares_rows(sql):
             obstacle = "compares the whole catalog's rows"
         elif missing := names & (columns | {"item", "id"}) - stored.keys():
             obstacle = f"needs the column {min(missing)}, which is not stored as it is"
-        elif not names & stored.keys():
+        elif not fields:
             obstacle = "reads no field"
-        return cls(sql, subset, {name: stored[name] for name in sorted(names & stored.keys())}, obstacle)
+        elif not _takes_types(sql, fields):
+            obstacle = "needs a column as it is written in the file, and not as its field has it"
+        return cls(sql, subset, {name: field.name for name, field in fields.items()}, obstacle)
 
     def verdicts(self, values: Callable[[str], "pyarrow.Array"]) -> np.ndarray:
         """`values` gives some rows of the field that it is asked for."""
@@ -65,6 +72,18 @@ class Condition:
             return np.uint32(0), np.uint32(2**32 - 1)
         bit = np.uint32(1 << contents.outline.subset_bit(self.subset))
         return bit, bit
+
+
+def _takes_types(sql: str, fields: Mapping[str, Field]) -> bool:
+    if not any(field.expression for field in fields.values()):
+        return True
+    try:
+        rows_meeting(
+            sql, arrow().table({name: arrow().nulls(1, arrow_type(f.type)) for name, f in fields.items()})
+        )
+    except ValueError:
+        return False
+    return True
 
 
 def conditions_of(contents: Contents) -> list[Condition]:
