@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import textwrap
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -21,6 +20,7 @@ from static_dist.launch.commands import (
     _serve,
     _update,
 )
+from static_dist.launch.commands.flags import _flags
 
 COMMANDS: dict[str, ModuleType] = {
     "demo": _demo,
@@ -64,7 +64,7 @@ def _run(arguments: Sequence[str]) -> int:
     values = flags.FlagValues()
     COMMANDS[name].define_flags(values)
     if _HELP.intersection(arguments):
-        print(f"usage: static-dist {name} [flags]\n\n{COMMANDS[name].__doc__}\n\n{_describe(values)}")
+        print(f"usage: static-dist {name} [flags]\n\n{COMMANDS[name].__doc__}\n{_flags.describe(values)}")
         return 0
     try:
         if extra := values(arguments)[1:]:
@@ -79,16 +79,6 @@ def _run(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         return _fail("interrupted", 130)
     return 0
-
-
-def _describe(values: flags.FlagValues) -> str:
-    lines = []
-    for name in values:
-        flag = values[name]
-        text = flag.help.split(";\n")[0]  # absl's own remark on repeated flags follows the ";"
-        default = f" Default: {flag.default_unparsed}." if flag.default else ""
-        lines += [f"  --{name}", textwrap.indent(textwrap.fill(text + default, 90), " " * 6)]
-    return "\n".join(lines)
 
 
 def _fail(message: str, status: int) -> int:

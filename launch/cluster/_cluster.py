@@ -20,8 +20,8 @@ LOOPBACK = "127.0.0.1"
 MAX_LOCAL_PROCESSES = 64
 _HEARTBEAT_SECONDS = 20
 _PROBLEM_BYTES = 1024
-_START_SECONDS_ON_ONE_HOST = 45
-_START_SECONDS_ACROSS_HOSTS = 300  # JAX's own default
+START_SECONDS_ON_ONE_HOST = 45
+START_SECONDS_ACROSS_HOSTS = 300  # JAX's own default
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,24 +37,6 @@ class Member:
     def on_loopback(self) -> bool:
         """Whether the whole job is on this host."""
         return (self.coordinator or "").rpartition(":")[0] in (LOOPBACK, "localhost")
-
-
-def define_flags(values: flags.FlagValues) -> None:
-    integer = functools.partial(flags.DEFINE_integer, flag_values=values)
-    integer(
-        "local_processes", None, "Starts this many workers here, on loopback, sharing a CPU config's devices."
-    )
-    flags.DEFINE_string(
-        "coordinator", None, "HOST:PORT of process 0, for starting by hand.", flag_values=values
-    )
-    integer("num_processes", None, "With --coordinator: how many processes there are.", lower_bound=1)
-    integer("process_id", None, "With --coordinator: this one's number, from 0.", lower_bound=0)
-    waiting = (
-        "Seconds to wait for all processes to arrive. The default is for a job on loopback; "
-        f"any other waits {_START_SECONDS_ACROSS_HOSTS}."
-    )
-    integer("start_timeout", _START_SECONDS_ON_ONE_HOST, waiting, lower_bound=1)
-    flags.DEFINE_bool("detect_cluster", True, "Joins the other hosts of a TPU slice or a Slurm step.", values)
 
 
 def members(values: flags.FlagValues, config: Config) -> list[Member]:
@@ -106,7 +88,7 @@ def start_seconds(values: flags.FlagValues, member: Member) -> int:
     """How long to wait for the others. The hosts of a pod may be reached, and read their files, minutes apart."""
     if values["start_timeout"].present or member.on_loopback:
         return values.start_timeout
-    return _START_SECONDS_ACROSS_HOSTS
+    return START_SECONDS_ACROSS_HOSTS
 
 
 def join(member: Member, start_timeout: int) -> None:

@@ -1,11 +1,13 @@
 """How the commands that run a model start: alone, or as one of a job's supervised workers."""
 
+import contextlib
+import dataclasses
 import functools
 import os
 import socket
 import sys
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from pathlib import Path
 
 import jax
 from absl import flags
@@ -15,32 +17,30 @@ from static_dist.launch.cluster import _cluster, _supervisor
 from static_dist.sharding import _Config as Config, _select_platform as select_platform
 
 
-class Job(Protocol):
-    """All that a command can read and check before JAX starts."""
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What a command has ready before JAX starts."""
 
-    @property
-    def config(self) -> Config: ...
-
-
-JobT = TypeVar("JobT", bound=Job)
+    config: Config
+    work: Callable[
+        [], str | None
+    ]  # returns the closing message, or None in a process that has nothing to say
 
 
 def start(
     command: str,
     values: flags.FlagValues,
+    read: Callable[[flags.FlagValues], Job],
     *,
-    read: Callable[[flags.FlagValues], JobT],
-    work: Callable[[JobT], str | None],
     shared_files: tuple[str, ...] = (),
     stop_seconds: float = 0,
 ) -> None:
-    """Runs `work(read(values))` in every process of the job, once JAX has started on the config's platform.
+    """Does the work of `read(values)` in every process of the job, once JAX has started on the config's platform.
 
     Args:
       command: the command's name, with which workers are started.
-      values: its flags, among them those of `_cluster` and of the model.
+      values: its flags, among them those of the model, the devices and the processes.
       read: checks the input without starting JAX. A supervisor calls it too, so bad input starts no worker.
-      work: returns the closing message, or None in a process that has nothing to say.
       shared_files: the flags that name a file which every process reads, and which therefore cannot be a pipe.
       stop_seconds: how long workers get to finish after SIGTERM or Ctrl-C. Each is then sent SIGTERM.
     """
@@ -50,8 +50,9 @@ def start(
         select_platform(job.config, member.num_processes or 1)
         if not member.on_loopback:
             _tell_where_the_output_is()
-        return work(job)
+        return job.work()
 
+    _enable_compilation_cache(values)
     if member := _supervisor.assigned_member():
         _supervisor.run_worker(
             join=functools.partial(_cluster.join, member, _cluster.start_seconds(values, member)),
@@ -63,7 +64,7 @@ def start(
         if values.backend == "torch" and values.checkpoint is not None:
             optional("static_dist.hf", "torch")  # before JAX starts, since it keeps JAX from filling the GPU
         select_platform(job.config, 1)
-        if message := work(job):
+        if message := job.work():
             print(message)
         return
     if values.backend == "torch" and any(member.num_processes != 1 for member in members):
@@ -80,3 +81,23 @@ def _tell_where_the_output_is() -> None:
     if jax.process_index() == 0 and jax.process_count() > 1:
         where = f"Process 0 of {jax.process_count()} is on the host {socket.gethostname()}."
         print(where, "It writes the output, or takes a server's requests.", file=sys.stderr, flush=True)
+
+
+def _enable_compilation_cache(values: flags.FlagValues) -> None:
+    """Call it before anything is compiled, since JAX opens its cache once."""
+    if values.compilation_cache == "":
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif values.compilation_cache is not None:
+        _keep_programs_in(Path(values.compilation_cache).expanduser())
+    elif jax.config.values["jax_enable_compilation_cache"] and (
+        jax.config.values["jax_compilation_cache_dir"] is None
+    ):
+        with contextlib.suppress(OSError, RuntimeError):  # a container may have no home that can be written
+            _keep_programs_in(
+                Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "static-dist", "jax")
+            )
+
+
+def _keep_programs_in(folder: Path) -> None:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # whoever can write there can run code as this user
+    jax.config.update("jax_compilation_cache_dir", str(folder))

@@ -1,7 +1,5 @@
 """Build an index from catalog files."""
 
-import functools
-
 from absl import flags
 
 from static_dist._index import Index, IndexSummary, build_index_on_disk
@@ -9,17 +7,17 @@ from static_dist.launch.commands.flags import _flags, _reading
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    integer = functools.partial(flags.DEFINE_integer, default=None, flag_values=values)
-    flags.DEFINE_multi_string("catalog", None, _reading.FORMATS, flag_values=values)
-    flags.DEFINE_string("output", None, "The folder for the index.", flag_values=values)
-    integer("vocab_size", help="Codes a level; by default the largest plus one.")
-    integer("dense_levels", help="Top levels kept as bit masks; by default chosen.")
-    integer(
-        "max_length",
-        help="Where lengths vary, room for the tokens of IDs added later; by default the longest's.",
-    )
-    _flags.define_memory_limit(values)
+    main = _flags.Topic(values)
+    main.repeated("catalog", _reading.FORMATS)
+    main.string("output", "The folder for the index.")
     _reading.define_flags(values)
+    sizes = _flags.Topic(values, "Sizes")
+    sizes.integer("vocab_size", "Codes a level; by default the largest plus one.")
+    sizes.integer("dense_levels", "Top levels kept as bit masks; by default chosen.")
+    sizes.integer(
+        "max_length", "Where lengths vary, room for the tokens of IDs added later; by default the longest's."
+    )
+    _flags.define_memory_limit(sizes)
 
 
 def run(values: flags.FlagValues) -> None:

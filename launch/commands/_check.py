@@ -22,6 +22,7 @@ import static_dist as sd
 from static_dist import sharding
 from static_dist.launch.commands import _references
 from static_dist.launch.commands._references import Found, RandomLlama
+from static_dist.launch.commands.flags import _flags
 
 _LENGTH = 8
 _CODES = 2048
@@ -48,10 +49,13 @@ class Case:
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    text = "A YAML mesh config, or a bundled one's name. By default the index is split over all devices."
-    flags.DEFINE_string("config", None, text, flag_values=values)
-    flags.DEFINE_string("output", "static-dist-check.md", "The file for the report.", flag_values=values)
-    flags.DEFINE_bool("quick", False, "A small catalog and a tiny model.", flag_values=values)
+    main = _flags.Topic(values)
+    main.string(
+        "config",
+        "A YAML mesh config, or a bundled one's name. By default the index is split over all devices.",
+    )
+    main.string("output", "The file for the report.", "static-dist-check.md")
+    main.switch("quick", "A small catalog and a tiny model.", False)
 
 
 def run(values: flags.FlagValues) -> None:

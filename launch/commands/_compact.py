@@ -7,8 +7,9 @@ from static_dist.launch.commands.flags import _flags
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("index", None, "The index's folder.", flag_values=values)
-    _flags.define_memory_limit(values)
+    main = _flags.Topic(values)
+    main.string("index", "The index's folder.")
+    _flags.define_memory_limit(main)
 
 
 def run(values: flags.FlagValues) -> None:

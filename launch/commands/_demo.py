@@ -30,7 +30,7 @@ _HISTORY_ITEMS = 3
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    _flags.define_config(values, otherwise="cpu-8")
+    _flags.define_config(_flags.Topic(values), otherwise="cpu-8")
 
 
 def run(values: flags.FlagValues) -> None:
@@ -51,7 +51,7 @@ def run(values: flags.FlagValues) -> None:
     print(f"Catalog  {_ITEMS:,} random IDs of {_LENGTH} tokens, indexed in {seconds:.1f} s")
     constraint = sharding.place(index, mesh)
     held = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(constraint))
-    print(f"Index    {format_size(index._outline.device_bytes())} in all, {format_size(held)} a device")
+    print(f"Index    {format_size(index.summary().device_bytes)} in all, {format_size(held)} a device")
     print(f"Model    the bundled transformer, untrained; {_BATCH} requests, beam {_BEAMS}", flush=True)
 
     model = untrained_model(_LENGTH, _VOCAB_SIZE)

@@ -1,7 +1,5 @@
 """Measure the answers to a file of requests against their targets."""
 
-import dataclasses
-import functools
 import itertools
 import json
 import os
@@ -15,60 +13,50 @@ from absl import flags
 
 from static_dist._base import Patience
 from static_dist.launch.cluster import _start
-from static_dist.launch.commands.flags import _cache, _flags, _retriever
+from static_dist.launch.commands.flags import _flags, _retriever
 from static_dist.retrieval import (
+    Retriever,
     _check_ks as check_ks,
     _check_target as check_target,
     _Evaluation as Evaluation,
     _RequestFile as RequestFile,
 )
-from static_dist.sharding import _Config as Config
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    string = functools.partial(flags.DEFINE_string, default=None, flag_values=values)
-    boolean = functools.partial(flags.DEFINE_bool, flag_values=values)
-    string("requests", help='JSON Lines, as for decode, each with a "target": the right item id, or a list.')
-    string("k", default="10", help="How many leading items count; or several numbers, such as 1,5,10.")
-    boolean(
+    main = _flags.Topic(values)
+    main.string("requests", 'JSON Lines, as for decode, each with a "target": the right item id, or a list.')
+    main.string("k", "How many leading items count; or several numbers, such as 1,5,10.", "10")
+    report = _flags.Topic(values, "The report")
+    report.switch(
         "search_error",
-        default=None,
-        help="Search again with wider beams for the model's true top k, and compare. "
+        "Search again with wider beams for the model's true top k, and compare. "
         "It is done wherever --exact is possible; --nosearch_error saves the time.",
     )
-    boolean("explain", default=False, help="Find out why each missed target is missing.")
-    string("output", help="JSON Lines: each answer, with its own metrics and misses.")
-    string("report", help="JSON: the figures that are printed.")
+    report.switch("explain", "Find out why each missed target is missing.", False)
+    report.string("output", "JSON Lines: each answer, with its own metrics and misses.")
+    report.string("report", "JSON: the figures that are printed.")
     _retriever.define_flags(values)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _Job:
-    """All that can be read and checked before JAX starts."""
+def run(values: flags.FlagValues) -> None:
+    _start.start("evaluate", values, _read, shared_files=("requests",))
 
-    settings: _retriever.RetrieverFlags
-    requests: RequestFile
-    ks: list[int]
 
-    @property
-    def config(self) -> Config:
-        return self.settings.config
-
-    @classmethod
-    def read(cls, values: flags.FlagValues) -> "_Job":
-        _flags.require(values, "requests")
-        ks = check_ks([int(part) if part.strip().isdecimal() else part for part in values.k.split(",")])
-        _check_paths(values)
-        settings = _retriever.RetrieverFlags.read(values)
-        if settings.source.index is None:
-            raise ValueError("evaluate compares items with targets, so it needs --index and not a grammar")
-        requests = RequestFile.read(values.requests, settings.source.index, need_ids=False)
-        if not requests.requests:
-            raise ValueError(f"{values.requests} has no requests to evaluate")
-        for line, request in zip(requests.lines, requests.requests, strict=True):
-            with requests.naming(line):
-                check_target(request)
-        return cls(settings=settings, requests=requests, ks=ks)
+def _read(values: flags.FlagValues) -> _start.Job:
+    _flags.require(values, "requests")
+    ks = check_ks([int(part) if part.strip().isdecimal() else part for part in values.k.split(",")])
+    _check_paths(values)
+    given = _retriever.RetrieverFlags.read(values)
+    if given.index is None:
+        raise ValueError("evaluate compares items with targets, so it needs --index and not a grammar")
+    file = RequestFile.read(values.requests, given.index, need_ids=False)
+    if not file.requests:
+        raise ValueError(f"{values.requests} has no requests to evaluate")
+    for line, request in zip(file.lines, file.requests, strict=True):
+        with file.naming(line):
+            check_target(request)
+    return _start.Job(given.config, lambda: _evaluate(given, file, ks))
 
 
 def _check_paths(values: flags.FlagValues) -> None:
@@ -86,24 +74,17 @@ def _check_paths(values: flags.FlagValues) -> None:
             )
 
 
-def run(values: flags.FlagValues) -> None:
-    _cache.enable(values)
-    _start.start("evaluate", values, read=_Job.read, work=_evaluate, shared_files=("requests",))
-
-
-def _evaluate(job: _Job) -> str | None:
+def _evaluate(given: _retriever.RetrieverFlags, file: RequestFile, ks: list[int]) -> str | None:
     """Returns the printed report, in the process that writes the files."""
-    values = job.settings.values
-    retriever = job.settings.retriever()
-    evaluation = Evaluation.plan(
-        retriever, k=job.ks, search_error=values.search_error, explain=values.explain
-    )
+    values = given.values
+    retriever = given.load(Retriever)
+    evaluation = Evaluation.plan(retriever, k=ks, search_error=values.search_error, explain=values.explain)
     requests = _retriever.check_requests(
-        job.requests, lambda request, number: evaluation.check(retriever._make_ready(request, number))
+        file, lambda request, number: evaluation.check(retriever._make_ready(request, number))
     )
     if jax.process_count() > 1:
-        asked = repr((job.ks, values.search_error, values.explain))
-        _retriever.check_same_work(job.settings.identity(retriever) | {"evaluation": asked}, requests)
+        asked = repr((ks, values.search_error, values.explain))
+        _retriever.check_same_work(given.identity(retriever) | {"evaluation": asked}, requests)
 
     writes = jax.process_index() == 0
     with Patience(has_time_limit=False).applied():  # as in `decode`
@@ -112,8 +93,8 @@ def _evaluate(job: _Job) -> str | None:
         return None
     answers = report.pop("answers")
     if values.output:
-        with Path(values.output).open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(answer) + "\n" for answer in answers)
+        with Path(values.output).open("w", encoding="utf-8") as output:
+            output.writelines(json.dumps(answer) + "\n" for answer in answers)
     if values.report:
         Path(values.report).write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
     return "\n".join(_describe(report))

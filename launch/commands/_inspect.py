@@ -9,8 +9,9 @@ from static_dist.launch.commands.flags import _flags
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("index", None, "The index's folder.", flag_values=values)
-    flags.DEFINE_bool("verify", True, "Read every block. --noverify skips that.", flag_values=values)
+    main = _flags.Topic(values)
+    main.string("index", "The index's folder.")
+    main.switch("verify", "Read every block. --noverify skips that.", True)
 
 
 def run(values: flags.FlagValues) -> None:

@@ -1,6 +1,5 @@
 """Work out what an index needs on a mesh, before you have either."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -17,31 +16,34 @@ from static_dist.launch.commands.flags import _flags
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    integer = functools.partial(flags.DEFINE_integer, lower_bound=1, flag_values=values)
-    flags.DEFINE_string(
-        "index", None, "An index's folder; or give --items for an estimate.", flag_values=values
+    main = _flags.Topic(values)
+    main.string("index", "An index's folder; or give --items for an estimate.")
+    main.number("items", "The number of items, such as 1e9, taken to be uniform.")
+    main.integer("length", "With --items: tokens in an ID.", 8, lower_bound=1, upper_bound=MAX_LENGTH)
+    main.integer("vocab_size", "With --items: codes a level.", 2048, lower_bound=1)
+
+    devices = _flags.Topic(values, "Devices")
+    _flags.define_config(devices, "cpu-8")
+    devices.string("memory_budget", "The most that the index may take of a device.", "4GB")
+    devices.string(
+        "device_bytes",
+        "Keeps only this much of the index on each device, such as 100MB, and the rest on the host.",
     )
-    flags.DEFINE_float(
-        "items", None, "The number of items, such as 1e9, taken to be uniform.", flag_values=values
+
+    search = _flags.Topic(values, "The search")
+    search.integer("beam_size", "The beam width.", 70, lower_bound=1, upper_bound=MAX_BEAM_SIZE)
+    search.integer(
+        "batch_size", "Requests a batch; by default 2 for each device that splits them.", lower_bound=1
     )
-    integer("length", 8, "With --items: tokens in an ID.", upper_bound=MAX_LENGTH)
-    integer("vocab_size", 2048, "With --items: codes a level.")
-    integer("beam_size", 70, "The beam width.", upper_bound=MAX_BEAM_SIZE)
-    integer("batch_size", None, "Requests a batch; by default 2 for each device that splits them.")
-    flags.DEFINE_string(
-        "memory_budget", "4GB", "The most that the index may take of a device.", flag_values=values
-    )
-    tiers = "Keeps only this much of the index on each device, such as 100MB, and the rest on the host."
-    flags.DEFINE_string("device_bytes", None, tiers, flag_values=values)
     compiling = (
         "Compiles the search for the config's TPU topology, or for H100s, with no such device. "
         "Needs the tpu or the cuda-compiler extra."
     )
-    flags.DEFINE_bool("compile", False, compiling, flag_values=values)
-    checkpoint = "With --compile: a Hugging Face checkpoint, in place of the bundled transformer."
-    flags.DEFINE_string("checkpoint", None, checkpoint, flag_values=values)
-    flags.DEFINE_enum("dtype", "float32", ("float32", "bfloat16"), "Of the checkpoint's weights.", values)
-    _flags.define_config(values, "cpu-8")
+    search.switch("compile", compiling, False)
+    search.string(
+        "checkpoint", "With --compile: a Hugging Face checkpoint, in place of the bundled transformer."
+    )
+    _flags.define_dtype(search)
 
 
 def _check_flags(values: flags.FlagValues) -> None:

@@ -1,12 +1,10 @@
 """Answer requests over HTTP, from an index that may change meanwhile."""
 
 import codecs
-import dataclasses
 import functools
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import jax
 from absl import flags
@@ -14,13 +12,8 @@ from absl import flags
 from static_dist._base import optional, parse_size
 from static_dist._index import MAX_ADDED
 from static_dist.launch.cluster import _cluster, _start
-from static_dist.launch.commands.flags import _cache, _flags, _retriever
-from static_dist.launch.commands.flags._retriever import RetrieverFlags
+from static_dist.launch.commands.flags import _flags, _retriever
 from static_dist.retrieval import _ServingLimits as ServingLimits, _ServingRetriever as ServingRetriever
-from static_dist.sharding import _Config as Config
-
-if TYPE_CHECKING:
-    from static_dist.launch.server import Settings
 
 TOKEN_VARIABLE = "STATIC_DIST_TOKEN"
 _LIMITS = ("max_prompt_tokens", "max_exclude", "spare", "headroom")
@@ -29,94 +22,78 @@ _EXIT_SECONDS = 5  # for the workers, after the last answer
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    string = functools.partial(flags.DEFINE_string, flag_values=values)
-    integer = functools.partial(flags.DEFINE_integer, flag_values=values)
-    number = functools.partial(flags.DEFINE_float, flag_values=values)
-    limits = ServingLimits()
-    string("host", _cluster.LOOPBACK, "The address to listen on; 0.0.0.0 for all of this host's.")
-    integer("port", 8000, "0 takes a free one, which is printed.", lower_bound=0, upper_bound=2**16 - 1)
+    _retriever.define_flags(values)
+    values["batch_size"].help = "The most requests in a batch, rounded up as in decode; by default 16."
+    main = _flags.Topic(values)
+    main.string("host", "The address to listen on; 0.0.0.0 for all of this host's.", _cluster.LOOPBACK)
+    main.integer("port", "0 takes a free one, which is printed.", 8000, lower_bound=0, upper_bound=2**16 - 1)
     token = (
         f"A file with a token that clients must send as 'Authorization: Bearer'. By default {TOKEN_VARIABLE}."
     )
-    string("token_file", None, token)
-    _retriever.define_flags(values)
-    values["batch_size"].help = "The most requests in a batch, rounded up as in decode; by default 16."
+    main.string("token_file", token)
+
+    defaults = ServingLimits()
+    limits = _flags.Topic(values, "Limits")
     longest = "The longest prompt. A higher limit makes the start slower, since more shapes are compiled."
-    integer("max_prompt_tokens", limits.max_prompt_tokens, longest, lower_bound=1)
-    integer("max_exclude", limits.max_exclude, "The most items that a request may exclude.", lower_bound=1)
-    string("max_body_bytes", "4MB", "The largest body of a request.")
-    number("body_timeout", 10, "Seconds in which a request's body must arrive.", lower_bound=0.1)
-    integer("max_queue", 128, "The most requests held at once. Further ones get status 503.", lower_bound=1)
-    integer("stop_timeout", 25, "Seconds to finish the accepted requests after SIGTERM.", lower_bound=1)
+    limits.integer("max_prompt_tokens", longest, defaults.max_prompt_tokens, lower_bound=1)
+    limits.integer(
+        "max_exclude", "The most items that a request may exclude.", defaults.max_exclude, lower_bound=1
+    )
+    limits.string("max_body_bytes", "The largest body of a request.", "4MB")
+    limits.number("body_timeout", "Seconds in which a request's body must arrive.", 10, lower_bound=0.1)
+    limits.integer(
+        "max_queue", "The most requests held at once. Further ones get status 503.", 128, lower_bound=1
+    )
+    limits.integer(
+        "stop_timeout", "Seconds to finish the accepted requests after SIGTERM.", 25, lower_bound=1
+    )
+
+    changes = _flags.Topic(values, "Changes of the index")
     polling = "Seconds between looks at the index's folder; 0 keeps the first version."
-    number("poll_interval", 0.25, polling, lower_bound=0, upper_bound=86_400)
+    changes.number("poll_interval", polling, 0.25, lower_bound=0, upper_bound=86_400)
     spare = "Room on the devices for added items. An index with more pending is placed anew."
-    integer("spare", limits.spare, spare, lower_bound=0, upper_bound=MAX_ADDED)
+    changes.integer("spare", spare, defaults.spare, lower_bound=0, upper_bound=MAX_ADDED)
     headroom = "By what fraction a rebuilt index may be larger, and need nothing compiled."
-    number("headroom", limits.headroom, headroom, lower_bound=0)
-    flags.DEFINE_bool("verify_index", True, "Reads each new file of the index before serving it.", values)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _Job:
-    """All that can be read and checked before JAX starts."""
-
-    retriever_flags: RetrieverFlags
-    limits: ServingLimits
-    settings: "Settings"
-
-    @property
-    def config(self) -> Config:
-        return self.retriever_flags.config
-
-    @classmethod
-    def read(cls, values: flags.FlagValues) -> "_Job":
-        for module in ("fastapi", "uvicorn", "prometheus_client"):
-            optional(module, "serve")
-        from static_dist.launch.server import Settings
-
-        settings = Settings(
-            host=values.host,
-            port=values.port,
-            token=_read_token(values.token_file),
-            max_body_bytes=parse_size("--max_body_bytes", values.max_body_bytes),
-            body_seconds=values.body_timeout,
-            max_queue=values.max_queue,
-            stop_seconds=values.stop_timeout,
-            index_folder=values.index,
-            poll_seconds=values.poll_interval,
-            verify_index=values.verify_index,
-        )
-        retriever_flags = RetrieverFlags.read(values)
-        if values.index is None and (stray := list(_flags.given(values, *_FOR_AN_INDEX))):
-            raise flags.Error(f"--{stray[0]} applies to --index only")
-        limits = ServingLimits(**_flags.given(values, *_LIMITS))
-        return cls(retriever_flags=retriever_flags, limits=limits, settings=settings)
+    changes.number("headroom", headroom, defaults.headroom, lower_bound=0)
+    changes.switch("verify_index", "Reads each new file of the index before serving it.", True)
 
 
 def run(values: flags.FlagValues) -> None:
-    _cache.enable(values)
+    shared_files = ("token_file",) if values.token_file else ()
     _start.start(
-        "serve",
-        values,
-        read=_Job.read,
-        work=_serve,
-        shared_files=("token_file",) if values.token_file else (),
-        stop_seconds=values.stop_timeout + _EXIT_SECONDS,
+        "serve", values, _read, shared_files=shared_files, stop_seconds=values.stop_timeout + _EXIT_SECONDS
     )
 
 
-def _serve(job: _Job) -> None:
-    from static_dist.launch.server import serve
+def _read(values: flags.FlagValues) -> _start.Job:
+    for module in ("fastapi", "uvicorn", "prometheus_client"):
+        optional(module, "serve")
+    from static_dist.launch.server import ServerSettings, serve
+
+    settings = ServerSettings(
+        host=values.host,
+        port=values.port,
+        token=_read_token(values.token_file),
+        max_body_bytes=parse_size("--max_body_bytes", values.max_body_bytes),
+        body_seconds=values.body_timeout,
+        max_queue=values.max_queue,
+        stop_seconds=values.stop_timeout,
+        index_folder=values.index,
+        poll_seconds=values.poll_interval,
+        verify_index=values.verify_index,
+    )
+    given = _retriever.RetrieverFlags.read(values)
+    if values.index is None and (stray := list(_flags.given(values, *_FOR_AN_INDEX))):
+        raise flags.Error(f"--{stray[0]} applies to --index only")
+    limits = ServingLimits(**_flags.given(values, *_LIMITS))
 
     def load() -> ServingRetriever:
-        retriever = job.retriever_flags.make(functools.partial(ServingRetriever, limits=job.limits))
+        retriever = given.load(functools.partial(ServingRetriever, limits=limits))
         if jax.process_count() > 1:
-            shared = {"limits": repr(job.limits)}
-            _cluster.check_agreement(job.retriever_flags.identity(retriever) | shared)
+            _cluster.check_agreement(given.identity(retriever) | {"limits": repr(limits)})
         return retriever
 
-    serve(job.settings, load, job.retriever_flags.source.digest)
+    return _start.Job(given.config, lambda: serve(settings, load, given.digest))
 
 
 def _read_token(file: str | None) -> bytes | None:

@@ -1,6 +1,5 @@
 """Add and remove items in a stored index, or change their fields and subsets, atomically."""
 
-import functools
 from typing import cast
 
 from absl import flags
@@ -13,24 +12,21 @@ _CHANGES = ("add", "remove", "set", "join", "leave")
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    repeated = functools.partial(flags.DEFINE_multi_string, default=None, flag_values=values)
-    flags.DEFINE_string("index", None, "The index's folder.", flag_values=values)
-    repeated(
-        "add",
-        help=f"Items to add, or to replace. They are read as the index's catalog was. {_reading.FORMATS}",
+    main = _flags.Topic(values)
+    main.string("index", "The index's folder.")
+    main.repeated(
+        "add", f"Items to add, or to replace. They are read as the index's catalog was. {_reading.FORMATS}"
     )
-    repeated("remove", help="Items to remove: a catalog, or item ids alone.")
-    repeated("set", help="A table of item ids and new values, with a column for each field that changes.")
-    flags.DEFINE_enum(
+    main.repeated("remove", "Items to remove: a catalog, or item ids alone.")
+    main.repeated("set", "A table of item ids and new values, with a column for each field that changes.")
+    main.choice(
         "empty",
-        None,
-        ["clear", "keep"],
         "What an empty cell in a file for --set does to the item's value. By default, one that would erase a value "
         "is an error.",
-        flag_values=values,
+        enum_values=("clear", "keep"),
     )
-    repeated("join", help="SUBSET=FILE: the items in the file enter the subset. May be repeated.")
-    repeated("leave", help="SUBSET=FILE: the items in the file leave the subset. May be repeated.")
+    main.repeated("join", "SUBSET=FILE: the items in the file enter the subset. May be repeated.")
+    main.repeated("leave", "SUBSET=FILE: the items in the file leave the subset. May be repeated.")
     _reading.define_flags(values)
 
 

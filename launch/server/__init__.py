@@ -6,6 +6,6 @@ tells the others through `_peers` what to do; they run `_follower`. `_service` s
 """
 
 from static_dist.launch.server._service import serve
-from static_dist.launch.server._settings import Settings
+from static_dist.launch.server._settings import ServerSettings
 
-__all__ = ["Settings", "serve"]
+__all__ = ["ServerSettings", "serve"]

@@ -17,7 +17,7 @@ from static_dist.launch.server._description import describe_api
 from static_dist.launch.server._intake import Intake
 from static_dist.launch.server._log import log_failure
 from static_dist.launch.server._metrics import Metrics
-from static_dist.launch.server._settings import Refusal, Settings
+from static_dist.launch.server._settings import Refusal, ServerSettings
 
 _CLIENT_HUNG_UP = 499  # nginx's number for it. It is counted, and reaches nobody
 _REFUSAL_HEADERS = {
@@ -32,7 +32,7 @@ class Readiness(Protocol):
         """Raises a `Refusal` that says why, if the server is not ready."""
 
 
-def make_app(settings: Settings, readiness: Readiness, metrics: Metrics) -> FastAPI:
+def make_app(settings: ServerSettings, readiness: Readiness, metrics: Metrics) -> FastAPI:
     routes = _Routes(settings, readiness, metrics)
     # FastAPI's own pages of documentation would load their scripts from other hosts.
     app = FastAPI(openapi_url=None, docs_url=None, redoc_url=None, redirect_slashes=False)
@@ -47,7 +47,7 @@ def make_app(settings: Settings, readiness: Readiness, metrics: Metrics) -> Fast
 
 
 class _Routes:
-    def __init__(self, settings: Settings, readiness: Readiness, metrics: Metrics):
+    def __init__(self, settings: ServerSettings, readiness: Readiness, metrics: Metrics):
         self._readiness = readiness
         self._metrics = metrics
         self._bodies = BodyReader(settings.max_body_bytes, settings.body_seconds)

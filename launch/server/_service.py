@@ -22,7 +22,7 @@ from static_dist.launch.server._metrics import Metrics
 from static_dist.launch.server._peers import Kind, Peers
 from static_dist.launch.server._routes import make_app
 from static_dist.launch.server._scheduler import Scheduler
-from static_dist.launch.server._settings import Refusal, Settings
+from static_dist.launch.server._settings import Refusal, ServerSettings
 from static_dist.launch.server._versions import IndexOpener, Version, Versions
 from static_dist.launch.server._watcher import Watcher, report_version
 from static_dist.retrieval import _ServingRetriever as ServingRetriever
@@ -37,7 +37,7 @@ _SWITCH_SECONDS = 0.0005
 Load = Callable[[], ServingRetriever]
 
 
-def serve(settings: Settings, load: Load, digest: str) -> None:
+def serve(settings: ServerSettings, load: Load, digest: str) -> None:
     """Serves until SIGTERM or Ctrl-C. Every process of a job calls it, on its main thread.
 
     Args:
@@ -71,7 +71,7 @@ def _start_up(load: Load, opener: IndexOpener | None) -> ServingRetriever:
 class _Service:
     """Process 0. Its main thread runs the batches, and another takes HTTP."""
 
-    def __init__(self, settings: Settings, opener: IndexOpener | None):
+    def __init__(self, settings: ServerSettings, opener: IndexOpener | None):
         self._settings = settings
         self._opener = opener
         self._metrics = Metrics()

@@ -8,7 +8,7 @@ from static_dist.launch.server._log import log, log_failure
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
+class ServerSettings:
     host: str
     port: int
     token: bytes | None = dataclasses.field(repr=False)

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -13,10 +14,11 @@ import types
 import jax
 import numpy as np
 import pytest
+from absl.flags import FlagValues
 
 import static_dist as sd
 from static_dist.launch import _cli
-from static_dist.launch.commands.flags import _cache
+from static_dist.launch.cluster import _start
 from static_dist.retrieval import _RequestFile, _untrained_model
 from tests import reference, support
 from tests.launch.conftest import DECODE, IDS, UNTRAINED
@@ -30,7 +32,16 @@ def test_help_lists_each_commands_flags(cli):
         ("plan", "compile"),
     ]:
         assert command in cli("--help") and f"--{flag}" in cli(f"{command} --help")
-    assert "--beam_size" in cli("decode --help")
+
+
+@pytest.mark.parametrize("command", _cli.COMMANDS)
+def test_help_has_every_flag_under_a_topic_and_a_few_main_ones_first(cli, command):
+    _, main, *others = re.split(r"^(?=[A-Z].*:$)", cli(f"{command} --help"), flags=re.MULTILINE)
+    assert main.startswith("Main flags:") and len(re.findall(r"^  --", main, re.MULTILINE)) <= 7
+    values = FlagValues()
+    _cli.COMMANDS[command].define_flags(values)
+    assert sorted(re.findall(r"^  --(\w+)", "".join([main, *others]), re.MULTILINE)) == sorted(values)
+    assert not any(topic.startswith("static_dist") for topic in values.flags_by_module_dict())
 
 
 @pytest.mark.slow
@@ -266,7 +277,7 @@ def test_where_compiled_programs_are_kept(tmp_path, monkeypatch, own, flags, exp
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     settings = {"jax_compilation_cache_dir": own, "jax_enable_compilation_cache": True}
     config = types.SimpleNamespace(values=settings, update=settings.__setitem__)
-    monkeypatch.setattr(_cache, "jax", types.SimpleNamespace(config=config))
+    monkeypatch.setattr(_start, "jax", types.SimpleNamespace(config=config))
     _cli.run(["decode", *flags])
     folder = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
     assert (os.path.relpath(folder) if folder else None) == expected

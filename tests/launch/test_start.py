@@ -4,7 +4,6 @@ import dataclasses
 import socket
 import sys
 import time
-import types
 
 import jax
 import pytest
@@ -12,6 +11,7 @@ from absl import flags
 
 from static_dist import sharding
 from static_dist.launch.cluster import _cluster, _start, _supervisor
+from static_dist.launch.commands.flags import _retriever
 from static_dist.sharding import _mesh
 
 BY_HAND = ["--num_processes=2", "--process_id=1"]
@@ -34,13 +34,13 @@ def start_worker(monkeypatch):
 
     def start(config, *arguments):
         values = flags.FlagValues()
-        _cluster.define_flags(values)
+        _retriever.define_flags(values)
         values(["decode", *arguments])
-        job = types.SimpleNamespace(config=sharding._read_config(config))
+        job = _start.Job(sharding._read_config(config), lambda: None)
         member = _cluster.members(values, job.config)[0]
         monkeypatch.setattr(_supervisor, "assigned_member", lambda: member)
         with pytest.raises(SystemExit):
-            _start.start("decode", values, read=lambda _: job, work=lambda _: None)
+            _start.start("decode", values, lambda _: job)
         return joined
 
     return start

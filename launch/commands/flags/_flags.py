@@ -1,5 +1,7 @@
-"""Flags that several commands share."""
+"""Defines flags by topic, lists them for `--help`, and reads those that several commands share."""
 
+import textwrap
+from collections.abc import Callable
 from typing import Any
 
 from absl import flags
@@ -11,21 +13,58 @@ from static_dist.sharding import (
     _read_config as read_config,
 )
 
+_MAIN = "Main flags"
 
-def define_config(
-    values: flags.FlagValues, default: str | None = None, *, otherwise: str = "one CPU device"
-) -> None:
+
+class Topic:
+    """Defines flags that `--help` lists together. With no title, they are the few that everyone needs.
+
+    Each kind takes a name and a text, and perhaps a default and absl's keywords, such as `lower_bound`.
+    """
+
+    def __init__(self, values: flags.FlagValues, title: str = _MAIN):
+        def kind(define: Callable[..., object]) -> Callable[..., object]:
+            return lambda name, text, default=None, **more: define(
+                name, default, help=text, flag_values=values, module_name=title, **more
+            )
+
+        self.string = kind(flags.DEFINE_string)
+        self.integer = kind(flags.DEFINE_integer)
+        self.number = kind(flags.DEFINE_float)
+        self.switch = kind(flags.DEFINE_bool)
+        self.choice = kind(flags.DEFINE_enum)
+        self.comma_separated = kind(flags.DEFINE_list)
+        self.repeated = kind(flags.DEFINE_multi_string)
+
+
+def describe(values: flags.FlagValues) -> str:
+    """Every flag under its topic, the main ones first."""
+    lines = []
+    for title, members in sorted(values.flags_by_module_dict().items(), key=lambda topic: topic[0] != _MAIN):
+        lines.append(f"\n{title}:")
+        for flag in members:
+            text = flag.help.split(";\n")[0]  # absl's own remark on repeated flags follows the ";"
+            default = f" Default: {flag.default_unparsed}." if flag.default else ""
+            lines += [f"  --{flag.name}", textwrap.indent(textwrap.fill(text + default, 90), " " * 6)]
+    return "\n".join(lines)
+
+
+def define_config(topic: Topic, default: str | None = None, *, otherwise: str = "one CPU device") -> None:
     text = "A YAML mesh config, or a bundled one's name."
     if default is None:
         text += f" By default all of this machine's GPUs or TPUs, or else {otherwise}."
-    flags.DEFINE_string("config", default, text, flag_values=values)
-    flags.DEFINE_enum("platform", None, PLATFORMS, "Overrides the config's platform.", flag_values=values)
+    topic.string("config", text, default)
+    topic.choice("platform", "Overrides the config's platform.", enum_values=PLATFORMS)
     for axis in AXES:
-        flags.DEFINE_integer(f"mesh_{axis}", None, f"Overrides the config's mesh.{axis}.", flag_values=values)
+        topic.integer(f"mesh_{axis}", f"Overrides the config's mesh.{axis}.")
 
 
-def define_memory_limit(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("memory_limit", "4GB", "The most memory that the build may use.", flag_values=values)
+def define_memory_limit(topic: Topic) -> None:
+    topic.string("memory_limit", "The most memory that the build may use.", "4GB")
+
+
+def define_dtype(topic: Topic) -> None:
+    topic.choice("dtype", "Of the checkpoint's weights.", "float32", enum_values=("float32", "bfloat16"))
 
 
 def config(values: flags.FlagValues) -> Config:

@@ -1,56 +1,56 @@
 """The flags that say how to read a catalog."""
 
-import functools
 import re
 from typing import Any
 
 from absl import flags
 
 from static_dist._catalog import Catalog, HasReading, read_catalog
+from static_dist.launch.commands.flags._flags import Topic
 
 FORMATS = "Parquet, CSV, TSV, JSON Lines, JSON, .npy or lines of text, compressed or not; or a glob. May be repeated."
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    string = functools.partial(flags.DEFINE_string, default=None, flag_values=values)
-    boolean = functools.partial(flags.DEFINE_bool, default=None, flag_values=values)
-    integer = functools.partial(flags.DEFINE_integer, default=None, flag_values=values)
-    comma_separated = functools.partial(flags.DEFINE_list, default=None, flag_values=values)
-    repeated = functools.partial(flags.DEFINE_multi_string, default=None, flag_values=values)
-
-    comma_separated("id_columns", help="The column of the ID, or one for each level.")
-    string("item_column", help="The column of the item ids, or '' to number the rows.")
-    boolean(
+    files = Topic(values, "The layout of the files")
+    files.comma_separated("id_columns", "The column of the ID, or one for each level.")
+    files.string("item_column", "The column of the item ids, or '' to number the rows.")
+    files.switch(
         "item_first",
-        help="The first word of each line, or each key of a JSON map, is the item id; --noitem_first if the whole "
+        "The first word of each line, or each key of a JSON map, is the item id; --noitem_first if the whole "
         "line or the key is the ID. By default detected.",
     )
-    comma_separated("level_offsets", help="Subtracted from the tokens: one, or one a level: 0,256,512.")
-    comma_separated(
-        "codebook_sizes", help="The codes at each level, if an ID is packed into one number: 256,256,256."
+    files.switch("header", "A CSV file has a header; --noheader if not. By default detected.")
+    files.integer("skip_lines", "Lines above that header. By default detected.")
+
+    rules = Topic(values, "Conditions, subsets and fields")
+    rules.comma_separated(
+        "fields", "Columns to store, for requests to filter and boost by: price,brand,tags."
     )
-    boolean("drop_padding", default=False, help="Drops the first row, whose tokens must all be equal.")
-    string("where", help='An SQL condition that rows must meet: "stock > 0".')
-    repeated(
-        "subset",
-        help='NAME=CONDITION, a subset that requests can choose: "fresh=age_days < 7". May be repeated.',
-    )
-    comma_separated("fields", help="Columns to store, for requests to filter and boost by: price,brand,tags.")
-    repeated(
+    rules.repeated(
         "field",
-        help="NAME=EXPRESSION, a field that is computed: \"tags=string_split(tags, '|')\". May be repeated.",
+        "NAME=EXPRESSION, a field that is computed: \"tags=string_split(tags, '|')\". May be repeated.",
     )
-    boolean("header", help="A CSV file has a header; --noheader if not. By default detected.")
-    integer("skip_lines", help="Lines above that header. By default detected.")
-    string(
+    rules.string("where", 'An SQL condition that rows must meet: "stock > 0".')
+    rules.repeated(
+        "subset", 'NAME=CONDITION, a subset that requests can choose: "fresh=age_days < 7". May be repeated.'
+    )
+
+    codes = Topic(values, "IDs that are numbers")
+    codes.comma_separated("level_offsets", "Subtracted from the tokens: one, or one a level: 0,256,512.")
+    codes.comma_separated(
+        "codebook_sizes", "The codes at each level, if an ID is packed into one number: 256,256,256."
+    )
+    codes.switch("drop_padding", "Drops the first row, whose tokens must all be equal.", False)
+
+    texts = Topic(values, "IDs that are texts, or vary in length")
+    texts.string(
         "tokenizer",
-        help="Makes IDs from texts, or from lists of token strings: a model's name, or a tokenizer.json.",
+        "Makes IDs from texts, or from lists of token strings: a model's name, or a tokenizer.json.",
     )
-    string("text_prefix", default="", help='Put before each text: " " if it will follow a word.')
-    boolean(
-        "allow_unknown", default=False, help="Accepts texts with characters that the tokenizer does not know."
-    )
-    integer("end_token", help="Lets IDs vary in length; by default the tokenizer's.")
+    texts.string("text_prefix", 'Put before each text: " " if it will follow a word.', "")
+    texts.switch("allow_unknown", "Accepts texts with characters that the tokenizer does not know.", False)
+    texts.integer("end_token", "Lets IDs vary in length; by default the tokenizer's.")
 
 
 def layout(values: flags.FlagValues) -> dict[str, Any]:

@@ -1,47 +1,166 @@
-"""All the flags that make a `Retriever`, for the commands that answer requests."""
+"""The flags that make a `Retriever`, for the commands that answer requests."""
 
 import dataclasses
 import functools
 import hashlib
+import importlib
+import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, TypeVar, get_args
 
 import jax
 from absl import flags
 
+from static_dist import grammar
 from static_dist._base import parse_size
-from static_dist._index import Index
+from static_dist._hub import load_tokenizer, tokenizer_digest
+from static_dist._index import Index, load_index
+from static_dist._search import Model, Normalize
+from static_dist.grammar import _DEFAULT_LENGTH as DEFAULT_LENGTH, _Where as Where
 from static_dist.launch.cluster import _cluster
-from static_dist.launch.commands.flags import _cache, _flags, _model, _source, _strategy
+from static_dist.launch.commands.flags import _flags
 from static_dist.retrieval import (
+    _BEAM_DEFAULTS as BEAM_DEFAULTS,
+    _DEFAULT_MAX_BEAM_SIZE as DEFAULT_MAX_BEAM_SIZE,
+    _SAMPLING_DEFAULTS as SAMPLING_DEFAULTS,
     Retriever,
     _ReadyRequest as ReadyRequest,
     _Request as Request,
     _RequestFile as RequestFile,
+    _untrained_model as untrained_model,
 )
-from static_dist.sharding import (
-    _build_mesh as build_mesh,
-    _Config as Config,
-    _describe_mesh as describe_mesh,
+from static_dist.sharding import _build_mesh as build_mesh, _Config as Config, _describe_mesh as describe_mesh
+
+_UNTRAINED = "untrained"
+_GRAMMAR_MAKERS = {
+    "regex": grammar.from_regex,
+    "json_schema": grammar.from_json_schema,
+    "grammar": grammar.from_lark,
+}
+_KINDS = ("index", *_GRAMMAR_MAKERS)
+_PASSED_ON = (  # to the Retriever as they are, if they are given
+    *("checkpoint", "backend", "dtype", "tokenizer", "token_format", "batch_size"),
+    *("prompt_template", "id_prefix", "id_suffix", "id_separator", "answer_prefix"),
+    *("normalize", "exact", "max_beam_size", "reasoning_delimiter", "reasoning_budget"),
 )
 
 _Made = TypeVar("_Made", bound=Retriever)
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    _source.define_flags(values)
-    _model.define_flags(values)
-    _strategy.define_flags(values)
+    main = _flags.Topic(values)
+    main.string("index", "The index's folder.")
+    main.string("checkpoint", "A Hugging Face checkpoint: a folder, or a name on the hub.")
+    widths = "The beam width, or one for each level: 20,50,20."
+    main.comma_separated("beam_size", widths, str(BEAM_DEFAULTS["beam_size"]))
+    _define_model(values)
+    _define_search(values)
+    _define_grammar(values)
+    _define_devices(values)
+
+
+def _define_model(values: flags.FlagValues) -> None:
+    model = _flags.Topic(values, "The model")
+    model.string(
+        "model",
+        "In place of --checkpoint: module:factory, for a static_dist.launch.Model. "
+        f"Or '{_UNTRAINED}', for a small transformer that ranks at random.",
+    )
+    backend = "What runs the checkpoint. torch takes any causal or encoder-decoder model of transformers."
+    model.choice("backend", backend, "jax", enum_values=("jax", "torch"))
+    _flags.define_dtype(model)
+    model.string("tokenizer", "A model's name, or a tokenizer.json. By default the checkpoint's.")
+    model.string(
+        "token_format",
+        "For a catalog of bare integers, the checkpoint's name for a code: '<{letter}_{code}>'.",
+    )
+    offsets = "In place of --token_format: the token of code 0, one or one a level: 32000,32256,32512."
+    model.comma_separated("level_offsets", offsets)
+
+    prompts = _flags.Topic(values, "Prompts")
+    prompts.string("prompt_template", "The prompt of a request that has a history.", "{history}")
+    prompts.string("id_prefix", "Put before each ID in a history, and before the answer: '<|sid_begin|>'.")
+    prompts.string("id_suffix", "Put after each ID in a history: '<|sid_end|>'.")
+    prompts.string(
+        "id_separator", "Put between the IDs of a history. By default nothing, or ', ' between texts."
+    )
+    prompts.string("answer_prefix", "Put before the answer, whatever the prompt. By default --id_prefix.")
+    delimiter = (
+        "Lets the model write freely up to this text, such as '</think>', and constrains what follows."
+    )
+    prompts.string("reasoning_delimiter", delimiter)
+    prompts.integer("reasoning_budget", "With --reasoning_delimiter: the most tokens before it.")
+
+
+def _define_search(values: flags.FlagValues) -> None:
+    search = _flags.Topic(values, "The search")
+    search.switch(
+        "exact", "Searches again with wider beams, where needed, until a request's k results are certain."
+    )
+    search.integer("max_beam_size", "With --exact: the widest beam.", DEFAULT_MAX_BEAM_SIZE)
+    search.choice("normalize", "What scores are normalized over.", "vocab", enum_values=get_args(Normalize))
+    search.switch(
+        "stop_early", "Stops calling the model once the IDs are settled; scores cover only the steps before."
+    )
+    search.number("length_penalty", "Where lengths vary, scores are divided by (length + 1) to this power.")
+
+    sampling = _flags.Topic(values, "Sampling, in place of beam search")
+    sampling.integer(
+        "num_samples",
+        "Samples this many answers. The next five flags turn sampling on too.",
+        SAMPLING_DEFAULTS["num_samples"],
+    )
+    sampling.number("temperature", "Divides the logits; 0 is greedy.", SAMPLING_DEFAULTS["temperature"])
+    sampling.integer("top_k", "Draws only from this many of the allowed tokens.")
+    sampling.number(
+        "top_p", "Draws only from the likeliest allowed tokens that together have this probability."
+    )
+    sampling.switch("distinct", "Draws without replacement.")
+    sampling.switch("resample", "Corrects the bias of masking, by drawing again from the samples.")
+    sampling.integer("seed", "With a request's place in its file, it fixes the draws.")
+
+
+def _define_grammar(values: flags.FlagValues) -> None:
+    kinds = _flags.Topic(values, "A grammar, in place of --index")
+    kinds.string("regex", "A pattern that each answer must match in full.")
+    kinds.string("json_schema", "A file with a JSON Schema.")
+    kinds.string("grammar", "A file with a Lark grammar.")
+    kinds.integer("max_length", "The most tokens in an answer.", DEFAULT_LENGTH)
+    kinds.choice("grammar_path", "Where masks are made.", "auto", enum_values=get_args(Where))
+    kinds.integer("end_token", "By default the tokenizer's.")
+
+
+def _define_devices(values: flags.FlagValues) -> None:
+    devices = _flags.Topic(values, "Devices")
+    _flags.define_config(devices)
     batch = "Requests a batch, rounded up to a multiple of the devices that split them; by default 2 each."
-    flags.DEFINE_integer("batch_size", None, batch, lower_bound=1, flag_values=values)
-    rules = "The most that recent filters and boosts may take of each device, such as 1GB."
-    flags.DEFINE_string("rule_bytes", None, rules, flag_values=values)
+    devices.integer("batch_size", batch, lower_bound=1)
+    devices.string(
+        "rule_bytes", "The most that recent filters and boosts may take of each device, such as 1GB."
+    )
     index = "The most that the index may take of each device, such as 100MB; the rest is read from its files."
-    flags.DEFINE_string("device_bytes", None, index, flag_values=values)
-    _flags.define_config(values)
-    _cache.define_flags(values)
-    _cluster.define_flags(values)
+    devices.string("device_bytes", index)
+    devices.string(
+        "compilation_cache",
+        "A folder for compiled programs, or '' for none. By default JAX_COMPILATION_CACHE_DIR, "
+        "or else static-dist/jax in your cache folder.",
+    )
+
+    job = _flags.Topic(values, "Several processes")
+    job.integer(
+        "local_processes", "Starts this many workers here, on loopback, sharing a CPU config's devices."
+    )
+    job.string("coordinator", "HOST:PORT of process 0, for starting by hand.")
+    job.integer("num_processes", "With --coordinator: how many processes there are.", lower_bound=1)
+    job.integer("process_id", "With --coordinator: this one's number, from 0.", lower_bound=0)
+    waiting = (
+        "Seconds to wait for all processes to arrive. The default is for a job on loopback; "
+        f"any other waits {_cluster.START_SECONDS_ACROSS_HOSTS}."
+    )
+    job.integer("start_timeout", waiting, _cluster.START_SECONDS_ON_ONE_HOST, lower_bound=1)
+    job.switch("detect_cluster", "Joins the other hosts of a TPU slice or a Slurm step.", True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,8 +169,9 @@ class RetrieverFlags:
 
     values: flags.FlagValues
     config: Config
-    source: _source.Source
     keywords: dict[str, Any]  # for the Retriever
+    allowed: Index | grammar.Grammar
+    digest: str  # of `allowed`
 
     @classmethod
     def read(cls, values: flags.FlagValues) -> "RetrieverFlags":
@@ -60,43 +180,103 @@ class RetrieverFlags:
             config = dataclasses.replace(config, platform="cpu")
         if values.backend == "torch":  # whose model runs on one device
             config = dataclasses.replace(config, takes_all=False)
-        keywords = _model.keywords(values) | _strategy.keywords(values) | _flags.given(values, "batch_size")
-        for name, size in _flags.given(values, "rule_bytes", "device_bytes").items():
-            keywords[name] = parse_size(f"--{name}", size)
-        source = _source.read(values)
+        keywords = _keywords(values)
+        allowed, digest = _read_allowed(values)
         if not (values.checkpoint or values.model):
             raise flags.Error(
                 "missing --checkpoint or --model; to try the command with random rankings, give --model=untrained"
             )
-        return cls(values=values, config=config, source=source, keywords=keywords)
+        return cls(values=values, config=config, keywords=keywords, allowed=allowed, digest=digest)
 
-    def source_identity(self) -> dict[str, str]:
-        return {"index" if self.values.index else "grammar": self.source.digest}
+    @property
+    def index(self) -> Index | None:
+        return self.allowed if isinstance(self.allowed, Index) else None
 
     def identity(self, retriever: Retriever) -> dict[str, str]:
         """What fixes the answers. The mesh and the batch size do not. It reads every weight."""
-        return self.source_identity() | {"model": repr(self.values.model)} | retriever._identity()
+        return self._allowed_identity() | {"model": repr(self.values.model)} | retriever._identity()
 
-    def retriever(self) -> Retriever:
-        """Loads the index and the model. Every process of a job must call it."""
-        return self.make(Retriever)
+    def _allowed_identity(self) -> dict[str, str]:
+        return {"index" if self.values.index else "grammar": self.digest}
 
-    def make(self, kind: Callable[..., _Made]) -> _Made:
-        """As `retriever`, where `kind` takes the arguments of `Retriever`."""
+    def load(self, kind: Callable[..., _Made]) -> _Made:
+        """Loads the index and the model. Every process must call it. `kind` takes the arguments of `Retriever`."""
         values = self.values
         shapes = {"config": repr(self.config), "batch size": str(values.batch_size)}
         shapes |= {name: str(self.keywords.get(name)) for name in ("rule_bytes", "device_bytes")}
-        _cluster.check_agreement(self.source_identity() | shapes)
-        allowed = self.source.allowed
+        _cluster.check_agreement(self._allowed_identity() | shapes)
         mesh = build_mesh(self.config)
         tell(f"The mesh is {describe_mesh(mesh)}.")
-        if not isinstance(allowed, Index) and not allowed.on_device:
-            tell(f"Masks are made on the host: {allowed.host_reason}.")
-        if values.model == _model.UNTRAINED:
+        if not isinstance(self.allowed, Index) and not self.allowed.on_device:
+            tell(f"Masks are made on the host: {self.allowed.host_reason}.")
+        if values.model == _UNTRAINED:
             tell("The model is the bundled transformer, with seeded, untrained weights.")
         if values.model:
-            kind = functools.partial(kind, model=_model.import_factory(values.model))
-        return kind(allowed, config=mesh, **self.keywords)
+            kind = functools.partial(kind, model=_import_factory(values.model))
+        return kind(self.allowed, config=mesh, **self.keywords)
+
+
+def _keywords(values: flags.FlagValues) -> dict[str, Any]:
+    """For the `Retriever`, all but `model` and `config`."""
+    if values.checkpoint is not None and values.model:
+        raise flags.Error("give only one of --checkpoint and --model")
+    for_beams = _flags.given(values, *BEAM_DEFAULTS)
+    for_samples = _flags.given(values, *SAMPLING_DEFAULTS)
+    if for_beams and for_samples:
+        raise flags.Error(
+            f"--{next(iter(for_beams))} is for beam search, and --{next(iter(for_samples))} for sampling"
+        )
+    keywords = _flags.given(values, *_PASSED_ON) | for_beams | for_samples
+    for name in _flags.given(values, "level_offsets", "beam_size"):
+        keywords[name] = _flags.one_or_each(values, name)
+    for name, size in _flags.given(values, "rule_bytes", "device_bytes").items():
+        keywords[name] = parse_size(f"--{name}", size)
+    return keywords
+
+
+def _read_allowed(values: flags.FlagValues) -> tuple[Index | grammar.Grammar, str]:
+    """The index or the grammar, and its digest."""
+    kinds = [kind for kind in _KINDS if values[kind].value is not None]
+    if len(kinds) != 1:
+        raise flags.Error(f"{'give only one' if kinds else 'missing one'} of --{', --'.join(_KINDS)}")
+    if kinds != ["index"]:
+        return _read_grammar(values, kinds[0])
+    if stray := list(_flags.given(values, "max_length", "grammar_path", "end_token")):
+        raise flags.Error(f"--{stray[0]} does not apply to --index")
+    index = load_index(values.index)
+    return index, index._digest
+
+
+def _read_grammar(values: flags.FlagValues, kind: str) -> tuple[grammar.Grammar, str]:
+    tokenizer = values.tokenizer or values.checkpoint
+    if not tokenizer:
+        raise flags.Error(f"--{kind} needs --tokenizer or --checkpoint")
+    given = values[kind].value
+    try:
+        text = given if kind == "regex" else Path(given).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{given} is not UTF-8 text") from None
+    options = {"max_length": values.max_length, "path": values.grammar_path, "end_token": values.end_token}
+    allowed = _GRAMMAR_MAKERS[kind](text, tokenizer, **options)
+    vocabulary = tokenizer_digest(load_tokenizer(tokenizer, values.end_token))
+    return allowed, hashlib.sha256(f"{kind} {options} {text!a} {vocabulary}".encode()).hexdigest()
+
+
+def _import_factory(name: str) -> Callable[..., Model]:
+    """The function that `--model=module:factory` names."""
+    if name == _UNTRAINED:
+        return lambda sizes, _: untrained_model(sizes.length, sizes.vocab_size)
+    module_name, _, attribute = name.partition(":")
+    if not attribute or not all(part.isidentifier() for part in module_name.split(".")):
+        raise ValueError(f"--model must look like module:factory, or be {_UNTRAINED}, not {name!r}")
+    sys.path.insert(0, os.getcwd())
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        raise ValueError(f"--model={name}: {error}") from None
+    if not callable(factory := getattr(module, attribute, None)):
+        raise ValueError(f"--model={name}: the module has no function {attribute!r}")
+    return factory
 
 
 def check_requests(file: RequestFile, check: Callable[[Request, int], ReadyRequest]) -> list[ReadyRequest]:
