@@ -45,6 +45,11 @@ class Placement:
         default_factory=weakref.WeakKeyDictionary, repr=False, compare=False
     )
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pickled copy has the same settings, and empty caches."""
+        fields = [field.name for field in dataclasses.fields(self) if field.compare]
+        return functools.partial(Placement, **{name: getattr(self, name) for name in fields}), ()
+
     @property
     def rule_capacity(self) -> RuleCapacity:
         return self._rule_tables.capacity

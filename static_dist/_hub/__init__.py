@@ -5,7 +5,14 @@ A name on the hub stands for one commit in a process, so weights, settings and t
 whose texts never hold special tokens.
 """
 
-from static_dist._hub._files import SMALL_FILES, adapter_base, fingerprint, local_folder
+from static_dist._hub._files import (
+    COMPILED_PREFIX,
+    SMALL_FILES,
+    adapter_base,
+    fingerprint,
+    local_folder,
+    read_settings,
+)
 from static_dist._hub._prompts import (
     PromptTokenizer,
     checkpoint_tokenizer,
@@ -16,6 +23,7 @@ from static_dist._hub._prompts import (
 from static_dist._hub._tokenizer import Tokenizer, load_tokenizer, matching_tokenizer, tokenizer_digest
 
 __all__ = [
+    "COMPILED_PREFIX",
     "SMALL_FILES",
     "PromptTokenizer",
     "Tokenizer",
@@ -27,6 +35,7 @@ __all__ = [
     "load_tokenizer",
     "local_folder",
     "matching_tokenizer",
+    "read_settings",
     "require_tokenizer",
     "tokenizer_digest",
 ]

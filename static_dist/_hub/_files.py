@@ -35,6 +35,7 @@ SMALL_FILES = (
     *TOKENIZER_SETTINGS,
     *("merges.txt", "chat_template.json"),
 )
+COMPILED_PREFIX = r"_orig_mod\."  # what `torch.compile` puts into the names of the weights that it wraps
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin")
 _BLOCK_BYTES = 2**22

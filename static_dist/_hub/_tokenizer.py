@@ -39,6 +39,15 @@ class Tokenizer:
     end_token: int
     other_end_tokens: tuple[int, ...] = ()  # the checkpoint stops at these too, so they are never text
 
+    def __post_init__(self) -> None:
+        self.library.no_padding()
+        self.library.no_truncation()
+        self.library.encode_special_tokens = True  # so a name that holds "</s>" stays text
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """The library's own pickle leaves out `encode_special_tokens`."""
+        return Tokenizer, (self.library, self.end_token, self.other_end_tokens)
+
     @functools.cached_property
     def vocabulary(self) -> Mapping[str, int]:
         """Each token's name and number, added tokens included."""
@@ -142,7 +151,7 @@ def tokenizer_digest(tokenizer: Tokenizer) -> str:
 
 @functools.lru_cache(8)
 def _for_text(prompts: PromptTokenizer, end_token: int | None) -> Tokenizer:
-    library = _as_plain_text(prompts.copy_library())
+    library = prompts.copy_library()
     first, *others = _find_end_tokens(library, prompts) if end_token is None else [end_token]
     tokenizer = Tokenizer(library, end_token=first, other_end_tokens=tuple(others))
     check_integer("end_token", tokenizer.end_token, 0, tokenizer.vocab_size - 1)
@@ -151,14 +160,7 @@ def _for_text(prompts: PromptTokenizer, end_token: int | None) -> Tokenizer:
 
 @functools.lru_cache(8)
 def _read_alone(file: Path, like: Tokenizer) -> Tokenizer:
-    return dataclasses.replace(like, library=_as_plain_text(read_tokenizer_file(file)))
-
-
-def _as_plain_text(library: "tokenizers.Tokenizer") -> "tokenizers.Tokenizer":
-    library.no_padding()
-    library.no_truncation()
-    library.encode_special_tokens = True  # so a name that holds "</s>" stays text
-    return library
+    return dataclasses.replace(like, library=read_tokenizer_file(file))
 
 
 def _find_end_tokens(library: "tokenizers.Tokenizer", prompts: PromptTokenizer) -> list[int]:

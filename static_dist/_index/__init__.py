@@ -45,7 +45,7 @@ from static_dist._index._index import (
     nested,
 )
 from static_dist._index._summary import IndexSummary
-from static_dist._index._token_map import MissingTokensError, make_token_map
+from static_dist._index._token_map import MissingTokensError, check_offsets, make_token_map
 from static_dist._index.build._on_disk import build_index_on_disk
 from static_dist._index.changes._edits import SCOPE_SHIFT, EditedTrie, Overlay
 from static_dist._index.changes._stored import compact_index, update_index
@@ -103,6 +103,7 @@ __all__ = [
     "added_dense_levels",
     "build_index",
     "build_index_on_disk",
+    "check_offsets",
     "choose_dense_levels",
     "compact_index",
     "flatten_ids",

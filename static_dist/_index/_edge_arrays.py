@@ -49,6 +49,10 @@ class EdgeArray:
     is_stored: Callable[["Outline"], bool] = lambda outline: True
     bits_in_use: Callable[["Outline"], int] | None = None  # for BITMAPS
 
+    def __reduce__(self) -> str:
+        """It is pickled as the name of its constant below, since its functions cannot be."""
+        return self.name.upper()
+
     def first_slot(self, outline: "Outline") -> int:
         return 0 if self.in_dense_levels else outline.dense_slots
 

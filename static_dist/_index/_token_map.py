@@ -1,6 +1,8 @@
 """The table from an index's codes to a checkpoint's tokens."""
 
+import collections
 import os
+import re
 import string
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, runtime_checkable
@@ -12,6 +14,13 @@ from static_dist._hub import load_tokenizer, matching_tokenizer
 from static_dist._index._index import Index
 
 _Spelling = Callable[[int, int], str]  # a token's name, from the level and the code
+_NUMBERED_NAME = re.compile(r"(<[^<>]*?)(\d+)(\|?>)")
+_NAMES_OF_NO_CODE = (
+    "<0x",
+    "<extra_id_",
+    "<unused",
+    "<|reserved_",
+)  # bytes, and spare tokens that codes may reuse
 
 
 @runtime_checkable
@@ -73,6 +82,38 @@ def make_token_map(
         "the index does not say how its codes are spelled as tokens, so set token_format, "
         'such as "<{letter}_{code}>" for <a_12><b_7>'
     )
+
+
+def check_offsets(index: Index, tokenizer: _TokenizerSource, offsets: Sequence[int]) -> None:
+    """Refuses offsets that the tokens' names contradict. The search would rank items by other items' scores."""
+    vocabulary = _vocabulary(tokenizer)
+    reading = index._reading or Reading()
+    numbered = {
+        token: (name, match[1], int(match[2]))
+        for name, token in vocabulary.items()
+        if (match := _NUMBERED_NAME.fullmatch(name)) and not name.startswith(_NAMES_OF_NO_CODE)
+    }
+    # A series in numeric order may count from elsewhere than the codes do, as <sid_256> does at a second level.
+    distances = collections.defaultdict(set)
+    for token, (_, series, number) in numbered.items():
+        distances[series].add(token - number)
+    for level, (offset, in_use) in enumerate(zip(offsets, index._codes_in_use(), strict=True)):
+        codes = [code for code in np.flatnonzero(in_use).tolist() if code != index.end_token]
+        for code in codes if reading.code_formats else ():
+            if vocabulary.get(name := reading.spell(level, code), offset + code) != offset + code:
+                raise ValueError(
+                    f"level_offsets makes {name} the token {offset + code}, but the tokenizer has it as "
+                    f"{vocabulary[name]}; leave level_offsets out"
+                )
+        named = {code: numbered[offset + code] for code in codes if offset + code in numbered}
+        is_one_series = len({series for _, series, _ in named.values()}) == 1
+        for code, (name, series, number) in named.items():
+            if number != code and not (is_one_series and len(distances[series]) == 1):
+                raise ValueError(
+                    f"level_offsets makes code {code} of level {level} the token {name}, and these tokens do not lie "
+                    "in the order of the codes; in place of level_offsets, set token_format to how they are named, "
+                    "such as '<{letter}_{code}>' for <a_12><b_7>"
+                )
 
 
 def _vocabulary(tokenizer: _TokenizerSource) -> Mapping[str, int]:

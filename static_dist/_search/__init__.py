@@ -14,6 +14,7 @@ from static_dist._search._beams import (
     finish_beams,
     start_beams,
 )
+from static_dist._search._calls import CodesOnly
 from static_dist._search._logits import Normalize
 from static_dist._search._loop import StepFunction, unrolled_levels
 from static_dist._search._model import Model, score_prompts, search_prompts
@@ -33,6 +34,7 @@ __all__ = [
     "MAX_BEAM_SIZE",
     "MOST_LOGITS_A_CALL",
     "Beams",
+    "CodesOnly",
     "Model",
     "NoConstraint",
     "Normalize",

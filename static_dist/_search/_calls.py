@@ -12,6 +12,18 @@ from static_dist._constraint import PackedConstraint
 from static_dist._search._beams import check_logits
 
 
+class CodesOnly:
+    """A base for the `params` of a step whose logits may be those of the codes alone."""
+
+
+def check_has_vocab(params: Any, normalize: str) -> None:
+    if normalize == "vocab" and isinstance(params, CodesOnly):
+        raise ValueError(
+            'the model was made for normalize="level" or "allowed", and gives no scores over the whole vocabulary; '
+            "give the search the same normalize as checkpoint.model"
+        )
+
+
 def check_first_logits(
     first_logits: jax.Array, constraint: PackedConstraint, placing: TokenLayout
 ) -> int | None:

@@ -12,7 +12,7 @@ from jax import lax
 from static_dist._base import ArraysAndSettings, Setting, TokenLayout
 from static_dist._constraint import PackedConstraint, Phase, Position, State, Tails
 from static_dist._search._beams import extend
-from static_dist._search._calls import OutputChecks, check_first_logits, check_steady
+from static_dist._search._calls import OutputChecks, check_first_logits, check_has_vocab, check_steady
 from static_dist._search._records import Beams, SearchResult
 from static_dist._search._reorder import Reorder, add_beam_axis, reorder_default
 from static_dist._search._strategy import Strategy
@@ -41,6 +41,7 @@ def run_search(
     settings: jax.Array | None = None,
 ) -> SearchResult:
     """A search with one of `strategies` for each level. `settings` are for their `start`."""
+    check_has_vocab(params, strategies[0].normalize)
     needed_codes = check_first_logits(first_logits, constraint, placing)
     functions = Setting(step), Setting(step_many), Setting(reorder)
     traced = ArraysAndSettings.of(params)

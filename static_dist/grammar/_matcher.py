@@ -27,6 +27,7 @@ class Matcher:
     """
 
     def __init__(self, lark: str, tokenizer: Tokenizer, what: str):
+        self._lark = lark
         self._tokenizer = tokenizer
         self._what = what
         self._vocabulary, engine_tokenizer = engine_vocabulary(tokenizer)
@@ -39,6 +40,10 @@ class Matcher:
         self._lock = threading.Lock()
         self.final_check: Callable[[str], bool] | None = None
         self.words = mask_words(tokenizer.vocab_size)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """The engine's objects cannot be pickled, so a copy compiles the grammar again."""
+        return Matcher, (self._lark, self._tokenizer, self._what), {"final_check": self.final_check}
 
     def accepts(self, tokens: list[int]) -> bool:
         """Whether these tokens, without the end token, are a whole output."""

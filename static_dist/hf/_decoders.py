@@ -52,10 +52,12 @@ def choose_decoder(
         return EncoderDecoder(model, prompts, prefix)
     prompts = [np.concatenate([prompt, prefix]) for prompt in prompts]
     lengths = {len(prompt) for prompt in prompts}
+    if max(lengths) + length >= model.rescaled_from:
+        return GroupedByLength(model, prompts, Rescaled)
     if model.can_share_prompt(max(lengths) + length) and beams * beams * length <= _MOST_SHARED_SCORES:
         return SharedPrompt(model, prompts)
     if len(lengths) > 1 and not model.takes_left_padding:
-        return GroupedByLength(model, prompts)
+        return GroupedByLength(model, prompts, RowPerBeam)
     return RowPerBeam(model, prompts)
 
 
@@ -158,6 +160,19 @@ class RowPerBeam(Decoder):
         return inputs
 
 
+class Rescaled(RowPerBeam):
+    """For RoPE that is scaled to the longest text of a call. Each call has one length, and one new token."""
+
+    def takes_several_tokens(self) -> bool:
+        return False
+
+    def _run(self, count: int) -> torch.Tensor:
+        self._model.forget_rope_scaling()
+        if self._tokens.shape[1] - 1 in self._model.rope_switches("longrope"):
+            self._cache = None  # its keys were turned at the rates for short texts
+        return super()._run(count)
+
+
 class EncoderDecoder(RowPerBeam):
     """The encoder runs once. Beams stay within their request, so only the decoder's own keys follow them."""
 
@@ -189,13 +204,13 @@ class EncoderDecoder(RowPerBeam):
 
 
 class GroupedByLength(Decoder):
-    """For causal models that padding may disturb: prompts of each length run as a batch of their own."""
+    """For causal models that padding or a longer prompt may disturb: each length runs as a batch of its own."""
 
-    def __init__(self, model: TorchModel, prompts: list[np.ndarray]):
+    def __init__(self, model: TorchModel, prompts: list[np.ndarray], kind: type[RowPerBeam]):
         lengths = torch.tensor([len(prompt) for prompt in prompts])
         self._groups = [torch.where(lengths == length)[0] for length in lengths.unique()]
         self._decoders: list[Decoder] = [
-            RowPerBeam(model, [prompts[row] for row in group]) for group in self._groups
+            kind(model, [prompts[row] for row in group]) for group in self._groups
         ]
         self._original_order = torch.cat(self._groups).argsort()
 

@@ -1,6 +1,7 @@
 """The search as a Python loop, since a PyTorch model cannot run inside a compiled one.
 
-It takes the same steps as `static_dist._search`'s loop, so the two give the same results.
+It takes the same steps as `static_dist._search`'s loop, so the two give the same results. Which steps
+a search reaches depends on its prompts and rules. It compiles them all, so that no later search of its shape waits.
 """
 
 import dataclasses
@@ -74,7 +75,8 @@ class Search:
         tails = constraint._tails(levels)
         strategy = dataclasses.replace(self._strategies[-1], stop_early=self._stop_early)
         for phase in constraint._phases(levels):
-            while self._position < phase.levels.stop and not self._is_over(phase, tails):
+            self._compile_extend(phase.view, phase.levels, strategy)
+            while not self._is_over(phase, tails) and self._position < phase.levels.stop:
                 self._one_token(phase.view, phase.levels, strategy)
         if self._stop_early:
             self._beams = _spell_out(constraint, self._beams, np.int32(self._position), levels)
@@ -87,27 +89,38 @@ class Search:
             no_choice_left = self._constraint._settled(state)
         else:
             no_choice_left = tails.reached(state) if tails else self._constraint._ended(state)
-        return bool(no_choice_left.all()) or (phase.until is not None and bool(phase.until(state)))
+        ends_early = phase.until is not None and bool(phase.until(state))
+        return bool(no_choice_left.all()) or ends_early
 
     def _along_tails(self, tails: Tails) -> None:
         """Beams on tails have no choice, so the model scores several of their tokens in one call."""
         varying = self._constraint.end_token is not None
         most = _TOKENS_A_CALL_IF_LENGTHS_VARY if varying else _MOST_TOKENS_A_CALL
-        while self._position < tails.levels.stop:
-            if varying and self._constraint._ended(self._beams._state).all():
+        most = min(most, len(tails.levels))
+
+        def arguments() -> tuple[object, ...]:
+            return tails.view, self._beams, self._runner.layout, np.int32(self._position), tails.levels, most
+
+        _tokens_ahead.lower(*arguments()).compile()
+        self._compile_extend(tails.view, tails.levels, self._strategies[-1])
+        while not (varying and self._constraint._ended(self._beams._state).all()):
+            if self._position >= tails.levels.stop:
                 break
             count = min(most, tails.levels.stop - self._position, self._runner.most_tokens())
-            position = np.int32(self._position)
-            tokens = _tokens_ahead(
-                tails.view, self._beams, self._runner.layout, position, tails.levels, count
+            logits = self._runner.step(
+                self._beams.parents, np.asarray(_tokens_ahead(*arguments()))[..., :count]
             )
-            logits = self._runner.step(self._beams.parents, tokens)
             for ahead in range(count):
                 self._extend(tails.view, tails.levels, self._strategies[-1], logits[:, :, ahead])
 
     def _one_token(self, view: PackedConstraint, levels: range, strategy: Strategy) -> None:
         logits = self._runner.step(self._beams.parents, np.asarray(self._beams.tokens)[..., None])
         self._extend(view, levels, strategy, logits[:, :, 0])
+
+    def _compile_extend(self, view: PackedConstraint, levels: range, strategy: Strategy) -> None:
+        first = self._runner.first_logits
+        logits = np.broadcast_to(first, (*self._beams.scores.shape, first.shape[-1]))
+        extend.lower(view, self._beams, logits, self._runner.layout, np.int32(0), levels, strategy).compile()
 
     def _extend(self, view: PackedConstraint, levels: range, strategy: Strategy, logits: np.ndarray) -> None:
         position = np.int32(self._position)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import math
 from collections.abc import Iterator
 
 import torch
@@ -71,6 +72,26 @@ class TorchModel:
             return None
         limit = getattr(self.config, "max_position_embeddings", None)
         return limit if limit and limit > 0 else None
+
+    @property
+    def rescaled_from(self) -> float:
+        """The length from which the rotary positions of a call depend on its longest text."""
+        return min([math.inf, *self.rope_switches("dynamic"), *self.rope_switches("longrope")])
+
+    def rope_switches(self, rope_type: str) -> list[int]:
+        """The lengths past which the layers with this type of scaling change their rates."""
+        parameters = getattr(self.config, "rope_parameters", None) or {}
+        by_layer_type = [each for each in parameters.values() if isinstance(each, dict)] or [parameters]
+        scaled = [each for each in by_layer_type if each.get("rope_type") == rope_type]
+        if rope_type == "longrope":
+            return [each["original_max_position_embeddings"] for each in scaled]
+        return [self.config.max_position_embeddings for _ in scaled]
+
+    def forget_rope_scaling(self) -> None:
+        """transformers keeps the `dynamic` rates of the longest text that it has seen, even from earlier calls."""
+        for module in self.inner.modules():
+            for name in [name for name in vars(module) if name.endswith("max_seq_len_cached")]:
+                setattr(module, name, 0)
 
     def __call__(
         self, cache: transformers.Cache | None, count: int, **inputs: object

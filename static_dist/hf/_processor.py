@@ -1,5 +1,6 @@
 """Any constraint as a logits processor for transformers' `generate`."""
 
+import inspect
 from collections.abc import Sequence
 
 import numpy as np
@@ -68,6 +69,7 @@ class LogitsProcessor(transformers.LogitsProcessor):
         self._shortest_prompt: int | None = None
         # What the previous call of this generation saw and found.
         self._walk: Walk | None = None
+        self._generation: object = None
         self._previous_tokens = np.empty((0, 0), np.int64)
         self._had_no_option = np.empty(0, bool)
 
@@ -82,6 +84,9 @@ class LogitsProcessor(transformers.LogitsProcessor):
                     f"prompt_length is {self._prompt_length}, but the prompts have {tokens.shape[1]} tokens"
                 )
             return scores
+        if (generation := _current_generation()) is not self._generation:
+            self._generation = generation
+            self._walk = None
         walk = self._continued(tokens) or self._begun(tokens)
         self._walk = None  # an error ends the generation
         if self._end_token is None and walk.position >= self._constraint.length:
@@ -92,6 +97,10 @@ class LogitsProcessor(transformers.LogitsProcessor):
         self._walk = walk
         self._previous_tokens = tokens
         return kept
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy starts afresh."""
+        return vars(self) | {"_walk": None, "_generation": None}
 
     def result(self, output: object, input_ids: Tokens, *, keep_repeats: bool = False) -> SearchResult:
         """What `generate` returned, as a `SearchResult` in which only whole, allowed IDs are `valid`.
@@ -229,6 +238,21 @@ class LogitsProcessor(transformers.LogitsProcessor):
         if self._end_token is not None and scores[self._end_token] <= _LAST_RESORT:
             return f"The end token is ruled out: pass min_length=0 and no min_new_tokens; also {others}"
         return f"Pass {others}"
+
+
+def _current_generation() -> object:
+    """What tells this call of `generate` from others: the list of processors that it made. Otherwise None.
+
+    The tokens cannot tell, since a prompt that is the previous output looks like that generation's next step.
+    """
+    processors = None
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code is transformers.LogitsProcessorList.__call__.__code__:
+            processors = frame.f_locals["self"]
+        elif frame.f_code.co_qualname == "GenerationMixin.generate":
+            return processors
+    return None
 
 
 def _forced_token(scores: torch.Tensor) -> int | None:

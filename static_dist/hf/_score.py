@@ -81,14 +81,20 @@ def _equal_groups(ids: np.ndarray) -> list[np.ndarray]:
 
 def _score_group(runner: Runner, scoring: Scoring) -> ScoreResult:
     tokens = np.asarray(scoring.ids.tokens)
-    longest = np.asarray(scoring.ids.counted).sum(-1).max()
+    longest = int(np.asarray(scoring.ids.counted).sum(-1).max())
     tally = scoring.start(runner.first_logits[:, 0])
     parents = np.zeros(tokens.shape[:2], np.int64)
+    if (
+        longest <= 1 < scoring.constraint.length
+    ):  # only to compile the step, so that longer IDs do not wait later
+        unused = runner.first_logits[:, :, None]
+        scoring.add(tally, np.broadcast_to(unused, (*parents.shape, *unused.shape[2:])), 1)
     position = 1
     while position < longest:
-        count = min(int(longest) - position, runner.most_tokens())
+        count = min(longest - position, runner.most_tokens())
         logits = runner.step(parents, tokens[:, :, position - 1 : position - 1 + count])
-        tally = scoring.add(tally, logits, position)
+        for ahead in range(count):  # one program serves every count
+            tally = scoring.add(tally, logits[:, :, ahead : ahead + 1], position + ahead)
         parents = np.indices(parents.shape)[1]
         position += count
     return scoring.finish(tally, runner.calls)

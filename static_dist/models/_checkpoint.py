@@ -20,7 +20,7 @@ from static_dist._search import Model, Normalize, check_normalize
 from static_dist.models import _llama
 from static_dist.models._config import read_config
 from static_dist.models._layers import Params
-from static_dist.models._passes import Family, Passes
+from static_dist.models._passes import Family, Passes, Shared, SharedForCodes
 from static_dist.models._saving import save_checkpoint
 from static_dist.models._t5 import T5
 from static_dist.models._weights import WeightFiles, load_weight
@@ -68,7 +68,7 @@ class Checkpoint:
           token_map: int [length, vocab_size], each code's token in the model, as from `make_token_map`.
           offsets: in place of `token_map`, the token of code 0: one offset, or one for each level.
           normalize: the search's `normalize`. Under "level" and "allowed", the model computes only the logits
-            of each level's codes.
+            of each level's codes, and a search under "vocab" is refused.
         """
         check_normalize(normalize)
         if not isinstance(constraint, Constraint | Index):
@@ -86,7 +86,11 @@ class Checkpoint:
         passes = _passes(self._family, constraint.length, count if codes_only else None)
         return Model(
             params=self.params,
-            prefill=functools.partial(passes.prefill, code_tokens=layout if codes_only else None),
+            prefill=functools.partial(
+                passes.prefill,
+                code_tokens=layout if codes_only else None,
+                shared=Shared if normalize == "vocab" else SharedForCodes,
+            ),
             step=passes.step,
             step_many=passes.step_many,
             reorder=passes.reorder,
@@ -115,8 +119,9 @@ class Checkpoint:
     def save(self, params: Params, folder: str | os.PathLike[str]) -> None:
         """Writes a checkpoint that transformers and `load_checkpoint` read: `params`, with this one's other files.
 
-        The weights keep their type and go into one `model.safetensors`, which takes the place of an earlier one
-        only when it is complete. They must all fit in this process's memory, and be on its own devices.
+        The weights keep their type, which config.json then names. They go into one `model.safetensors`, which
+        takes the place of an earlier one only when it is complete. They must all fit in this process's memory, and be
+        on its own devices.
 
         Args:
           params: `self.params`, or weights trained from them.
@@ -137,7 +142,7 @@ def load_checkpoint(
     A setting that would change the results and is not implemented is refused by name, with a `ValueError`.
 
     Args:
-      name: a folder, or a model's name on the Hugging Face hub.
+      name: a folder, or a model's name on the Hugging Face hub, which may end in `@revision`.
       mesh: where the weights go. They are split over its `model` axis, if it has one, and copied along the
         others. By default they go to JAX's default device.
       dtype: "float32" or "bfloat16", for the weights and the cache, whatever type the files hold.

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from static_dist._base import TokenLayout
 from static_dist._constraint import Position
+from static_dist._search import CodesOnly
 from static_dist.models._attention import Cache, Context
 from static_dist.models._layers import Params, linear
 from static_dist.models._llama import Llama
@@ -32,6 +33,12 @@ class Shared:
     code_tokens: TokenLayout | None
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SharedForCodes(Shared, CodesOnly):
+    """That of a model which a search must not normalize over the vocabulary."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Passes:
     """With a `code_count`, the steps read codes and give logits for codes, so the search needs no token map."""
@@ -41,11 +48,16 @@ class Passes:
     code_count: int | None = None
 
     def prefill(
-        self, params: Params, prompts: jax.Array, lengths: jax.Array, code_tokens: TokenLayout | None = None
+        self,
+        params: Params,
+        prompts: jax.Array,
+        lengths: jax.Array,
+        code_tokens: TokenLayout | None = None,
+        shared: type[Shared] = Shared,
     ) -> tuple[jax.Array, Shared, Cache]:
         prompts, lengths = self._checked_prompts(prompts, lengths)
         logits, context, cache = _compiled(Passes._prefill, self, prompts, lengths, params, code_tokens)
-        return logits, Shared(params, context, code_tokens), cache
+        return logits, shared(params, context, code_tokens), cache
 
     def step(
         self, shared: Shared, cache: Cache, tokens: jax.Array, position: Position

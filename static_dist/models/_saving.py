@@ -1,6 +1,7 @@
 """Writes weights back under the names, and in the shapes, that transformers gives them."""
 
 import filecmp
+import json
 import shutil
 from pathlib import Path
 
@@ -8,9 +9,11 @@ import jax
 import numpy as np
 
 from static_dist._base import optional
-from static_dist._hub import SMALL_FILES
+from static_dist._hub import SMALL_FILES, read_settings
 from static_dist.models._layers import Params
 from static_dist.models._weights import Joined, Weight
+
+_DTYPE_KEYS = ("dtype", "torch_dtype")  # as transformers 5 and 4 write it
 
 
 def save_checkpoint(params: Params, folder: Path, *, like: Params, weights: Params, source: Path) -> None:
@@ -23,6 +26,8 @@ def save_checkpoint(params: Params, folder: Path, *, like: Params, weights: Para
     for name in SMALL_FILES:
         if (source / name).exists() and not (folder / name).exists():
             shutil.copyfile(source / name, folder / name)
+    widest = max((tensor.dtype for tensor in tensors.values()), key=lambda dtype: dtype.itemsize)
+    _write_dtype(folder / "config.json", widest)
     unfinished = folder / "model.safetensors.partial"
     optional("safetensors.numpy", "models").save_file(tensors, unfinished, metadata={"format": "pt"})
     shutil.copymode(folder / "config.json", unfinished)  # safetensors lets only the owner read it
@@ -42,10 +47,27 @@ def _check_params(params: Params, like: Params) -> None:
 def _check_folder(folder: Path, source: Path) -> None:
     """Only weights that were saved for the same settings and tokenizer may be replaced."""
     present = [name for name in SMALL_FILES if (folder / name).exists()]
-    same, _, _ = filecmp.cmpfiles(source, folder, present, shallow=False)
+    same = [name for name in present if _is_same(source / name, folder / name)]
     has_unknown_weights = "config.json" not in present and any(folder.glob("*.safetensors"))
     if same != present or has_unknown_weights:
         raise ValueError(f"{folder} holds files of another checkpoint than {source}; save to a new folder")
+
+
+def _is_same(original: Path, copy: Path) -> bool:
+    if original.name != "config.json":
+        return original.exists() and filecmp.cmp(original, copy, shallow=False)
+    no_type = dict.fromkeys(_DTYPE_KEYS)
+    return read_settings(original) | no_type == read_settings(copy) | no_type
+
+
+def _write_dtype(path: Path, dtype: np.dtype) -> None:
+    """transformers rounds the weights to the type that config.json names."""
+    config = read_settings(path)
+    named = {key: dtype.name for key in _DTYPE_KEYS if key in config}
+    if config | named != config:
+        unfinished = path.with_suffix(".partial")
+        unfinished.write_text(json.dumps(config | named, indent=2) + "\n")
+        unfinished.replace(path)
 
 
 def _as_stored(weight: Weight | Joined, values: jax.Array | tuple[jax.Array, ...]) -> dict[str, np.ndarray]:

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from static_dist._base import optional
+from static_dist._hub import COMPILED_PREFIX
 from static_dist.models._config import USE_PYTORCH, read_json
 
 MODEL_AXIS = "model"
@@ -59,6 +61,7 @@ class Joined:
 @dataclasses.dataclass(frozen=True)
 class _Stored:
     path: Path
+    name: str
     shape: tuple[int, ...]
     dtype: str
 
@@ -73,7 +76,8 @@ class WeightFiles:
             with _open(path) as file:
                 for name in file.keys():  # noqa: SIM118 (the file is no mapping)
                     tensor = file.get_slice(name)
-                    self._tensors[name] = _Stored(path, tuple(tensor.get_shape()), tensor.get_dtype())
+                    stored = _Stored(path, name, tuple(tensor.get_shape()), tensor.get_dtype())
+                    self._tensors[re.sub(COMPILED_PREFIX, "", name)] = stored
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -95,7 +99,7 @@ class WeightFiles:
     def read(self, name: str, index: _Index) -> np.ndarray:
         # Closing the file each time lets go of its mapped pages.
         with _open(self._tensors[name].path) as file:
-            return file.get_slice(name)[index]
+            return file.get_slice(self._tensors[name].name)[index]
 
     def check(self, weights: Iterable[Weight | Joined], *, ignored: tuple[str, ...]) -> None:
         """The files must hold these weights, and no others but those whose names end as one of `ignored`."""

@@ -1,6 +1,8 @@
 """The logits processor inside transformers' `generate`, and the result that it makes of the output."""
 
+import importlib
 import os
+import pickle
 import subprocess
 import sys
 
@@ -13,8 +15,9 @@ from static_dist import grammar, sharding
 from tests import checkpoints, reference, support
 from tests.hf.constraints import NoRepeats
 
-transformers = pytest.importorskip("transformers", reason="needs the torch extra; see make test-torch")
-torch, hf = map(pytest.importorskip, ("torch", "static_dist.hf"))
+torch = pytest.importorskip("torch", reason="needs the torch extra; see make test-torch")
+transformers = importlib.import_module("transformers")
+hf = importlib.import_module("static_dist.hf")
 pytestmark = pytest.mark.torch
 
 NAMES = [
@@ -180,9 +183,23 @@ def test_a_processor_can_be_used_again_on_a_longer_prompt(tiny):
 
     for prompt in ([5, 6], [5, 6, 20, 9], [5, 6, 20, 9, 20, 9], [5, 6], [5, 6, 20], [5, 6]):
         assert answer(prompt) == [20, checkpoints.END]
-    # One generation's whole output as the next one's prompt looks like a continuation, until `result` ends it.
-    assert valid_ids(checked(model, processor, [[5, 6]])) == [[(20,)]]
+    # One generation's whole output as the next one's prompt has the very tokens of a continuation.
     assert answer([5, 6, 20, checkpoints.END]) == [20, checkpoints.END]
+
+
+@pytest.mark.parametrize("kind", ["index", "device", "host"])
+def test_a_used_processor_can_be_pickled(tiny, tokenizer_file, kind):
+    model, _ = tiny("llama", vocab_size=300)
+    if kind == "index":
+        index = sd.build_index([[1, 2], [3, 4], [4]], 5, end_token=0, fields={"price": [1, 2, 3]})
+        processor = hf.LogitsProcessor(sharding.place(index).restrict(exclude=[[0]], where=["price < 3"]))
+    else:
+        processor = hf.LogitsProcessor(
+            sharding.place(grammar.from_json_schema({"type": "boolean"}, tokenizer_file, path=kind))
+        )
+    (expected,) = valid_ids(checked(model, processor, PROMPT, eos_token_id=0))
+    copy = pickle.loads(pickle.dumps(processor))
+    assert len(expected) == 1 and valid_ids(checked(model, copy, PROMPT, eos_token_id=0)) == [expected]
 
 
 @pytest.mark.parametrize("end_token", [None, checkpoints.END])

@@ -1,5 +1,7 @@
 """A request's rules and boosts under each of `hf`'s entry points."""
 
+import importlib
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ import static_dist as sd
 from tests import checkpoints, support
 
 torch = pytest.importorskip("torch", reason="needs the torch extra; see make test-torch")
-hf = pytest.importorskip("static_dist.hf")
+hf = importlib.import_module("static_dist.hf")
 pytestmark = pytest.mark.torch
 
 IDS = np.unique(checkpoints.catalog(), axis=0)

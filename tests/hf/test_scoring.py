@@ -1,5 +1,7 @@
 """`hf.score` against transformers' logits, taken with no cache."""
 
+import importlib
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ import static_dist as sd
 from tests import checkpoints, reference, support
 
 torch = pytest.importorskip("torch", reason="needs the torch extra; see make test-torch")
-hf = pytest.importorskip("static_dist.hf")
+hf = importlib.import_module("static_dist.hf")
 pytestmark = pytest.mark.torch
 
 IDS = np.unique(checkpoints.catalog(), axis=0)[::5][:12]

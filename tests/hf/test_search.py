@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import importlib
 import itertools
 
 import jax
@@ -17,9 +18,9 @@ from tests import checkpoints, reference, support
 from tests.hf.constraints import NoRepeats
 
 torch = pytest.importorskip("torch", reason="needs the torch extra; see make test-torch")
-transformers = pytest.importorskip("transformers")
-hf = pytest.importorskip("static_dist.hf")
-SHARING_TYPES = pytest.importorskip("static_dist.hf._model").SHARING_TYPES
+transformers = importlib.import_module("transformers")
+hf = importlib.import_module("static_dist.hf")
+SHARING_TYPES = importlib.import_module("static_dist.hf._model").SHARING_TYPES
 pytestmark = pytest.mark.torch
 
 IDS = checkpoints.catalog()

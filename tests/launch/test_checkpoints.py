@@ -41,7 +41,7 @@ def built(cli):
 @pytest.mark.torch
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_a_real_catalog_and_a_checkpoint_need_no_other_flag(cli, backend):
-    pytest.importorskip("transformers")
+    pytest.importorskip("torch")
     path = support.shared_file("data/catalogs/office.index.json")
     catalog = {
         item: [int(token[3:-1]) for token in tokens] for item, tokens in json.loads(path.read_text()).items()
@@ -115,7 +115,9 @@ def test_two_processes_share_the_weights_and_the_index(cli, built):
     ("source", "backend"), [("--index=index", "jax"), ("--regex=Oslo|Lima|Rome --max_length=4", "torch")]
 )
 def test_a_real_model_chooses_from_a_list(cli, source, backend):
-    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("torch")
+    import transformers
+
     Path("cities.txt").write_text("Lima\nOslo\nRome\n")
     cli(f"build --catalog=cities.txt --tokenizer={support.hub_model(SMOLLM)} --output=index")
     messages = [{"role": "user", "content": "Which city is the capital of Italy?"}]

@@ -1,5 +1,7 @@
 """`Checkpoint.save` gives back the files' own names and shapes, however the weights were laid out."""
 
+import json
+
 import jax
 import numpy as np
 import pytest
@@ -31,7 +33,7 @@ def test_saved_weights_are_the_given_ones(folder, tmp_path, monkeypatch, shares,
 @pytest.mark.torch
 @pytest.mark.parametrize("kind", ["llama-biased", "qwen3", "t5", "t5-gated"])
 def test_other_families(tmp_path, kind):
-    pytest.importorskip("transformers")
+    pytest.importorskip("torch")
     assert_saves_doubled(checkpoints.write(tmp_path / "old", kind), tmp_path / "new")
 
 
@@ -57,3 +59,22 @@ def test_shapes_alone_match_the_loaded_weights(folder):
         for load in (models.load_checkpoint, models._checkpoint_shapes)
     )
     assert loaded == shapes
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
+def test_transformers_reads_weights_trained_from_bfloat16_unrounded(tmp_path, key):
+    pytest.importorskip("torch")
+    import transformers
+
+    source = checkpoints.write_with_numpy(tmp_path / "old", dtype=jax.numpy.bfloat16)
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | {key: "bfloat16"}))
+    checkpoint = models.load_checkpoint(source)
+    for step in (1e-4, 2e-4):
+        checkpoint.save(
+            jax.tree.map(lambda weight, by=step: np.asarray(weight) + by, checkpoint.params), tmp_path / "new"
+        )
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "new")
+    before = load_file(source / "model.safetensors")["model.norm.weight"].astype(np.float32)
+    np.testing.assert_array_equal(model.model.norm.weight.detach().float().numpy(), before + 2e-4)

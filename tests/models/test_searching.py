@@ -188,3 +188,18 @@ def test_bad_options_are_refused(checkpoint, options, message):
 def test_bad_inputs_are_refused(checkpoint, prompts, lengths, outputs, message):
     with pytest.raises(ValueError, match=message):
         checkpoint.logits(checkpoint.params, prompts, lengths, outputs)
+
+
+@pytest.mark.parametrize("normalize", ["level", "allowed"])
+def test_a_model_for_the_codes_alone_is_not_searched_over_the_vocabulary(checkpoint, normalize):
+    constraint = support.place(sd.build_index([[0, 1], [1, 0]]), None)
+    model = checkpoint.model(constraint, offsets=[30, 40], normalize=normalize)
+    logits, shared, cache = jax.eval_shape(model.prefill, model.params, *checkpoints.padded([[5]]))
+    arguments = (model.step, shared, cache, constraint, logits)
+    for search, options in [
+        (sd.beam_search, {"beam_size": 2}),
+        (sd.sample, {"key": 0}),
+        (sd.score, {"ids": [[[0, 1]]]}),
+    ]:
+        with pytest.raises(ValueError, match="the same normalize"):
+            search(*arguments, reorder=model.reorder, **options)

@@ -99,7 +99,7 @@ def test_the_model_learns_the_ring(folder, run, capsys):
 @pytest.mark.slow
 @pytest.mark.torch
 def test_transformers_agrees(folder, run, capsys):
-    pytest.importorskip("transformers")
+    pytest.importorskip("torch")
     run("recall", f"--folder={folder} --users=2")
     assert float(re.search(r"differ by at most (\S+)\.$", capsys.readouterr().out)[1]) < 1e-4
 

@@ -111,7 +111,7 @@ def test_a_checkpoint_with_no_tokenizer_needs_offsets(folder, tmp_path):
     ],
 )
 def test_results_equal_a_plain_search_over_transformers(index, tmp_path, kind, backend, config, normalize):
-    pytest.importorskip("transformers")
+    pytest.importorskip("torch")
     folder = checkpoints.write(tmp_path, kind)
     if config == "split":
         config = support.make_mesh(1, 2, 4, names=("data", "index", "model"))
@@ -132,7 +132,7 @@ def test_results_equal_a_plain_search_over_transformers(index, tmp_path, kind, b
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("kind", ["llama", "t5"])
 def test_the_answer_follows_its_prefix(index, tmp_path, kind, backend):
-    pytest.importorskip("transformers")
+    pytest.importorskip("torch")
     folder = checkpoints.write(tmp_path, kind)
     retriever = Retriever(index, checkpoint=folder, backend=backend, beam_size=5, id_prefix="<|sid_begin|>")
     (answer,) = retriever.retrieve([{"prompt": [5, 14]}])
@@ -146,7 +146,7 @@ def test_the_answer_follows_its_prefix(index, tmp_path, kind, backend):
 
 @pytest.mark.torch
 def test_both_backends_draw_the_same_samples_whatever_the_batch(index, folder):
-    pytest.importorskip("transformers")
+    pytest.importorskip("torch")
     requests = [{"prompt": prompt} for prompt in checkpoints.PROMPTS]
     first, second = (
         Retriever(index, checkpoint=folder, backend=backend, batch_size=size, num_samples=3).retrieve(
@@ -161,7 +161,7 @@ def test_both_backends_draw_the_same_samples_whatever_the_batch(index, folder):
 @pytest.mark.torch
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_reasoning_before_an_index(index, folder, backend):
-    pytest.importorskip("transformers")
+    pytest.importorskip("torch")
     options = {
         "reasoning_delimiter": "is",
         "reasoning_budget": 2,
@@ -184,7 +184,7 @@ def test_reasoning_before_an_index(index, folder, backend):
 
 @pytest.mark.torch
 def test_torch_refuses_a_model_axis(index, folder):
-    pytest.importorskip("transformers")
+    pytest.importorskip("torch")
     with pytest.raises(ValueError, match="model axis"):
         Retriever(
             index,
@@ -196,7 +196,7 @@ def test_torch_refuses_a_model_axis(index, folder):
 
 @pytest.mark.torch
 def test_torch_refuses_to_make_up_missing_weights(index, tmp_path):
-    pytest.importorskip("transformers")
+    pytest.importorskip("torch")
     folder = checkpoints.write_with_numpy(tmp_path, tie_word_embeddings=False)
     with pytest.raises(ValueError, match=r"lacks the weight lm_head\.weight"):
         Retriever(index, checkpoint=folder, backend="torch")
@@ -228,3 +228,8 @@ def test_candidates_get_the_scores_of_one_pass(index, folder, backend):
     scores = {result["items"][0]: result["score"] for result in of_items["results"]}
     scores |= {result["text"]: result["score"] for result in of_texts["results"]}
     assert scores == pytest.approx(dict(zip([*lists[0], *texts], expected, strict=True)), abs=1e-3)
+
+
+def test_offsets_that_the_names_contradict_are_refused_for_bare_integers(folder):
+    with pytest.raises(ValueError, match="code 1 of level 0 the token <a_10>"):
+        Retriever(sd.build_index(IDS), checkpoint=folder, level_offsets=[24, 36, 48, 60])

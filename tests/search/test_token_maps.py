@@ -1,5 +1,6 @@
 """Codes that lie anywhere in the model's vocabulary."""
 
+import contextlib
 import json
 
 import jax
@@ -8,6 +9,7 @@ import pytest
 import tokenizers
 
 import static_dist as sd
+from static_dist._index import check_offsets
 from tests import reference, support
 
 slow = pytest.mark.slow
@@ -130,3 +132,23 @@ def test_an_index_of_text_needs_its_own_tokenizer(checkpoint, tokenizer_file):
     other.save(str(folder / "other.json"))
     with pytest.raises(ValueError, match="built with another tokenizer"):
         sd.make_token_map(index, folder / "other.json")
+
+
+@pytest.mark.parametrize(
+    ("names", "offsets", "fits"),
+    [
+        ("<a_10> <a_11> <a_2> <b_0> <b_1>", [1, 4], False),
+        ("<a_0> <a_1> <b_0> <b_1>", [2, 3], False),
+        ("<a_0> <a_1> <a_10> <a_2> <b_0> <b_1>", [1, 5], True),  # the codes in use are where the offsets say
+        ("<sid_0> <sid_1> <sid_2> <sid_3>", [1, 3], True),
+        ("<a_1> <a_2> <b_1> <b_2>", [1, 3], True),
+        ("<extra_id_3> <extra_id_2> <extra_id_1> <extra_id_0>", [1, 3], True),
+    ],
+)
+def test_the_names_of_the_tokens_check_the_offsets_of_bare_codes(tmp_path, names, offsets, fits):
+    vocabulary = {name: token for token, name in enumerate(["</s>", *names.split()])}
+    tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "</s>")).save(
+        str(tmp_path / "tokenizer.json")
+    )
+    with contextlib.nullcontext() if fits else pytest.raises(ValueError, match="set token_format"):
+        check_offsets(sd.build_index([[0, 1], [1, 0]]), tmp_path, offsets)

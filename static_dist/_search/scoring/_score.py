@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from static_dist._base import ArraysAndSettings, Setting, TokenLayout
 from static_dist._constraint import Constraint, PackedConstraint, Position, check_constraint
-from static_dist._search._calls import OutputChecks, check_first_logits, check_steady
+from static_dist._search._calls import OutputChecks, check_first_logits, check_has_vocab, check_steady
 from static_dist._search._logits import Normalize
 from static_dist._search._loop import StepFunction
 from static_dist._search._reorder import Reorder, add_beam_axis, reorder_default
@@ -59,6 +59,7 @@ def score(
         packed = NoConstraint(shape[1], checked_ids.shape[2], layout_like(first_logits))
     placing = TokenLayout.of(offsets, token_map, packed.length, packed.vocab_size)
     normalize, length_penalty = check_scoring_options(packed, placing, normalize, length_penalty)
+    check_has_vocab(params, normalize)
     needed_codes = check_first_logits(first_logits, packed, placing)
     return _compiled(
         ArraysAndSettings.of(params),

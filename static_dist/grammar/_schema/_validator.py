@@ -30,7 +30,12 @@ _ENGINE_FORMATS = ("duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid
 
 class Validator:
     def __init__(self, schema: Schema):
+        self._schema = schema
         self._checker = _make_checker(schema)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """jsonschema makes the checker's class as it runs, which pickle cannot name."""
+        return Validator, (self._schema,)
 
     def accepts(self, text: str) -> bool:
         """Whether the text is valid, both with its numbers as written and as a reader rounds them to 64 bits."""

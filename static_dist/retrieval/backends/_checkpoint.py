@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from static_dist._base import optional
 from static_dist._hub import PromptTokenizer, fingerprint, local_folder
 from static_dist._index import Index
 from static_dist._search import NoConstraint
@@ -98,7 +99,7 @@ class CheckpointSource:
 
     def _load_torch(self, task: Task) -> _Weights:
         _torch.check_mesh(task.mesh)
-        model, folders = _torch.load_torch_model(self.name, self.dtype)
+        model, folders = optional("static_dist.hf", "torch").load_model(self.name, self.dtype)
         config = model.config if model.config.is_encoder_decoder else model.config.get_text_config()
         shape = _Shape.of(config.to_dict())
 
@@ -107,7 +108,7 @@ class CheckpointSource:
             options = {**task.options, **({} if task.reasoning else code_tokens.keywords())}
             return _torch.TorchBackend(model, options, shape.decoder_prefix(task))
 
-        vocab_size = model.get_input_embeddings().num_embeddings
+        vocab_size = len(model.get_input_embeddings().weight)
         return _Weights(shape=shape, vocab_size=vocab_size, folders=folders, make_backend=make_backend)
 
     def _loaded(self, weights: _Weights, task: Task, code_tokens: CodeTokens) -> LoadedModel:

@@ -5,8 +5,6 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from static_dist._base import optional
 from static_dist._catalog import Reading
 from static_dist._hub import (
@@ -18,7 +16,7 @@ from static_dist._hub import (
     require_tokenizer,
     tokenizer_digest,
 )
-from static_dist._index import Index, MissingTokensError, make_token_map
+from static_dist._index import Index, MissingTokensError, check_offsets, make_token_map
 from static_dist._search import Model
 from static_dist.grammar import Grammar
 from static_dist.retrieval._code_tokens import CodeTokens
@@ -126,8 +124,8 @@ def _code_tokens(
         if token_format is not None:
             raise ValueError("give only one of token_format and level_offsets")
         code_tokens = CodeTokens.make(allowed, offsets=level_offsets)
-        if tokenizer is not None and reading.code_formats is not None:
-            _check_offsets(allowed, tokenizer, code_tokens.layout.offsets)
+        if tokenizer is not None:
+            check_offsets(allowed, tokenizer.source, code_tokens.layout.offsets)
         return code_tokens
     if token_format is None and reading.code_formats is None and reading.level_offsets:
         return CodeTokens.make(allowed, offsets=reading.level_offsets)  # the catalog held the tokens
@@ -136,19 +134,6 @@ def _code_tokens(
         return CodeTokens.make(allowed, token_map=make_token_map(allowed, source, token_format))
     except MissingTokensError as error:  # if few items use them, those are withheld
         return dataclasses.replace(CodeTokens.make(allowed, token_map=error.token_map), missing=str(error))
-
-
-def _check_offsets(index: Index, tokenizer: PromptTokenizer, offsets: Sequence[int]) -> None:
-    """Where the tokenizer has the catalog's tokens by name, the offsets must lead to those."""
-    vocabulary = load_tokenizer(tokenizer.source, end_token=0).vocabulary
-    for level, code in np.argwhere(index._codes_in_use()).tolist():
-        if code != index.end_token:
-            name = _reading(index).spell(level, code)
-            if vocabulary.get(name, offsets[level] + code) != offsets[level] + code:
-                raise ValueError(
-                    f"level_offsets makes {name} the token {offsets[level] + code}, but the tokenizer has it as "
-                    f"{vocabulary[name]}; leave level_offsets out"
-                )
 
 
 def _reading(index: Index) -> Reading:

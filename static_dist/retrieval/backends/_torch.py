@@ -1,10 +1,6 @@
 """Runs a checkpoint with transformers and PyTorch, under `static_dist.hf`."""
 
-import importlib.util
-import json
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -13,7 +9,6 @@ from jax.sharding import Mesh
 
 from static_dist._base import optional
 from static_dist._constraint import Constraint
-from static_dist._hub import local_folder
 from static_dist._search import SearchResult
 from static_dist.retrieval._batching import Batch
 from static_dist.retrieval.backends._backend import IdScores, scoring_options
@@ -55,7 +50,7 @@ class TorchBackend:
         return [IdScores.of(jax.device_get(result))]
 
     def compile(self, batch: Batch, constraint: Constraint | None) -> None:
-        """The small JAX programs between the model's calls are compiled only as they are reached."""
+        """The JAX programs between the model's calls are all compiled by the first batch of a shape, as it runs."""
 
 
 def _prompts_and_mask(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
@@ -68,36 +63,3 @@ def check_mesh(mesh: Mesh) -> None:
         raise ValueError("the torch backend runs in one process; for several, use the jax backend")
     if mesh.shape.get("model", 1) > 1:
         raise ValueError("the torch backend cannot split weights over a model axis; use the jax backend")
-
-
-def load_torch_model(
-    name: str | os.PathLike[str], dtype: str
-) -> tuple["transformers.PreTrainedModel", list[Path]]:
-    """The model, on PyTorch's GPU if it has one, and the folders that its weights came from."""
-    torch = optional("torch", "torch")
-    transformers = optional("transformers", "torch")
-    names = [name, *_base_of_adapter(local_folder(name))]
-    config = transformers.AutoConfig.from_pretrained(names[-1], trust_remote_code=False)
-    kind = (
-        transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    )
-    model, report = kind.from_pretrained(
-        name, dtype=getattr(torch, dtype), trust_remote_code=False, output_loading_info=True
-    )
-    if missing := sorted(report["missing_keys"]):  # transformers would go on with random ones
-        raise ValueError(
-            f"the checkpoint {name} lacks the weight {missing[0]}, which {type(model).__name__} needs"
-        )
-    return model.to("cuda" if torch.cuda.is_available() else "cpu"), [local_folder(each) for each in names]
-
-
-def _base_of_adapter(folder: Path) -> list[str]:
-    """The name of the model that an adapter was made for, unless the folder holds a whole model."""
-    settings = folder / "adapter_config.json"
-    if not settings.is_file():
-        return []
-    if importlib.util.find_spec("peft") is None:
-        raise ValueError(f"{folder} holds an adapter, which needs the peft package; install it")
-    if (folder / "config.json").is_file():
-        return []
-    return [json.loads(settings.read_bytes())["base_model_name_or_path"]]

@@ -1,0 +1,33 @@
+"""A server on the torch back end compiles nothing once it is warm."""
+
+import pytest
+
+from static_dist.retrieval import _ServingRetriever
+from tests import checkpoints
+from tests.retrieval.shop import Shop
+from tests.retrieval.test_serving import LIMITS, compiling_nothing, serve
+
+pytestmark = pytest.mark.torch
+
+
+@pytest.mark.parametrize(("varying", "config"), [(False, "cpu-1"), (True, "cpu-2x4")])
+def test_no_request_compiles_after_the_warm_up(tmp_path, varying, config):
+    shop = Shop(varying=varying)
+    folder = checkpoints.write(tmp_path, "llama", vocab_size=1000)
+    options = {
+        "backend": "torch",
+        "level_offsets": 3,
+        "beam_size": 4,
+        "batch_size": 1 + varying,
+        "config": config,
+    }
+    retriever = _ServingRetriever(shop.index, limits=LIMITS, checkpoint=folder, **options)
+    retriever._warm_up()
+    requests = [
+        *shop.requests(25, seed=0),
+        *({"prompt": [2], "candidates": shop.names[:count]} for count in (1, 3, 250)),
+        *({"prompt": [2], "candidates": [{"text": "red " * count}]} for count in (1, 5)),
+    ]
+    with compiling_nothing():
+        answers = [serve(retriever, [request])[0] for request in requests]
+    assert sum(len(answer["results"]) for answer in answers) > 25
