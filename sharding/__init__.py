@@ -17,7 +17,12 @@ from static_dist.sharding._mesh import (
     load_mesh,
     select_platform as _select_platform,
 )
-from static_dist.sharding._place import place, place_shapes as _place_shapes
-from static_dist.sharding._plan import Plan, plan
+from static_dist.sharding._place import place
+from static_dist.sharding._plan import (
+    Plan,
+    check_placeable as _check_placeable,
+    plan,
+    planned_shapes as _planned_shapes,
+)
 
 __all__ = ["Plan", "load_mesh", "place", "plan"]

@@ -6,12 +6,16 @@ import math
 import numbers
 import os
 
+from jax.sharding import Mesh
+
 from static_dist._base import MAX_LENGTH, check_integer, check_vocab_size, parse_size
 from static_dist._index import LINK_BYTES, Index, Outline, Packing
 from static_dist._search import MAX_BEAM_SIZE
-from static_dist._trie import HostPart, LinkKinds
+from static_dist._trie import DeviceIndex, HostPart, LinkKinds
 from static_dist.sharding._config import Config, read_config
 from static_dist.sharding._estimate import expected_outline
+from static_dist.sharding._exchange import MeshLayout
+from static_dist.sharding._place import place_shapes
 from static_dist.sharding._segment_shape import (
     COPY_BYTES,
     MAX_SHARD_SLOTS,
@@ -56,9 +60,14 @@ class Plan:
     device_levels: int | None = dataclasses.field(default=None, kw_only=True)
     host_bytes: int = dataclasses.field(default=0, kw_only=True)
 
-    def _check_placeable(self) -> None:
-        if self.device_levels is None:
-            check_addressable(divide_trie(self._outline, self.mesh_shape["index"]))
+
+def check_placeable(planned: Plan) -> None:
+    if planned.device_levels is None:
+        check_addressable(divide_trie(planned._outline, planned.mesh_shape["index"]))
+
+
+def planned_shapes(planned: Plan, mesh: Mesh) -> tuple[DeviceIndex, MeshLayout]:
+    return place_shapes(planned._outline, mesh)
 
 
 def plan(

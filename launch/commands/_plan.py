@@ -11,8 +11,9 @@ from static_dist import sharding
 from static_dist._base import MAX_LENGTH, format_size, parse_size
 from static_dist._index import load_index
 from static_dist._search import MAX_BEAM_SIZE
-from static_dist.launch import _absent, _compile, _program
 from static_dist.launch.commands.flags import _flags
+from static_dist.launch.compiling import _compile, _program
+from static_dist.sharding import _check_placeable as check_placeable
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -91,9 +92,9 @@ def run(values: flags.FlagValues) -> None:
         "fewest shards",
         f"{plan.fewest_shards or 'no number of shards fits'}, for {format_size(budget)} a device",
     )
-    plan._check_placeable()
+    check_placeable(plan)
     if values.compile:
-        mesh = _absent.absent_mesh(config)
+        mesh = _compile.absent_mesh(config)
         model = None
         if values.checkpoint is not None:
             model = _compile.checkpoint_model(plan, mesh, values.checkpoint, values.dtype)
@@ -101,7 +102,7 @@ def run(values: flags.FlagValues) -> None:
         around = (
             f"{values.checkpoint or 'the bundled transformer'} and prompts of {_compile.PROMPT_TOKENS} tokens"
         )
-        print(f"\nCompiled, not run, for {_absent.describe(config)}, with {around}:")
+        print(f"\nCompiled, not run, for {_compile.describe_absent(config)}, with {around}:")
         _print_compiled(compiled, config.platform)
 
 

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 from static_dist import models, sharding
-from static_dist.launch import _compile, _program
+from static_dist.launch.compiling import _compile, _program
 from tests import checkpoints
 from tests.sharding import compiling
 

@@ -11,8 +11,8 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from static_dist import sharding
-from static_dist.launch import _absent, _program
 from static_dist.launch.cluster import _cluster
+from static_dist.launch.compiling import _compile, _program
 from tests import checkpoints
 from tests.support import ROOT
 
@@ -69,7 +69,7 @@ def check_launcher_collectives(config):
 
 
 def _launcher_collectives(config):
-    devices = list(_absent.absent_mesh(sharding._read_config(config)).devices.flat)
+    devices = list(_compile.absent_mesh(sharding._read_config(config)).devices.flat)
     devices.sort(key=lambda device: device.id)
     programs = [trace_launcher_collective(devices, *array).lower().compile() for array in LAUNCHER_ARRAYS]
     return [_program.count(program.as_text()).collectives for program in programs]

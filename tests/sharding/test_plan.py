@@ -8,7 +8,7 @@ import pytest
 
 import static_dist as sd
 from static_dist import sharding
-from static_dist.launch import _compile
+from static_dist.launch.compiling import _compile, _program
 from tests.support import catalog, collectives, make_mesh
 
 
@@ -88,10 +88,10 @@ def test_the_fewest_shards(tmp_path):
     assert plan(fewest).device_bytes <= 4e9 < plan(fewest - 1).device_bytes
     assert plan(1, memory_budget=1000).fewest_shards is None
     assert plan(1, memory_budget="1000GB").fewest_shards == 4  # for the sake of int32
-    plan(4)._check_placeable()
+    sharding._check_placeable(plan(4))
     for shards in (1, 2, 3):
         with pytest.raises(ValueError, match="needs 4 shards or more"):
-            plan(shards)._check_placeable()
+            sharding._check_placeable(plan(shards))
 
 
 def test_a_model_axis_takes_no_requests_and_no_share_of_the_index(tmp_path):
@@ -111,7 +111,7 @@ def test_a_planned_search_compiles_from_shapes_alone(config):
     plan = sharding.plan(1e9, config, length=4, vocab_size=2048, beam_size=4)
     compiled = _compile.compile_search(plan, sharding.load_mesh(config), beam_size=4)
     assert compiled.memory_analysis().argument_size_in_bytes == pytest.approx(plan.device_bytes, rel=0.05)
-    assert {"all-gather", "reduce-scatter"} <= set(_compile.count_collectives(compiled))
+    assert {"all-gather", "reduce-scatter"} <= set(_program.count(compiled.as_text()).collectives)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Compiling the search for devices that are not here, and counting what the compiled program does."""
