@@ -1,11 +1,10 @@
 """`static-dist serve`: a `Retriever` behind a port. It needs the `serve` extra.
 
 A request passes through `_routes` (HTTP), `_body` (JSON), `_intake` (limits and checking) and `_scheduler`
-(batches). `_watcher` takes up changes of the index. In a job of several processes, process 0 does all that, and
+(batches). `_versions` takes up changes of the index. In a job of several processes, process 0 does all that, and
 tells the others through `_peers` what to do; they run `_follower`. `_service` starts and stops the whole.
 """
 
-from static_dist.launch.server._service import serve
-from static_dist.launch.server._settings import ServerSettings
+from static_dist.launch.server._service import ServerSettings, serve
 
 __all__ = ["ServerSettings", "serve"]

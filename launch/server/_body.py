@@ -10,7 +10,7 @@ from typing import Any
 
 from starlette.requests import Request
 
-from static_dist.launch.server._settings import Refusal
+from static_dist.launch.server._reporting import Refusal
 
 MAX_DEPTH = 32
 _UNCOUNTED_BYTES = 2**16  # of each body, so that large uploads cannot crowd out ordinary requests

@@ -9,14 +9,20 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from static_dist._base import AbandonedError, Patience
-from static_dist._index import Index
+from static_dist._index import Index, load_index
 from static_dist.launch.cluster import _cluster
 from static_dist.launch.server import _peers
 from static_dist.launch.server._body import parse_body
 from static_dist.launch.server._peers import Kind, Message
-from static_dist.launch.server._settings import Refusal
-from static_dist.launch.server._versions import NAME_LENGTH, IndexOpener, served_index, with_trie_of
-from static_dist.launch.server._watcher import describe_failure, place_and_compile
+from static_dist.launch.server._reporting import Refusal
+from static_dist.launch.server._versions import (
+    NAME_LENGTH,
+    IndexFolder,
+    describe_failure,
+    place_and_compile,
+    served_index,
+    with_trie_of,
+)
 from static_dist.retrieval import _Batch as Batch, _ServingRetriever as ServingRetriever
 
 _CHECKING_THREADS = 4
@@ -25,11 +31,11 @@ _OPEN_PAUSE_SECONDS = 0.05
 
 
 class Follower:
-    def __init__(self, retriever: ServingRetriever, opener: IndexOpener | None):
+    def __init__(self, retriever: ServingRetriever, folder: IndexFolder | None):
         self._retrievers = {0: retriever}  # by version
         self._current = 0  # the newest version that process 0 has served
         self._warm_up_batches: list[Batch] = []
-        self._opener = opener
+        self._folder = folder
         self._opened: Index | None = None
         self._in_order: queue.SimpleQueue[Message | Exception] = queue.SimpleQueue()
         self._checking = ThreadPoolExecutor(_CHECKING_THREADS, "check")
@@ -62,7 +68,7 @@ class Follower:
         try:
             batch = retriever._unpack(message.payload)
         except Exception as error:
-            problem = Refusal.of_failed_check(error).as_text()
+            problem = Refusal.of_error(error).as_text()
         if _cluster.first_problem(problem) is None:
             retriever._dispatch(batch).wait()
 
@@ -105,20 +111,20 @@ class Follower:
                 with patience.applied(), contextlib.suppress(AbandonedError):
                     self._retrievers[message.version]._check(parse_body(body))
         except Exception as error:
-            problem = Refusal.of_failed_check(error).as_text()
+            problem = Refusal.of_error(error).as_text()
         del self._checks[number]
         _peers.reply(message, problem)
 
     def _open(self, message: Message) -> None:
         """The message's version is the one that is served. Any newer one here was given up."""
-        assert self._opener is not None
+        assert self._folder is not None
         self._current = message.version
         for version in list(self._retrievers):
             if version > self._current:
                 del self._retrievers[version]
         digest, keeps_trie = json.loads(message.payload)
         for _ in range(_OPEN_ATTEMPTS):
-            index = self._opener.open()
+            index = load_index(self._folder.path)
             if index._digest == digest:
                 served = served_index(self._retrievers[self._current])
                 self._opened = with_trie_of(served, index) if keeps_trie else index
@@ -127,7 +133,7 @@ class Follower:
         raise ValueError(f"its folder holds version {index._digest[:NAME_LENGTH]}")
 
     def _place(self, message: Message) -> None:
-        assert self._opener is not None and self._opened is not None
-        self._opener.verify(self._opened)
+        assert self._folder is not None and self._opened is not None
+        self._folder.verify(self._opened)
         retriever, self._warm_up_batches = place_and_compile(self._retrievers[self._current], self._opened)
         self._retrievers[message.version] = retriever

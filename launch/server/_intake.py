@@ -18,10 +18,10 @@ from static_dist._base import AbandonedError, Patience
 from static_dist.launch.server._body import parse_body
 from static_dist.launch.server._metrics import Metrics
 from static_dist.launch.server._peers import Kind, Peers
-from static_dist.launch.server._scheduler import Answer, Scheduler, Ticket
-from static_dist.launch.server._settings import Refusal
+from static_dist.launch.server._reporting import Refusal
+from static_dist.launch.server._scheduler import QueuedRequest, Scheduler
 from static_dist.launch.server._versions import Version, Versions
-from static_dist.retrieval import _ReadyRequest as ReadyRequest
+from static_dist.retrieval import _Answer as Answer, _ReadyRequest as ReadyRequest
 
 _SMALL_BODY_BYTES = 2**13
 _FILTER_KEYS = ("where", "boost", "allow", "prefix")
@@ -138,7 +138,7 @@ class Intake:
             ready = await self._check(body, version)
             self._metrics.seconds["check"].observe(time.perf_counter() - started)
             answer: asyncio.Future[Answer | Refusal] = asyncio.get_running_loop().create_future()
-            self._scheduler.submit([Ticket(ready=ready, version=version, answer=answer)])
+            self._scheduler.submit([QueuedRequest(ready=ready, version=version, answer=answer)])
             if isinstance(outcome := await answer, Refusal):
                 raise Refusal(outcome.status, outcome.detail)
             return outcome
@@ -218,7 +218,7 @@ def _checked(fields: object, number: int, version: Version) -> ReadyRequest:
     except AbandonedError:
         raise
     except Exception as error:
-        raise Refusal.of_failed_check(error) from None
+        raise Refusal.of_error(error) from None
 
 
 def _read(body: bytes) -> tuple[object, bytes | None]:

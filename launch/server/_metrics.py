@@ -54,7 +54,7 @@ class Metrics:
         return prometheus.generate_latest(self._registry)
 
     def report_rule_cache(self, counters: Callable[[], Mapping[str, int]]) -> None:
-        self._registry.register(_RuleCache(counters))
+        self._registry.register(_RuleCacheCollector(counters))
 
     def count_compilations(self) -> None:
         """From now on. They count as caused by a request, unless made within `for_new_index`."""
@@ -80,7 +80,7 @@ class Metrics:
         return prometheus.Gauge(_PREFIX + name, text, registry=self._registry)
 
 
-class _RuleCache(Collector):
+class _RuleCacheCollector(Collector):
     def __init__(self, counters: Callable[[], Mapping[str, int]]):
         self._counters = counters
 

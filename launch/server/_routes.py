@@ -5,8 +5,8 @@ import hashlib
 import hmac
 import json
 import time
+from collections.abc import Callable
 from http import HTTPStatus
-from typing import Protocol
 
 import prometheus_client as prometheus
 from fastapi import FastAPI, Request, Response
@@ -15,9 +15,8 @@ from starlette.requests import ClientDisconnect
 from static_dist.launch.server._body import BodyReader
 from static_dist.launch.server._description import describe_api
 from static_dist.launch.server._intake import Intake
-from static_dist.launch.server._log import log_failure
 from static_dist.launch.server._metrics import Metrics
-from static_dist.launch.server._settings import Refusal, ServerSettings
+from static_dist.launch.server._reporting import Refusal, log_failure
 
 _CLIENT_HUNG_UP = 499  # nginx's number for it. It is counted, and reaches nobody
 _REFUSAL_HEADERS = {
@@ -27,13 +26,11 @@ _REFUSAL_HEADERS = {
 }
 
 
-class Readiness(Protocol):
-    def intake(self) -> Intake:
-        """Raises a `Refusal` that says why, if the server is not ready."""
-
-
-def make_app(settings: ServerSettings, readiness: Readiness, metrics: Metrics) -> FastAPI:
-    routes = _Routes(settings, readiness, metrics)
+def make_app(
+    intake: Callable[[], Intake], bodies: BodyReader, metrics: Metrics, token: bytes | None
+) -> FastAPI:
+    """`intake` raises a `Refusal` that says why, if the server is not ready."""
+    routes = _Routes(intake, bodies, metrics, token)
     # FastAPI's own pages of documentation would load their scripts from other hosts.
     app = FastAPI(openapi_url=None, docs_url=None, redoc_url=None, redirect_slashes=False)
     app.add_exception_handler(Refusal, _refuse)
@@ -47,12 +44,14 @@ def make_app(settings: ServerSettings, readiness: Readiness, metrics: Metrics) -
 
 
 class _Routes:
-    def __init__(self, settings: ServerSettings, readiness: Readiness, metrics: Metrics):
-        self._readiness = readiness
+    def __init__(
+        self, intake: Callable[[], Intake], bodies: BodyReader, metrics: Metrics, token: bytes | None
+    ):
+        self._intake = intake
         self._metrics = metrics
-        self._bodies = BodyReader(settings.max_body_bytes, settings.body_seconds)
+        self._bodies = bodies
         # Digests are compared, so that the time does not even tell the token's length.
-        self._token_digest = None if settings.token is None else hashlib.sha256(settings.token).digest()
+        self._token_digest = None if token is None else hashlib.sha256(token).digest()
 
     async def retrieve(self, request: Request) -> Response:
         started = time.perf_counter()
@@ -73,7 +72,7 @@ class _Routes:
         return _json({"status": "alive"})
 
     async def ready(self, request: Request) -> Response:
-        self._readiness.intake()
+        self._intake()
         return _json({"status": "ready"})
 
     async def metrics(self, request: Request) -> Response:
@@ -86,7 +85,7 @@ class _Routes:
 
     async def _answer(self, request: Request) -> Response:
         self._authorize(request)
-        intake = self._readiness.intake()
+        intake = self._intake()
         intake.refuse_if_full()
         body = await self._bodies.read(request)
         hung_up = asyncio.ensure_future(request.receive())  # after the body, that is all that can come

@@ -9,25 +9,22 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from http import HTTPStatus
-from typing import Any
 
 from static_dist.launch.cluster import _cluster
-from static_dist.launch.server._log import log_failure
 from static_dist.launch.server._metrics import Metrics
 from static_dist.launch.server._peers import Kind, Peers
-from static_dist.launch.server._settings import Refusal
+from static_dist.launch.server._reporting import Refusal, log_failure
 from static_dist.launch.server._versions import Version
 from static_dist.retrieval import (
+    _Answer as Answer,
     _Batch as Batch,
     _ReadyRequest as ReadyRequest,
     _RunningBatch as RunningBatch,
 )
 
-Answer = dict[str, Any]
-
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class Ticket:
+class QueuedRequest:
     """A checked request, on its way to an answer."""
 
     ready: ReadyRequest
@@ -44,21 +41,21 @@ class Scheduler:
         self._peers = peers
         self._metrics = metrics
         self._changed = threading.Condition()
-        self._waiting: collections.deque[Ticket] = collections.deque()
+        self._waiting: collections.deque[QueuedRequest] = collections.deque()
         self._chores: collections.deque[tuple[Callable[[], None], Future[None]]] = collections.deque()
         self._closed = False
         self._failure: BaseException | None = None
         self._collector = ThreadPoolExecutor(1, "collect")
         metrics.queue_depth.set_function(lambda: len(self._waiting))
 
-    def submit(self, tickets: Sequence[Ticket], *, at_front: bool = False) -> None:
+    def submit(self, requests: Sequence[QueuedRequest], *, at_front: bool = False) -> None:
         with self._changed:
             if self._closed:
-                _refuse(tickets, _stopping())
+                _refuse(requests, _stopping())
             elif at_front:
-                self._waiting.extendleft(reversed(tickets))
+                self._waiting.extendleft(reversed(requests))
             else:
-                self._waiting.extend(tickets)
+                self._waiting.extend(requests)
             self._changed.notify()
 
     def between_batches(self, chore: Callable[[], None]) -> None:
@@ -114,101 +111,103 @@ class Scheduler:
         else:
             done.set_result(None)
 
-    def _take(self) -> tuple[Batch, list[Ticket]] | None:
+    def _take(self) -> tuple[Batch, list[QueuedRequest]] | None:
         """The oldest request, and those of the same version that can share its batch."""
         with self._changed:
-            waiting = [ticket for ticket in self._waiting if not ticket.answer.done()]
+            waiting = [queued for queued in self._waiting if not queued.answer.done()]
             self._waiting.clear()
             if not waiting:
                 return None
             first = waiting[0]
             mates = [first]
             if not first.runs_alone:
-                mates = [ticket for ticket in waiting if ticket.version is first.version]
-            batch = first.version.retriever._take([ticket.ready for ticket in mates])
-            ticket_of = {id(ticket.ready): ticket for ticket in waiting}
-            taken = [ticket_of.pop(id(ready)) for ready in batch.requests]
-            self._waiting.extend(ticket_of.values())
+                mates = [queued for queued in waiting if queued.version is first.version]
+            batch = first.version.retriever._take([queued.ready for queued in mates])
+            by_identity = {id(queued.ready): queued for queued in waiting}
+            taken = [by_identity.pop(id(ready)) for ready in batch.requests]
+            self._waiting.extend(by_identity.values())
             return batch, taken
 
     def _search_next_batch(self) -> None:
         if (taken := self._take()) is None:
             return
-        batch, tickets = taken
-        version = tickets[0].version
+        batch, requests = taken
+        version = requests[0].version
         started = time.perf_counter()
         try:
             if self._peers.count:
                 self._peers.tell(Kind.SEARCH, version.number, version.retriever._pack(batch))
                 if problem := _cluster.first_problem(None):  # another process has refused one of them
-                    self._refuse_or_separate(tickets, Refusal.from_text(problem))
+                    self._refuse_or_separate(requests, Refusal.from_text(problem))
                     return
             running = version.retriever._dispatch(batch)
             running.wait()
         except Exception as error:
             if self._peers.count:  # the processes are no longer in step
-                _refuse(tickets, _stopping())
+                _refuse(requests, _stopping())
                 raise
-            self._recover(tickets, error)
+            self._recover(requests, error)
         else:
-            self._collector.submit(self._collect, running, tickets, started, time.perf_counter())
+            self._collector.submit(self._collect, running, requests, started, time.perf_counter())
 
-    def _collect(self, running: RunningBatch, tickets: list[Ticket], started: float, searched: float) -> None:
+    def _collect(
+        self, running: RunningBatch, requests: list[QueuedRequest], started: float, searched: float
+    ) -> None:
         """Looks up the items, while the devices search the next batch."""
-        version = tickets[0].version
+        version = requests[0].version
         try:
             outcomes = version.retriever._collect(running)
         except Exception as error:
-            self._recover(tickets, error)
+            self._recover(requests, error)
             return
-        answered: list[tuple[Ticket, Answer | Refusal]] = []
+        answered: list[tuple[QueuedRequest, Answer | Refusal]] = []
         unproven = []
-        for ticket, outcome in zip(tickets, outcomes, strict=True):
+        for queued, outcome in zip(requests, outcomes, strict=True):
             if isinstance(outcome, ReadyRequest):  # an exact search needs a wider beam
-                unproven.append(dataclasses.replace(ticket, ready=outcome, queued_at=time.perf_counter()))
+                unproven.append(dataclasses.replace(queued, ready=outcome, queued_at=time.perf_counter()))
                 continue
-            if version.retriever._is_short(ticket.ready, outcome):
+            if version.retriever._is_short(queued.ready, outcome):
                 self._metrics.short_answers.inc()
-            answered.append((ticket, outcome | {"version": version.name}))
+            answered.append((queued, outcome | {"version": version.name}))
         if unproven:
             self.submit(unproven, at_front=True)
         collected = time.perf_counter()
-        self._metrics.batch_size.observe(len(tickets))
-        for ticket in tickets:
-            self._metrics.seconds["queue"].observe(started - ticket.queued_at)
+        self._metrics.batch_size.observe(len(requests))
+        for queued in requests:
+            self._metrics.seconds["queue"].observe(started - queued.queued_at)
             self._metrics.seconds["search"].observe(searched - started)
             self._metrics.seconds["collect"].observe(collected - searched)
         _deliver(answered)
 
-    def _recover(self, tickets: list[Ticket], error: Exception) -> None:
-        log_failure(f"A batch of {len(tickets)}", error)
+    def _recover(self, requests: list[QueuedRequest], error: Exception) -> None:
+        log_failure(f"A batch of {len(requests)}", error)
         self._refuse_or_separate(
-            tickets, Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, "the search failed; see the log")
+            requests, Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, "the search failed; see the log")
         )
 
-    def _refuse_or_separate(self, tickets: list[Ticket], refusal: Refusal) -> None:
+    def _refuse_or_separate(self, requests: list[QueuedRequest], refusal: Refusal) -> None:
         """A checked request should not fail. If one does, it and its batch mates are run again, each alone."""
-        if len(tickets) == 1:
-            _refuse(tickets, refusal)
+        if len(requests) == 1:
+            _refuse(requests, refusal)
         else:
-            self.submit([dataclasses.replace(ticket, runs_alone=True) for ticket in tickets], at_front=True)
+            self.submit([dataclasses.replace(queued, runs_alone=True) for queued in requests], at_front=True)
 
 
 def _stopping() -> Refusal:
     return Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "the server is stopping")
 
 
-def _refuse(tickets: Sequence[Ticket], refusal: Refusal) -> None:
-    _deliver([(ticket, refusal) for ticket in tickets])
+def _refuse(requests: Sequence[QueuedRequest], refusal: Refusal) -> None:
+    _deliver([(queued, refusal) for queued in requests])
 
 
-def _deliver(outcomes: Sequence[tuple[Ticket, Answer | Refusal]]) -> None:
+def _deliver(outcomes: Sequence[tuple[QueuedRequest, Answer | Refusal]]) -> None:
     """Wakes the event loop once for a whole batch."""
 
     def settle() -> None:
-        for ticket, outcome in outcomes:
-            if not ticket.answer.done():
-                ticket.answer.set_result(outcome)
+        for queued, outcome in outcomes:
+            if not queued.answer.done():
+                queued.answer.set_result(outcome)
 
     if outcomes:
         with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting

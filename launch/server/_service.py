@@ -1,6 +1,7 @@
 """Starts the parts of a server, knows whether it is ready, and stops them."""
 
 import contextlib
+import dataclasses
 import gc
 import ipaddress
 import signal
@@ -15,16 +16,15 @@ import jax
 import uvicorn
 
 from static_dist.launch.cluster import _cluster
+from static_dist.launch.server._body import BodyReader
 from static_dist.launch.server._follower import Follower
 from static_dist.launch.server._intake import Intake
-from static_dist.launch.server._log import log
 from static_dist.launch.server._metrics import Metrics
 from static_dist.launch.server._peers import Kind, Peers
+from static_dist.launch.server._reporting import Refusal, log
 from static_dist.launch.server._routes import make_app
 from static_dist.launch.server._scheduler import Scheduler
-from static_dist.launch.server._settings import Refusal, ServerSettings
-from static_dist.launch.server._versions import IndexOpener, Version, Versions
-from static_dist.launch.server._watcher import Watcher, report_version
+from static_dist.launch.server._versions import IndexFolder, Version, Versions, Watcher, report_version
 from static_dist.retrieval import _ServingRetriever as ServingRetriever
 
 _ROLL_CALL_SECONDS = 0.5
@@ -37,6 +37,20 @@ _SWITCH_SECONDS = 0.0005
 Load = Callable[[], ServingRetriever]
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    host: str
+    port: int
+    token: bytes | None = dataclasses.field(repr=False)
+    max_body_bytes: int
+    body_seconds: float
+    max_queue: int
+    stop_seconds: float
+    index_folder: str | None  # None under a grammar, which never changes
+    poll_seconds: float  # 0 keeps the index that the server started with
+    verify_index: bool
+
+
 def serve(settings: ServerSettings, load: Load, digest: str) -> None:
     """Serves until SIGTERM or Ctrl-C. Every process of a job calls it, on its main thread.
 
@@ -45,21 +59,21 @@ def serve(settings: ServerSettings, load: Load, digest: str) -> None:
       load: makes the Retriever, which may take minutes.
       digest: of the index or the grammar that it will have.
     """
-    opener = None
+    folder = None
     if settings.index_folder is not None:
-        opener = IndexOpener(settings.index_folder, verify=settings.verify_index)
+        folder = IndexFolder(settings.index_folder, verify=settings.verify_index)
     if jax.process_index() == 0:
-        _Service(settings, opener).run(load, digest)
+        _Service(settings, folder).run(load, digest)
     else:
-        follower = Follower(_start_up(load, opener), opener)
+        follower = Follower(_start_up(load, folder), folder)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # process 0 says when the last request is answered
         follower.run()
 
 
-def _start_up(load: Load, opener: IndexOpener | None) -> ServingRetriever:
+def _start_up(load: Load, folder: IndexFolder | None) -> ServingRetriever:
     retriever = load()
-    if opener is not None and retriever._index is not None:
-        opener.verify(retriever._index)
+    if folder is not None and retriever._index is not None:
+        folder.verify(retriever._index)
     retriever._warm_up()
     _cluster.first_problem(None)  # which each batch calls, and which must be compiled too
     # Otherwise each full garbage collection would walk all that tracing has left behind, and stall a batch.
@@ -71,17 +85,18 @@ def _start_up(load: Load, opener: IndexOpener | None) -> ServingRetriever:
 class _Service:
     """Process 0. Its main thread runs the batches, and another takes HTTP."""
 
-    def __init__(self, settings: ServerSettings, opener: IndexOpener | None):
+    def __init__(self, settings: ServerSettings, folder: IndexFolder | None):
         self._settings = settings
-        self._opener = opener
+        self._folder = folder
         self._metrics = Metrics()
         self._peers = Peers()
         self._scheduler = Scheduler(self._peers, self._metrics)
         self._intake: Intake | None = None
         self._roll_call_since: float | None = None  # while replies to one are missing
         self._stopped = threading.Event()
+        bodies = BodyReader(settings.max_body_bytes, settings.body_seconds)
         config = uvicorn.Config(
-            make_app(settings, self, self._metrics),
+            make_app(self._ready_intake, bodies, self._metrics, settings.token),
             http="h11",  # which bounds the size of a request's headers
             ws="none",
             lifespan="off",
@@ -96,7 +111,7 @@ class _Service:
         self._http = uvicorn.Server(config)
         self._metrics.ready.set_function(lambda: self._why_not_ready() is None)
 
-    def intake(self) -> Intake:
+    def _ready_intake(self) -> Intake:
         if reason := self._why_not_ready():
             raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, reason)
         assert self._intake is not None
@@ -112,7 +127,7 @@ class _Service:
         if self._settings.token is None and not ipaddress.ip_address(host).is_loopback:
             log("There is no token, so anyone who can reach this address can search the index.")
         try:
-            versions = Versions(Version(number=0, digest=digest, retriever=_start_up(load, self._opener)))
+            versions = Versions(Version(number=0, digest=digest, retriever=_start_up(load, self._folder)))
             with self._background_work(versions):
                 self._become_ready(versions)
                 print(f"Ready on {address}, with version {versions.current.name}", flush=True)
@@ -166,12 +181,12 @@ class _Service:
     @contextlib.contextmanager
     def _background_work(self, versions: Versions) -> Iterator[None]:
         watcher = None
-        if self._opener is not None and self._settings.poll_seconds:
+        if self._folder is not None and self._settings.poll_seconds:
             watcher = Watcher(
-                opener=self._opener,
+                folder=self._folder,
                 poll_seconds=self._settings.poll_seconds,
                 versions=versions,
-                scheduler=self._scheduler,
+                between_batches=self._scheduler.between_batches,
                 peers=self._peers,
                 metrics=self._metrics,
             )

@@ -12,7 +12,7 @@ from static_dist._index.rules._cache import RuleCache
 from static_dist.launch.server import _intake
 from static_dist.launch.server._metrics import Metrics
 from static_dist.launch.server._peers import Peers
-from static_dist.launch.server._settings import Refusal
+from static_dist.launch.server._reporting import Refusal
 from tests.server.running import LIMIT, until
 
 QUEUE = 128

@@ -10,8 +10,8 @@ from static_dist.launch import _cli
 from static_dist.launch.commands import _serve
 from static_dist.launch.server import _description
 from static_dist.launch.server._body import parse_body
+from static_dist.launch.server._reporting import Refusal
 from static_dist.launch.server._routes import _json
-from static_dist.launch.server._settings import Refusal
 from static_dist.launch.server._versions import is_update, with_trie_of
 from static_dist.retrieval import _REQUEST_KEYS, _ServingLimits, _ServingRetriever
 from tests.launch.models import toy

@@ -1,24 +1,24 @@
-"""What a server is told at its start, and how it refuses a request."""
+"""What the server tells of itself: a log on standard error, and refusals to clients.
 
-import dataclasses
+Nothing that a request holds is ever written to the log.
+"""
+
+import sys
+import time
+import traceback
 from http import HTTPStatus
 
 from static_dist._base import DamagedIndexError
-from static_dist.launch.server._log import log, log_failure
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ServerSettings:
-    host: str
-    port: int
-    token: bytes | None = dataclasses.field(repr=False)
-    max_body_bytes: int
-    body_seconds: float
-    max_queue: int
-    stop_seconds: float
-    index_folder: str | None  # None under a grammar, which never changes
-    poll_seconds: float  # 0 keeps the index that the server started with
-    verify_index: bool
+def log(message: str) -> None:
+    print(f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {message}\n", end="", file=sys.stderr, flush=True)
+
+
+def log_failure(what: str, error: BaseException) -> None:
+    """Logs the error's type and where it was raised. Its message is left out, since it may quote a prompt."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    log(f"{what} failed with {type(error).__name__}:\n{frames.rstrip()}")
 
 
 class Refusal(Exception):
@@ -30,7 +30,7 @@ class Refusal(Exception):
         self.detail = detail
 
     @classmethod
-    def of_failed_check(cls, error: Exception) -> "Refusal":
+    def of_error(cls, error: Exception) -> "Refusal":
         """Logs the error, unless it is the request's own fault."""
         if isinstance(error, DamagedIndexError):
             log(f"A request could not be checked: {error}")
