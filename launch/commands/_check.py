@@ -203,7 +203,10 @@ def _index_cases(mesh: Mesh, count: int, folder: Path) -> Iterator[Case | str]:
     yield case("A subset and exclusions", ruled, fresh & kept)
     if has_fields:
         caps = np.geomspace(0.5, 80, _BATCH)
-        rules = {"where": ["price < $cap"] * _BATCH, "values": [{"cap": cap} for cap in caps.tolist()]}
+        rules: dict[str, Any] = {
+            "where": ["price < $cap"] * _BATCH,
+            "values": [{"cap": cap} for cap in caps.tolist()],
+        }
         boosted = whole.restrict(**rules, boost=["ln(1 + price)"] * _BATCH)
         yield case("A filter and a boost", boosted, prices < caps[:, None], boosts=np.log1p(prices))
     else:

@@ -103,10 +103,10 @@ def run(values: flags.FlagValues) -> None:
             f"{values.checkpoint or 'the bundled transformer'} and prompts of {_compile.PROMPT_TOKENS} tokens"
         )
         print(f"\nCompiled, not run, for {_compile.describe_absent(config)}, with {around}:")
-        _print_compiled(compiled, config.platform)
+        _print_compiled(compiled, on_gpu=config.platform == "gpu")
 
 
-def _print_compiled(compiled: jax.stages.Compiled, platform: str) -> None:
+def _print_compiled(compiled: jax.stages.Compiled, *, on_gpu: bool) -> None:
     memory = compiled.memory_analysis()
     assert memory is not None
     counts = _program.count(compiled.as_text() or "")
@@ -120,7 +120,7 @@ def _print_compiled(compiled: jax.stages.Compiled, platform: str) -> None:
         "collectives", ", ".join(f"{count} {name}" for name, count in counts.collectives.items()) or "none"
     )
     _print("sorts", ", ".join(sorts) or "none")
-    if platform == "gpu":  # a TPU runs the whole program, loops and all, without the host
+    if on_gpu:  # a TPU runs the whole program, loops and all, without the host
         _print("kernels", f"{counts.kernels:,}")
         _print("loops", f"{counts.open_loops} whose end depends on the data")
         _print("conditionals", str(counts.conditionals))

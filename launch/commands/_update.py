@@ -5,7 +5,15 @@ from typing import cast
 from absl import flags
 
 from static_dist._catalog import Changes, read_changes, read_item_ids
-from static_dist._index import Index, ItemId, NewValues, load_index, update_index
+from static_dist._index import (
+    Index,
+    ItemId,
+    NewValues,
+    conditions_for_files,
+    contents_of,
+    load_index,
+    update_index,
+)
 from static_dist.launch.commands.flags import _flags, _reading
 
 _CHANGES = ("add", "remove", "set", "join", "leave")
@@ -43,11 +51,11 @@ def run(values: flags.FlagValues) -> None:
     before = index = load_index(values.index)
     if values.end_token is None:
         values.end_token = index.end_token
-    conditions = {name: condition for name, condition in index._outline.subsets if condition}
+    conditions = {name: condition for name, condition in contents_of(index).outline.subsets if condition}
     add = None
     if values.add:
         add = _reading.catalog(values, values.add, conditions, like=index)
-        if index._reading is None:
+        if contents_of(index).provenance.reading is None:
             print("The index has no record of how its catalog was read, so only the flags given here apply.")
     remove = _item_ids(values, values.remove, index) if values.remove else []
     join = _moves(values, "join", index)
@@ -57,7 +65,7 @@ def run(values: flags.FlagValues) -> None:
         changes = read_changes(
             values.set,
             index,
-            index._conditions_for_files(without=join | leave),
+            conditions_for_files(index, without=join | leave),
             empty=values.empty,
             fields=_reading.fields(values),
             **_reading.layout(values),
@@ -72,12 +80,12 @@ def run(values: flags.FlagValues) -> None:
     for verb, moves in (("joined", join), ("left", leave)):
         for name, item_ids in moves.items():
             print(f"Subset {name}: {len(set(item_ids)):,} items {verb}.")
-    if (where := index._contents.provenance.where) and (values.add or values.set):
+    if (where := contents_of(index).provenance.where) and (values.add or values.set):
         print(f"Items that do not meet the build's --where={where!r} are left out.")
     print(
         f"Updated {values.index}: {len(set(remove)):,} items removed and {add.num_items if add else 0:,} added, "
         f"which leaves {index.num_items:,} (from {before.num_items:,}). "
-        f"{index._contents.num_added:,} additions are pending."
+        f"{contents_of(index).num_added:,} additions are pending."
     )
 
 
@@ -87,5 +95,5 @@ def _moves(values: flags.FlagValues, flag: str, index: Index) -> dict[str, list[
 
 
 def _item_ids(values: flags.FlagValues, paths: list[str], index: Index) -> list[ItemId]:
-    as_text = index.end_token is not None and index._contents.has_text_ids
+    as_text = index.end_token is not None and contents_of(index).has_text_ids
     return read_item_ids(paths, as_text, like=index, **_reading.layout(values))

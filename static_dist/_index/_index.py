@@ -157,19 +157,6 @@ class Index:
         """Each item's first ID, also if it was removed; None if the index never had the item."""
         return self._contents.history_ids(possible_item_ids("item_id", item_ids, object))
 
-    def _conditions_for_files(self, without: Collection[str]) -> list[str]:
-        """The conditions that need more than the fields, so that `--set` evaluates them on its files.
-
-        Args:
-          without: the subsets that the caller looks after.
-        """
-        conditions = conditions_of(self._contents)
-        return [
-            condition.sql
-            for condition in conditions
-            if condition.obstacle and condition.subset not in without
-        ]
-
     def _fields_of(self, item_ids: ItemIds, names: Sequence[str]) -> list[dict[str, Any]]:
         """Each item's values, ready for JSON: those of its lowest ID if it has several, and None if it is unknown."""
         given = np.asarray(item_ids).tolist() if hasattr(item_ids, "__array__") else list(item_ids)
@@ -232,6 +219,28 @@ class Index:
         catalog = join_chunks(list(self._contents.chunks()))
         trie = build_trie(catalog, self._outline.coding, self._outline.dense_levels, length=self.length)
         return Index(Contents.of(trie, self._contents.provenance, self._contents.removed_chunks()))
+
+
+def contents_of(index: Index) -> Contents:
+    """This and the next two are for the commands. They are no methods, since users are promised those."""
+    return index._contents
+
+
+def loaded_as(index: Index) -> _store.StoredAs:
+    """What `stored_as` gave for its folder when it was loaded."""
+    return index._stored_as
+
+
+def conditions_for_files(index: Index, without: Collection[str]) -> list[str]:
+    """The conditions that need more than the fields, so that `--set` evaluates them on its files.
+
+    Args:
+      without: the subsets that the caller looks after.
+    """
+    conditions = conditions_of(index._contents)
+    return [
+        condition.sql for condition in conditions if condition.obstacle and condition.subset not in without
+    ]
 
 
 def build_index(
