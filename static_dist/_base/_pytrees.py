@@ -12,8 +12,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from static_dist._base._captured import captured
+
 # Arrays that cannot change, and objects that lead to the whole program rather than to a model's weights.
-_NOT_OPENED = (jax.Array, np.ndarray, type, enum.Enum, types.ModuleType, types.FunctionType, logging.Logger)
+_NOT_OPENED = (jax.Array, np.ndarray, type, enum.Enum, types.ModuleType, logging.Logger)
 
 
 def static(**kwargs: Any) -> Any:
@@ -32,6 +34,11 @@ class Setting:
     def with_contents(cls, value: Any) -> "Setting":
         """A key that also changes when something inside `value` does, such as the weights that it holds."""
         return cls(value, tuple(_contents(value, seen=set())))
+
+    @classmethod
+    def of_function(cls, function: Any) -> "Setting":
+        """A key that also changes when something that `function` reads from a closure, a global or `self` does."""
+        return cls(function, tuple(map(_state, captured(function))))
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -86,12 +93,19 @@ def _identity(value: object) -> object:
     return type(value), value
 
 
+def _state(value: object) -> object:
+    """A NumPy array can change in place."""
+    if isinstance(value, np.ndarray) and value.flags.writeable:
+        return value.shape, value.dtype, hashlib.sha256(value.tobytes()).digest()
+    return _identity(value)
+
+
 def _contents(value: object, seen: set[int]) -> Iterator[object]:
     """A key for each value that can be reached through attributes and containers."""
-    if isinstance(value, np.ndarray) and value.flags.writeable:
-        yield value.shape, value.dtype, hashlib.sha256(value.tobytes()).digest()
+    if isinstance(value, types.FunctionType):
+        yield from map(_state, captured(value))
     elif isinstance(value, _NOT_OPENED) or id(value) in seen or (parts := _parts(value)) is None:
-        yield _identity(value)
+        yield _state(value)
     else:
         seen.add(id(value))
         yield type(value), len(parts)

@@ -43,7 +43,7 @@ def run_search(
     """A search with one of `strategies` for each level. `settings` are for their `start`."""
     check_has_vocab(params, strategies[0].normalize)
     needed_codes = check_first_logits(first_logits, constraint, placing)
-    functions = Setting(step), Setting(step_many), Setting(reorder)
+    functions = tuple(map(Setting.of_function, (step, step_many, reorder)))
     traced = ArraysAndSettings.of(params)
     return _compiled(
         functions,
@@ -61,7 +61,7 @@ def run_search(
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _compiled(
-    functions: tuple[Setting, Setting, Setting],
+    functions: tuple[Setting, ...],
     strategies: tuple[Strategy, ...],
     stop_early: bool,
     needed_codes: int | None,
