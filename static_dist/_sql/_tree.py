@@ -12,6 +12,7 @@ Node = dict[str, Any]
 
 TABLE = "catalog"
 _PARSE_SECONDS = 10.0
+_NOWHERE = 2**64 - 1  # the place of a node that has none, as a value has before DuckDB 2
 
 
 def parse(text: str, subject: str = "") -> Node:
@@ -21,13 +22,14 @@ def parse(text: str, subject: str = "") -> Node:
 
 @functools.lru_cache(maxsize=1024)
 def _parsed(text: str, subject: str) -> str:
-    statements = _statements(f"SELECT {text}\nFROM {TABLE}", subject)
+    query = f"SELECT {text}\nFROM {TABLE}"
+    statements = _statements(query, subject)
     selected = [statement["node"].pop("select_list", []) for statement in statements]
     if [_without_places(each["node"]) for each in statements] != [_plain_clauses()] or len(selected[0]) != 1:
         raise ValueError(f"{subject} must be one expression, with no other clause or statement")
     for node in walk(selected[0][0]):
-        if function_name(node) == "contains" and len(both := operands(node)) == 2:
-            node["is_in"] = _place(both[0]) > _place(both[1])  # the parser turns `a IN b` into contains(b, a)
+        if function_name(node) == "contains":
+            node["is_in"] = _is_written_as_in(node, query)
     return json.dumps(selected[0][0])
 
 
@@ -55,9 +57,13 @@ def _without_places(node: Node) -> Node:
     }
 
 
-def _place(node: Node) -> int:
-    """Where in the text it begins. A node that the parser made up has a huge number."""
-    return min(each.get("query_location", 2**64) for each in walk(node))
+def _is_written_as_in(node: Node, query: str) -> bool:
+    """The parser turns `a IN b` into contains(b, a). Only the nodes' places in the text tell the two apart."""
+    places = [min(each.get("query_location", _NOWHERE) for each in walk(one)) for one in operands(node)]
+    if len(places) != 2 or node["schema"] or places[0] < places[1] < _NOWHERE:
+        return False
+    start = query.encode()[node.get("query_location", _NOWHERE) :]
+    return start.partition(b"(")[0].strip(b'" \n').lower() != b"contains"
 
 
 def to_sql(node: Node) -> str:

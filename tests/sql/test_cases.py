@@ -97,6 +97,7 @@ def test_a_request(shop, where, values, wanted):
         ("date_diff('day', '20/03/26', day) > 0", {}, "'20/03/26' is not a date"),
         ("brand::DATE = day", {}, "not a date such as 2026-04-01: Nike"),
         ("brand IN $b", {"b": "Nike Kids"}, "IN needs a list"),
+        ("$b IN brand", {"b": "Kids"}, "IN needs a list"),
         ("'Kids' NOT IN brand", {}, "IN needs a list"),
         ("stock > $d::DATE", {"d": "2026-01-01"}, "compares stock with a date"),
     ],

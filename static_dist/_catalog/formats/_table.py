@@ -26,7 +26,7 @@ Sample = dict[str, list[str]]  # the first values of each column, as text, witho
 _MEMORY_BYTES = 400 * 10**6  # DuckDB needs this much only to sort rows, or for very large pages of Parquet
 _SAMPLE_ROWS = 2000
 _SAMPLE_CHARACTERS = 2**15
-_GUESSED_FROM_TEXT = re.compile("(DATE|TIME|UUID).*|JSON")
+_READ_AS_TEXT = re.compile("(DATE|TIME|UUID).*|JSON|HUGEINT")  # in JSON, whatever DuckDB guesses
 _HINTS = {
     "Out of Memory": "If this is Parquet, save it with smaller row groups.",
     "parsing dialect": "Is a quote left open?",
@@ -199,7 +199,7 @@ def _read_json(
     for name, kind in types.items():
         as_text = re.sub(r"^(\w*INT|DOUBLE|BOOLEAN)", "VARCHAR", kind)  # as a field of text takes them
         plain = as_text if stored.get(name.casefold()) == as_text else kind
-        columns[name] = "VARCHAR" if _GUESSED_FROM_TEXT.fullmatch(kind) else plain
+        columns[name] = "VARCHAR" if _READ_AS_TEXT.fullmatch(kind) else plain
     return read(columns=columns), types
 
 
