@@ -1,10 +1,11 @@
 """Add and remove items in a stored index, or change their fields and subsets, atomically."""
 
+import collections
 from typing import cast
 
 from absl import flags
 
-from static_dist._catalog import Changes, read_changes, read_item_ids
+from static_dist._catalog import Catalog, Changes, possible_item_ids, read_changes, read_item_ids
 from static_dist._index import (
     Index,
     ItemId,
@@ -73,6 +74,8 @@ def run(values: flags.FlagValues) -> None:
     index = update_index(
         values.index, add=add, remove=remove, set_fields=cast(NewValues, changes), join=join, leave=leave
     )
+    for name, count in (_erased(add, before) if add and before.fields else {}).items():
+        print(f"{count:,} replaced items had a value of {name}, and their new rows have none.")
     for name, found in changes.fields.items():
         stated = [value for item_id, value in found.values.items() if item_id not in found.unsure]
         cleared = f", {stated.count(None):,} of them to NULL" if None in stated else ""
@@ -87,6 +90,20 @@ def run(values: flags.FlagValues) -> None:
         f"which leaves {index.num_items:,} (from {before.num_items:,}). "
         f"{contents_of(index).num_added:,} additions are pending."
     )
+
+
+def _erased(add: Catalog, before: Index) -> collections.Counter[str]:
+    """For each field, how many of its values the added rows replace with NULL."""
+    counts: collections.Counter[str] = collections.Counter()
+    contents = contents_of(before)
+    for chunk in () if add.numbered_by_row else add:
+        assert chunk.item_ids is not None and chunk.fields is not None
+        for name in before.fields:
+            lacking = chunk.item_ids[chunk.fields[name].is_null().to_numpy()]
+            if len(item_ids := possible_item_ids("add", lacking, contents.item_id_dtype)):
+                _, rows = contents.field_rows(item_ids, [name])
+                counts[name] += len(rows) - rows[name].null_count
+    return +counts
 
 
 def _moves(values: flags.FlagValues, flag: str, index: Index) -> dict[str, list[ItemId]]:

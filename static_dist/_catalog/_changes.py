@@ -34,7 +34,7 @@ class ByItem:
     def refuse_unsure(self, what: str, item_ids: Iterable[object], current: Iterable[object]) -> None:
         """An empty cell may mean "no value" or "no change". Refuses the items for which that matters."""
         for item_id, value in zip(map(str, item_ids), current, strict=True):
-            if self.values[item_id] != value:
+            if self.values[item_id] != (None if value == "" else value):
                 name, row = self.unsure[item_id]
                 raise ValueError(
                     f"{name(row)}: an empty cell would change {what} for the item {item_id!r:.60}. Pass "

@@ -104,6 +104,7 @@ def summarize(contents: Contents, digest: str) -> IndexSummary:
         )
         for number, level in enumerate(outline.levels)
     )
+    built_arrays = [*contents.built.trie.arrays.values(), *contents.removed.arrays.values()]
     return IndexSummary(
         num_items=contents.num_items,
         num_ids=contents.num_ids,
@@ -124,7 +125,7 @@ def summarize(contents: Contents, digest: str) -> IndexSummary:
         num_moved=len(contents.built.items.keys) - contents.num_removed,
         num_set=sum(len(column.positions) for column in contents.built_fields.values()),
         device_bytes=outline.device_bytes(),
-        disk_bytes=sum(len(array) * array.dtype.itemsize for array in contents.built.trie.arrays.values()),
+        disk_bytes=sum(len(array) * array.dtype.itemsize for array in built_arrays),
         format_version=contents.provenance.version,
         digest=digest,
         levels=levels,

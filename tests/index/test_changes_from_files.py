@@ -110,7 +110,8 @@ def test_a_replaced_item_loses_nothing_that_its_row_does_not_mention(cli):
     other = ' / {"item": "b", "sid": [2, 2], "price": 1}'
     printed = cli(*UPDATE, "--add=new.jsonl", new_jsonl='{"item": "a", "sid": [3, 3]}' + other, fails=True)
     assert "line 1: replaces the item 'a', but lacks a key for its field price" in printed
-    cli(*UPDATE, "--add=new.jsonl", new_jsonl='{"item": "a", "sid": [3, 3], "price": null}' + other)
+    printed = cli(*UPDATE, "--add=new.jsonl", new_jsonl='{"item": "a", "sid": [3, 3], "price": null}' + other)
+    assert "1 replaced items had a value of price" in printed
     assert (values("price"), members(sd.load_index("index"))[1]) == ({"a": (None,), "b": (1,)}, ["a"])
 
 
@@ -127,9 +128,9 @@ def test_the_builds_where_holds_and_what_it_leaves_out_keeps_its_id(cli, fields)
         assert "--add" in printed and "--subset" in printed
         cli("compact", "--index=index")
     assert "'x' is not in the index" in cli(*UPDATE, "--set=new.csv", new_csv="item,stock / x,0", fails=True)
-    cli(*UPDATE, "--add=new.csv", new_csv="item,sid,price,stock / a,5 5,1,5 / b,6 6,7,0")
+    cli(*UPDATE, "--add=new.csv", new_csv="item,sid,price,stock / a,5 5,1,5 / b,6 6,7,0 / c,,1,0")
     assert values("price") == {"a": (1,)}
-    assert sd.load_index("index")._history_ids(["a", "b"]) == [[5, 5], [6, 6]]
+    assert sd.load_index("index").compact()._history_ids(list("abc")) == [[5, 5], [6, 6], [3, 3]]
 
 
 def test_an_update_that_the_where_cannot_be_checked_on_is_refused(cli):
@@ -189,3 +190,9 @@ def test_conditions_follow_fields_that_were_made_from_their_columns(cli):
     cli(*UPDATE, "--set=new.csv", new_csv="item,Unit Price / b,3")
     assert sd.load_index("index").summary().subset_sizes == {"a": 2, "b": 2}
     assert members(sd.update_index("index", set_fields={"price": {"a": 11}}))[1] == ["b"]
+
+
+def test_a_list_to_remove_may_have_a_header_and_an_empty_column(cli):
+    build(cli, "--fields=price")
+    cli(*UPDATE, "--remove=gone.csv", gone_csv="item, / a, / b,")
+    assert list(values("price")) == ["c"]

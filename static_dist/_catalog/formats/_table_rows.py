@@ -101,17 +101,14 @@ def item_ids_in_file(
     """As `item_ids`. A CSV file of one column has no header, unless its first line names the item ids."""
     with _table.open_table(file, kind, options) as table:
         first, *others = table.types
-        names_items = _item_column.names_items(first) or first in options.stored.columns
-        if (
-            kind != "csv"
-            or not table.has_header
-            or others
-            or options.header
-            or options.item_column
-            or names_items
-        ):
+        has_header = table.has_header
+        if kind == "csv" and options.header is None and not has_header:  # rows of text do not show a header
+            has_header = any(values[:1] == [options.stored.item_column] for values in table.sample.values())
+        elif kind == "csv" and not (others or options.header or options.item_column):
+            has_header &= _item_column.names_items(first) or first in options.stored.columns
+        if has_header == table.has_header:
             return item_ids(table, options, as_text)
-    with _table.open_table(file, kind, dataclasses.replace(options, header=False)) as table:
+    with _table.open_table(file, kind, dataclasses.replace(options, header=has_header)) as table:
         return item_ids(table, options, as_text)
 
 
@@ -149,6 +146,7 @@ def _column_of_items(table: Table, options: Options, as_text: bool) -> str:
     if item is None:
         raise ValueError(
             f"{table.path}: no column looks like an item id; set item_column to one of {table.listed_columns}"
+            + (", or skip_lines if a title stands above the header" if table.dialect else "")
         )
     return item
 

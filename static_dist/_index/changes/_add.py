@@ -24,7 +24,7 @@ from static_dist._index._provenance import LAST_ROW, fits_64_bits, joined_range
 from static_dist._index.changes._additions import Additions
 from static_dist._index.changes._conditions import following_additions
 from static_dist._index.changes._items import with_last_ids, without_items, words_of
-from static_dist._index.changes._removed import as_texts
+from static_dist._index.changes._removed import as_texts, fitting
 from static_dist._index.changes._set_fields import current_values
 
 
@@ -77,7 +77,12 @@ def _with_catalog(contents: Contents, catalog: ChunkSource, rows: Chunk) -> Cont
         words = words_of(contents, conform_item_ids("item_ids", rows.item_ids, contents.has_text_ids))
     if gone:
         item_ids = possible_item_ids("item_ids", gone.item_ids, contents.item_id_dtype)
-        contents = with_last_ids(without_items(contents, item_ids), gone)
+        contents = without_items(contents, item_ids)
+        # A row whose ID cannot be read leaves its item the ID that it had.
+        is_news = (fitting(gone.ids, contents.outline).sizes > 0) | ~contents.remembers(
+            np.asarray(gone.item_ids)
+        )
+        contents = with_last_ids(contents, gone.part(np.flatnonzero(is_news)))
     return contents if words is None else _with_rows(contents, rows, words)
 
 

@@ -81,7 +81,7 @@ def encode(chunks: Iterable[Chunk], outline: Outline) -> Iterator[tuple[str, np.
         if is_first:
             is_first = False
             yield "token_bounds", np.zeros(1, np.int64)
-        ids = _fitting(chunk.ids, outline)
+        ids = fitting(chunk.ids, outline)
         encoded = _item_table.encode(as_texts(np.asarray(chunk.item_ids)))
         yield "tokens", ids.flat().astype(outline.coding.dtype)
         yield "token_bounds", token_count + ids.sizes.cumsum(dtype=np.int64)
@@ -96,7 +96,7 @@ def encode(chunks: Iterable[Chunk], outline: Outline) -> Iterator[tuple[str, np.
     yield from _lookup(hashes)
 
 
-def _fitting(ids: np.ndarray | Ragged, outline: Outline) -> Ragged:
+def fitting(ids: np.ndarray | Ragged, outline: Outline) -> Ragged:
     """Without end tokens, and with no tokens at all for an ID that the index could not hold."""
     ids = Ragged.of_table(ids)
     tokens = ids.flat()

@@ -30,6 +30,8 @@ def with_new_values(contents: Contents, changes: Changes) -> Contents:
             unsure = conform_item_ids(argument, list(found.unsure), contents.has_text_ids)
             places, current = current_values(contents, field.name, unsure)
             found.refuse_unsure(f"the field {field.name}", unsure[places], current)
+            stated = np.flatnonzero([key not in found.unsure for key in keys])
+            item_ids, values = item_ids[stated], values.take(stated)
         contents = _with_values(contents, field.name, item_ids, values)
     return contents
 
