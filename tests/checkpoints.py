@@ -55,6 +55,8 @@ _BART = {
 _TRAINED = {"original_max_position_embeddings": 64}
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_TRAINED}
 
+_GEMMA = {**_DECODER, "head_dim": 16, "query_pre_attn_scalar": 5, "sliding_window": 3, "num_hidden_layers": 3}
+
 # Each kind's model type and settings. The windows are shorter than the longer prompts.
 KINDS = {
     "llama": ("llama", {**_DECODER, "tie_word_embeddings": True}),
@@ -77,6 +79,11 @@ KINDS = {
             "max_position_embeddings": 256,
             "rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, **_TRAINED},
         },
+    ),
+    "gemma2": ("gemma2", {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": (
+        "gemma3_text",
+        {**_GEMMA, "sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     ),
     "t5": ("t5", {**_T5, "relative_attention_num_buckets": 8, "relative_attention_max_distance": 9}),
     "t5-gated": (

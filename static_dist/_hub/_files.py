@@ -147,7 +147,7 @@ def adapter_base(folder: Path) -> str | None:
     path = folder / "adapter_config.json"
     if not path.is_file():
         return None
-    if any((folder / name).exists() for name in (*_SAFETENSORS, *_PICKLES)):
+    if any((folder / name).exists() for name in (*_SAFETENSORS, *_PICKLES)):  # the model lies beside it
         return str(folder)
     settings = read_settings(path)
     name = settings.get("base_model_name_or_path")
@@ -158,6 +158,15 @@ def adapter_base(folder: Path) -> str | None:
         )
     is_pinned = settings.get("revision") and is_hub_name(name) and "@" not in name
     return f"{name}@{settings['revision']}" if is_pinned else name
+
+
+def checkpoint_folders(
+    name: PathName, *, weights: bool = False, pickles: bool = False
+) -> tuple[Path, Path | None]:
+    """The folder of the model, and that of an adapter for it if `name` is one. The options are `local_folder`'s."""
+    folder = local_folder(name, weights=weights, pickles=pickles)
+    base = adapter_base(folder)
+    return (folder, None) if base is None else (local_folder(base, weights=weights, pickles=pickles), folder)
 
 
 def fingerprint(folder: Path) -> str:

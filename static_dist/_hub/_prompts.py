@@ -158,7 +158,8 @@ class PromptTokenizer:
 
 def load_prompt_tokenizer(source: PathName) -> PromptTokenizer:
     """`source` is a `tokenizer.json`, a folder, or a model's name on the Hugging Face hub."""
-    file = find_tokenizer_file(source)
+    source = _with_vocabulary(source)
+    file = _find_file(source)
     files = [file, *map(file.with_name, SMALL_FILES)]
     modified = tuple(each.stat().st_mtime_ns for each in files if each.is_file())
     with _LOADING:
@@ -166,14 +167,12 @@ def load_prompt_tokenizer(source: PathName) -> PromptTokenizer:
 
 
 def checkpoint_tokenizer(checkpoint: PathName) -> PromptTokenizer | None:
-    """The checkpoint's tokenizer, if it has one. An adapter that has none takes its base model's."""
-    folder = local_folder(checkpoint)
-    if not _has_vocabulary(folder):
-        checkpoint = adapter_base(folder) or checkpoint
+    """The checkpoint's tokenizer, if it has one."""
+    checkpoint = _with_vocabulary(checkpoint)
     return load_prompt_tokenizer(checkpoint) if _has_vocabulary(local_folder(checkpoint)) else None
 
 
-def find_tokenizer_file(source: PathName) -> Path:
+def _find_file(source: PathName) -> Path:
     """The file that `source` names, or the place of `tokenizer.json` in a folder that holds a tokenizer."""
     if not isinstance(source, str | os.PathLike):
         raise ValueError(f"tokenizer must be a model's name or a tokenizer.json, not {type(source).__name__}")
@@ -209,6 +208,14 @@ def encode_setting(tokenizer: PromptTokenizer | None, name: str, text: str) -> l
 def _read(source: str, file: Path, _modified: tuple[int, ...]) -> PromptTokenizer:
     """`_modified` is only part of the cache's key, so that changed files are read again."""
     return PromptTokenizer(source, file)
+
+
+def _with_vocabulary(source: PathName) -> PathName:
+    """An adapter that has no tokenizer takes its base model's."""
+    is_folder = isinstance(source, str | os.PathLike) and (Path(source).is_dir() or is_hub_name(source))
+    if is_folder and not _has_vocabulary(folder := local_folder(source)):
+        return adapter_base(folder) or source
+    return source
 
 
 def _has_vocabulary(folder: Path) -> bool:

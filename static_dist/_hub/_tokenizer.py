@@ -13,7 +13,6 @@ from static_dist._base import check_end_token, check_integer
 from static_dist._hub._files import PathName, read_settings
 from static_dist._hub._prompts import (
     PromptTokenizer,
-    find_tokenizer_file,
     load_prompt_tokenizer,
     read_tokenizer_file,
 )
@@ -129,7 +128,7 @@ def matching_tokenizer(source: PathName, end_token: int | None, digest: str | No
     tokenizer = load_tokenizer(source, end_token)
     if tokenizer_digest(tokenizer) == digest:
         return tokenizer
-    file = find_tokenizer_file(source)
+    file = load_prompt_tokenizer(source).file
     if not file.is_file():
         return None
     alone = _read_alone(file, tokenizer)

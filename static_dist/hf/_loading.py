@@ -1,5 +1,6 @@
 """Loads a checkpoint, or an adapter with its base model, as a PyTorch model. It runs no code from either."""
 
+import itertools
 import os
 import warnings
 from pathlib import Path
@@ -8,21 +9,18 @@ import torch
 import transformers
 
 from static_dist._base import optional
-from static_dist._hub import COMPILED_PREFIX, adapter_base, local_folder
+from static_dist._hub import COMPILED_PREFIX, checkpoint_folders, read_settings
 
 
-def load_model(name: str | os.PathLike[str], dtype: str) -> tuple[torch.nn.Module, list[Path]]:
-    """The model, on PyTorch's GPU if it has one, and the folders that its weights came from."""
-    folder = local_folder(name, weights=True, pickles=True)
-    base = adapter_base(folder)
-    # transformers itself applies an adapter that lies beside its model's weights.
-    if base is None or base == str(folder):
-        folders = [folder]
-        model = _whole_model(folder, dtype)
-    else:
-        folders = [folder, local_folder(base, weights=True, pickles=True)]
-        model = _with_adapter(_whole_model(folders[1], dtype), folder)
-    return model.to("cuda" if torch.cuda.is_available() else "cpu"), folders
+def load_model(name: str | os.PathLike[str], dtype: str) -> torch.nn.Module:
+    """The model, on PyTorch's GPU if it has one."""
+    folder, adapter = checkpoint_folders(name, weights=True, pickles=True)
+    model = _whole_model(folder, dtype)
+    if (
+        adapter is not None and adapter != folder
+    ):  # transformers itself applies one that lies beside its model
+        model = _with_adapter(model, adapter)
+    return model.to("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def _whole_model(folder: Path, dtype: str) -> transformers.PreTrainedModel:
@@ -50,7 +48,7 @@ def _whole_model(folder: Path, dtype: str) -> transformers.PreTrainedModel:
 def _with_adapter(base: transformers.PreTrainedModel, folder: Path) -> torch.nn.Module:
     peft = optional("peft", "torch")
     old_size = len(base.get_input_embeddings().weight)
-    size = _vocab_size(base, peft.load_peft_weights(str(folder), device="cpu")) or old_size
+    size = _vocab_size(base, folder)
     if size != old_size:
         base.resize_token_embeddings(size, mean_resizing=False)
         for layer in (base.get_input_embeddings(), base.get_output_embeddings()):
@@ -74,9 +72,14 @@ def _with_adapter(base: transformers.PreTrainedModel, folder: Path) -> torch.nn.
     return model
 
 
-def _vocab_size(base: transformers.PreTrainedModel, adapter: dict[str, torch.Tensor]) -> int | None:
-    """An adapter that was trained with added tokens holds an embedding or an output layer with a row for each."""
+def _vocab_size(base: transformers.PreTrainedModel, folder: Path) -> int:
+    """An adapter that added tokens holds an embedding or an output layer with a row for each, or lists them."""
     layers = (base.get_input_embeddings(), base.get_output_embeddings())
     names = [name for name, module in base.named_modules() if module in layers]
     endings = tuple(f".{name}{part}.weight" for name in names for part in ("", ".base_layer", ".lora_B"))
-    return next((len(weight) for name, weight in adapter.items() if name.endswith(endings)), None)
+    for name, weight in optional("peft", "torch").load_peft_weights(str(folder), device="cpu").items():
+        if name.endswith(endings):
+            return len(weight)
+    listed = read_settings(folder / "adapter_config.json").get("trainable_token_indices") or []
+    tokens = itertools.chain(*listed.values()) if isinstance(listed, dict) else listed
+    return max([len(layers[0].weight), *(token + 1 for token in tokens)])

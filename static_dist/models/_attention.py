@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from static_dist._constraint import Position
-from static_dist.models._layers import Layer, product
+from static_dist.models._layers import Layer, product, soft_cap
 
 # Finite, so that an empty prompt, which fills up a batch, gives no NaN.
 _HIDDEN = -1e30
@@ -108,19 +108,19 @@ def bias_for(visible: jax.Array, by_head: jax.Array | float = 0.0) -> jax.Array:
     return jnp.where(visible[:, None, :, None, :], by_head, jnp.float32(_HIDDEN))
 
 
-def attend(queries: jax.Array, memory: Memory, bias: jax.Array) -> jax.Array:
-    """[B, K, T, G × H × D], from scaled queries [B, K, T, G, H, D]."""
-    weights = jax.nn.softmax(_scores(queries, memory, bias))
+def attend(queries: jax.Array, memory: Memory, bias: jax.Array, cap: float | None = None) -> jax.Array:
+    """[B, K, T, G × H × D], from scaled queries [B, K, T, G, H, D]. A `cap` bounds the scores."""
+    weights = jax.nn.softmax(_scores(queries, memory, bias, cap))
     return _merge_heads(product("bgkthp,bgpd->bgkthd", weights, memory.values))
 
 
 def attend_in_blocks(
-    queries: jax.Array, memory: Memory, bias_at: Callable[[jax.Array], jax.Array]
+    queries: jax.Array, memory: Memory, bias_at: Callable[[jax.Array], jax.Array], cap: float | None = None
 ) -> jax.Array:
     """`attend` for a whole prompt. `bias_at(places)` gives the bias for the queries at int32 `places` [T]."""
     count = queries.shape[2]
     if count <= _QUERY_BLOCK:
-        return attend(queries, memory, bias_at(jnp.arange(count, dtype=jnp.int32)))
+        return attend(queries, memory, bias_at(jnp.arange(count, dtype=jnp.int32)), cap)
     blocks = -(-count // _QUERY_BLOCK)
     size = -(-count // blocks)
     padded = jnp.pad(queries, [(0, 0), (0, 0), (0, blocks * size - count), (0, 0), (0, 0), (0, 0)])
@@ -128,7 +128,7 @@ def attend_in_blocks(
     @jax.checkpoint  # or a gradient would keep the scores of all blocks
     def block(start: jax.Array) -> jax.Array:
         places = start + jnp.arange(size, dtype=jnp.int32)
-        return attend(lax.dynamic_slice_in_dim(padded, start, size, 2), memory, bias_at(places))
+        return attend(lax.dynamic_slice_in_dim(padded, start, size, 2), memory, bias_at(places), cap)
 
     attended = lax.map(block, jnp.arange(blocks, dtype=jnp.int32) * size)
     return einops.rearrange(attended, "block b k t e -> b k (block t) e")[:, :, :count]
@@ -142,12 +142,13 @@ def attend_with_cache(
     prefix_bias: jax.Array,
     cache: Cache,
     cache_bias: jax.Array,
+    cap: float | None = None,
 ) -> jax.Array:
     """`attend` over the shared `prefix` and then over each beam's own tokens, whose bias is by step."""
     prefix = prefix.at(layer)
     keys, values = cache.read(layer)
-    own_scores = product("bktghd,bgskd->bgkths", queries, keys) + cache_bias[:, :, None]
-    prefix_scores = _scores(queries, prefix, prefix_bias)
+    own_scores = soft_cap(product("bktghd,bgskd->bgkths", queries, keys), cap) + cache_bias[:, :, None]
+    prefix_scores = _scores(queries, prefix, prefix_bias, cap)
 
     # One softmax over both parts, without joining them.
     peak = lax.stop_gradient(jnp.maximum(prefix_scores.max(-1), own_scores.max(-1)))[..., None]
@@ -159,10 +160,10 @@ def attend_with_cache(
     return _merge_heads(attended / total)
 
 
-def _scores(queries: jax.Array, memory: Memory, bias: jax.Array) -> jax.Array:
+def _scores(queries: jax.Array, memory: Memory, bias: jax.Array, cap: float | None) -> jax.Array:
     # One matrix product for each request and group, whose rows are all the beams' queries.
     rows = einops.rearrange(queries, "b k t g h d -> b g (k t h) d")
-    scores = product("bgrd,bgpd->bgrp", rows, memory.keys)
+    scores = soft_cap(product("bgrd,bgpd->bgrp", rows, memory.keys), cap)
     _, beams, count, *_ = queries.shape
     return einops.rearrange(scores, "b g (k t h) p -> b g k t h p", k=beams, t=count) + bias[:, :, None]
 

@@ -14,11 +14,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from static_dist._base import TokenLayout, check_integer
 from static_dist._constraint import Constraint
-from static_dist._hub import local_folder
+from static_dist._hub import checkpoint_folders, local_folder
 from static_dist._index import Index
 from static_dist._search import Model, Normalize, check_normalize
 from static_dist.models import _llama
-from static_dist.models._config import read_config
+from static_dist.models._adapter import AdaptedFiles, Adapter
+from static_dist.models._config import read_config, text_config
 from static_dist.models._layers import Params
 from static_dist.models._passes import Family, Passes, Shared, SharedForCodes
 from static_dist.models._saving import save_checkpoint
@@ -42,8 +43,9 @@ class Checkpoint:
     params: Params = dataclasses.field(repr=False)
     folder: Path
     _family: Family = dataclasses.field(repr=False)
-    # Like `params`, with a `Weight` that says where each array is stored.
-    _weights: Params = dataclasses.field(repr=False, kw_only=True, default_factory=dict)
+    # Like `params`, with a `Weight` that says where each array is stored. None if the files hold more than
+    # `params` can give back.
+    _weights: Params | None = dataclasses.field(repr=False, kw_only=True, default=None)
 
     @property
     def vocab_size(self) -> int:
@@ -127,6 +129,11 @@ class Checkpoint:
           params: `self.params`, or weights trained from them.
           folder: a new or empty folder, or one that holds a checkpoint of this model, such as `self.folder`.
         """
+        if self._weights is None:
+            raise ValueError(
+                f"{self.folder} holds an adapter, or a model for images too, which save cannot write; "
+                "train from a checkpoint of the whole language model alone"
+            )
         save_checkpoint(params, Path(folder), like=self.params, weights=self._weights, source=self.folder)
 
 
@@ -137,8 +144,9 @@ def load_checkpoint(
     dtype: DTypeLike = "float32",
     decoder_prefix: Sequence[int] = (),
 ) -> Checkpoint:
-    """Reads a Llama, Mistral, Qwen2, Qwen3 or T5 checkpoint that transformers saved as safetensors.
+    """Reads a Llama, Mistral, Qwen 2 or 3, Gemma 2 or 3, or T5 checkpoint that transformers saved as safetensors.
 
+    A LoRA adapter of PEFT is merged into the model that it names.
     A setting that would change the results and is not implemented is refused by name, with a `ValueError`.
 
     Args:
@@ -176,8 +184,14 @@ def _load(
     if not isinstance(mesh, Mesh | None):
         raise ValueError(f"mesh must be a jax.sharding.Mesh, as from sharding.load_mesh, not {mesh!r:.80}")
     # The settings come first, so that a refusal does not wait for the weights to download.
-    config = read_config(local_folder(name))
+    folder, adapter_folder = checkpoint_folders(name)
+    whole_config = read_config(folder)
+    config = text_config(whole_config)
+    text_part = config is not whole_config
     family = _FAMILIES[config.choice("model_type", _FAMILIES)].from_config(config)
+    adapter = None if adapter_folder is None else Adapter(local_folder(name, weights=True))
+    if adapter and adapter.vocab_size:
+        family = dataclasses.replace(family, vocab_size=adapter.vocab_size)
     prefix = [check_integer("a token of decoder_prefix", t, 0, family.vocab_size - 1) for t in decoder_prefix]
     if isinstance(family, T5):
         family = dataclasses.replace(family, start_tokens=(*family.start_tokens, *prefix))
@@ -185,9 +199,15 @@ def _load(
         raise ValueError(
             "decoder_prefix is for T5; for this model, put those tokens at the end of each prompt"
         )
-    files = WeightFiles(local_folder(name, weights=True))
+    folder, _ = checkpoint_folders(name, weights=True)
+    if adapter is None:
+        files = WeightFiles(folder, text_part=text_part)
+    else:
+        files = AdaptedFiles(folder, adapter, tied=family.tied, text_part=text_part)
     weights = family.weights(files)
     files.check(jax.tree.leaves(weights), ignored=family.ignored_weights)
     load = functools.partial(load_weight, files, mesh=mesh, dtype=jnp.dtype(dtype), shapes_only=shapes_only)
     params = jax.tree.map(load, weights)
-    return Checkpoint(params, files.folder, family, _weights=weights)
+    return Checkpoint(
+        params, adapter_folder or folder, family, _weights=None if adapter or text_part else weights
+    )

@@ -59,11 +59,6 @@ def read_json(path: Path) -> Config:
 
 def read_config(folder: Path) -> Config:
     """The checkpoint's settings, having refused those that no family of models implements."""
-    if (folder / "adapter_config.json").exists():
-        raise ValueError(
-            f"{folder} holds an adapter that is not merged into its model (adapter_config.json); "
-            f"save the result of PEFT's merge_and_unload() in a new folder, or {USE_PYTORCH}"
-        )
     if not (folder / "config.json").exists():
         raise ValueError(f"{folder} has no config.json; give the folder that save_pretrained wrote")
     config = read_json(folder / "config.json")
@@ -75,3 +70,12 @@ def read_config(folder: Path) -> Config:
     if not config.get("is_causal", True):
         raise config.unsupported("is_causal")
     return config
+
+
+def text_config(config: Config) -> Config:
+    """The settings of the language model, which Gemma 3's larger sizes keep beside those of a model for images."""
+    if config.get("model_type") != "gemma3":
+        return config
+    own = {"model_type": "gemma3_text", "final_logit_softcapping": None}
+    tied = {"tie_word_embeddings": config.get("tie_word_embeddings", True)}
+    return Config(config.path, config.get("text_config", {}) | own | tied)

@@ -81,6 +81,10 @@ def rms_norm(x: jax.Array, scale: jax.Array, epsilon: float) -> jax.Array:
     return x * lax.rsqrt((x * x).mean(-1, keepdims=True) + epsilon) * _like(x, scale)
 
 
+def soft_cap(x: jax.Array, cap: float | None) -> jax.Array:
+    return x if cap is None else cap * jnp.tanh(x / cap)
+
+
 def _like(x: jax.Array, vector: jax.Array) -> jax.Array:
     return jnp.broadcast_to(vector.astype(jnp.float32), x.shape)
 

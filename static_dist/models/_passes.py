@@ -15,7 +15,7 @@ from static_dist._base import TokenLayout
 from static_dist._constraint import Position
 from static_dist._search import CodesOnly
 from static_dist.models._attention import Cache, Context
-from static_dist.models._layers import Params, linear
+from static_dist.models._layers import Params, linear, soft_cap
 from static_dist.models._llama import Llama
 from static_dist.models._t5 import T5
 from static_dist.models._weights import MODEL_AXIS
@@ -146,14 +146,17 @@ class Passes:
     ) -> jax.Array:
         """float32 [B, K, T, columns] for the output's tokens from number `position` on."""
         matrix = params["unembedding" if "unembedding" in params else "embedding"]
+        cap = self.family.logit_cap
         if code_tokens is None:
-            return linear(hidden, matrix)[..., : self.family.vocab_size]  # less the rows that pad a split
+            return soft_cap(
+                linear(hidden, matrix)[..., : self.family.vocab_size], cap
+            )  # less a split's padding
         codes = jnp.arange(self.code_count, dtype=jnp.int32)
         by_level = []
         for ahead in range(hidden.shape[2]):
             tokens = code_tokens.tokens(codes, position + ahead, range(self.length))
             logits = linear(hidden[:, :, ahead], jnp.take(matrix, tokens, axis=0, mode="clip"))
-            by_level.append(jnp.where(tokens[None, None] >= 0, logits, -jnp.inf))
+            by_level.append(jnp.where(tokens[None, None] >= 0, soft_cap(logits, cap), -jnp.inf))
         return jnp.stack(by_level, axis=2)
 
 

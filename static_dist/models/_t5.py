@@ -32,6 +32,7 @@ _FEED_FORWARDS = (*ACTIVATIONS, *(f"gated-{name}" for name in ACTIVATIONS))
 class T5:
     """A model's settings, and the passes over its weights. Each head has its own keys, so H is 1."""
 
+    logit_cap: ClassVar = None
     ignored_weights: ClassVar = (
         *_EMBEDDINGS,
         "lm_head.weight",

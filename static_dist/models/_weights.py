@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -25,7 +25,8 @@ _UNSTACKED_ELEMENTS = 2**16
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _COMPARED_ROWS = 4096
 
-_Index = tuple[slice, ...]
+Share = tuple[slice, ...]
+_T = TypeVar("_T")
 _Placed = jax.Array | jax.ShapeDtypeStruct
 
 
@@ -59,25 +60,50 @@ class Joined:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Stored:
+class Stored:
+    """A tensor in a file."""
+
     path: Path
     name: str
     shape: tuple[int, ...]
     dtype: str
 
+    def read(self, index: Share = (slice(None),)) -> np.ndarray:
+        # Closing the file each time lets go of its mapped pages.
+        with _open(self.path) as file:
+            return file.get_slice(self.name)[index]
+
+
+def stored_tensors(paths: Iterable[Path]) -> dict[str, Stored]:
+    tensors = {}
+    for path in paths:
+        with _open(path) as file:
+            for name in file.keys():  # noqa: SIM118 (the file is no mapping)
+                tensor = file.get_slice(name)
+                stored = Stored(path, name, tuple(tensor.get_shape()), tensor.get_dtype())
+                tensors[re.sub(COMPILED_PREFIX, "", name)] = stored
+    return tensors
+
 
 class WeightFiles:
-    """The tensors of one safetensors file, or of the several that an index lists."""
+    """The tensors of one safetensors file, or of the several that an index lists.
 
-    def __init__(self, folder: Path):
+    With `text_part`, they are those of the language model within one that also reads images.
+    """
+
+    def __init__(self, folder: Path, *, text_part: bool):
         self.folder = folder
-        self._tensors: dict[str, _Stored] = {}
-        for path in _weight_paths(folder):
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118 (the file is no mapping)
-                    tensor = file.get_slice(name)
-                    stored = _Stored(path, name, tuple(tensor.get_shape()), tensor.get_dtype())
-                    self._tensors[re.sub(COMPILED_PREFIX, "", name)] = stored
+        self._text_part = text_part
+        self._tensors = self._renamed(stored_tensors(_weight_paths(folder)))
+
+    def _renamed(self, by_name: dict[str, _T]) -> dict[str, _T]:
+        if not self._text_part:
+            return by_name
+        return {
+            name.replace("language_model.", ""): value
+            for name, value in by_name.items()
+            if not name.removeprefix("model.").startswith(("vision_tower.", "multi_modal_projector."))
+        }
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -96,10 +122,8 @@ class WeightFiles:
         blocks = ((slice(at, min(at + _COMPARED_ROWS, rows)),) for at in range(0, rows, _COMPARED_ROWS))
         return any(not np.array_equal(self.read(name, block), self.read(other, block)) for block in blocks)
 
-    def read(self, name: str, index: _Index) -> np.ndarray:
-        # Closing the file each time lets go of its mapped pages.
-        with _open(self._tensors[name].path) as file:
-            return file.get_slice(self._tensors[name].name)[index]
+    def read(self, name: str, index: Share) -> np.ndarray:
+        return self._tensors[name].read(index)
 
     def check(self, weights: Iterable[Weight | Joined], *, ignored: tuple[str, ...]) -> None:
         """The files must hold these weights, and no others but those whose names end as one of `ignored`."""
@@ -137,7 +161,7 @@ class _Source:
 
     shape: list[int]
     spec: list[str | None]
-    read: Callable[[int, _Index], np.ndarray]  # from the layer's number and the share
+    read: Callable[[int, Share], np.ndarray]  # from the layer's number and the share
 
 
 def load_weight(
@@ -150,7 +174,7 @@ def load_weight(
     else:
         source = _plain_source(files, weight, shares, dtype)
 
-    def place(read: Callable[[_Index], np.ndarray], shape: list[int], spec: list[str | None]) -> _Placed:
+    def place(read: Callable[[Share], np.ndarray], shape: list[int], spec: list[str | None]) -> _Placed:
         if not shapes_only:
             return _on_devices(read, shape, spec, mesh)
         sharding = None if mesh is None else NamedSharding(mesh, PartitionSpec(*spec))
@@ -159,7 +183,7 @@ def load_weight(
     def one_layer(layer: int) -> _Placed:
         return place(functools.partial(source.read, layer), source.shape, source.spec)
 
-    def stacked_share(index: _Index) -> np.ndarray:
+    def stacked_share(index: Share) -> np.ndarray:
         values = np.empty([axis.stop - axis.start for axis in index], dtype)
         for layer in range(len(values)):
             values[layer] = source.read(layer, index[1:])
@@ -181,7 +205,7 @@ def _plain_source(files: WeightFiles, weight: Weight, shares: int, dtype: np.dty
         shape[weight.split] += -shape[weight.split] % shares
         spec[weight.split] = MODEL_AXIS
 
-    def read(layer: int, index: _Index) -> np.ndarray:
+    def read(layer: int, index: Share) -> np.ndarray:
         stored = tuple(slice(*axis.indices(size)) for axis, size in zip(index, weight.shape, strict=True))
         values = np.zeros([axis.stop - axis.start for axis in index], dtype)
         if all(axis.start < axis.stop for axis in stored):  # or the share is all padding
@@ -196,7 +220,7 @@ def _joined_source(files: WeightFiles, joined: Joined, shares: int, dtype: np.dt
     if any(part.shape[0] % shares for part in joined.parts):
         shares = 1
 
-    def read(layer: int, index: _Index) -> np.ndarray:
+    def read(layer: int, index: Share) -> np.ndarray:
         share = index[0].start
         blocks = []
         for part in joined.parts:
@@ -211,7 +235,7 @@ def _joined_source(files: WeightFiles, joined: Joined, shares: int, dtype: np.dt
 
 
 def _on_devices(
-    read: Callable[[_Index], np.ndarray], shape: list[int], spec: list[str | None], mesh: Mesh | None
+    read: Callable[[Share], np.ndarray], shape: list[int], spec: list[str | None], mesh: Mesh | None
 ) -> jax.Array:
     """Reads each share that this process needs once, and hands it to its devices before it reads the next."""
     if mesh is None:

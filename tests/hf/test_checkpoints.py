@@ -1,4 +1,4 @@
-"""Checkpoints as people save them, on the torch back end."""
+"""Checkpoints as people save them, against transformers and PEFT."""
 
 import importlib
 import json
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.torch
 
 IDS = checkpoints.catalog()
 PROMPT = [5, 30, 14, 41]
-BACKENDS = ["torch"]
+BACKENDS = ["jax", "torch"]
 
 
 def assert_answers_as(model, folder, table, backend):
@@ -62,6 +62,7 @@ def tuned(tmp_path, kind, *, adds_tokens=True, saving=None, **lora):
         ),
         ("llama", {"target_modules": ["v_proj", "embed_tokens"], "use_rslora": True}),
         ("llama", {"target_modules": ["v_proj"]}),
+        ("gemma3", {"target_modules": ["o_proj", "embed_tokens"], "modules_to_save": ["norm"]}),
         (
             "mistral",
             {
@@ -90,7 +91,16 @@ def test_an_adapter_that_lacks_its_new_tokens_output_rows_is_refused(tmp_path, b
         assert_answers_as(model, folder, None, backend)
 
 
-@pytest.mark.parametrize("backend", ["jax", "torch"])
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("setting", [{"use_dora": True}, {"trainable_token_indices": list(range(24, 63))}])
+def test_other_adapters_need_pytorch(tmp_path, setting):
+    folder, model = tuned(tmp_path, "llama", target_modules=["q_proj"], **setting)
+    with pytest.raises(ValueError, match=f"{next(iter(setting))}.*--backend=torch"):
+        assert_answers_as(model, folder, None, "jax")
+    assert_answers_as(model, folder, checkpoints.token_map(folder), "torch")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_weights_that_were_saved_from_a_compiled_model(tmp_path, backend):
     folder = checkpoints.write(tmp_path, "mistral")
     model = checkpoints.load_torch(checkpoints.write(tmp_path / "plain", "mistral"))

@@ -147,7 +147,7 @@ def cut_short(folder):
     [
         (
             lambda f: (f / "adapter_config.json").write_text("{}"),
-            "adapter.*merge_and_unload.*--backend=torch",
+            "peft_type.*--backend=torch",
         ),
         (lambda f: change_weights(f, {"q_proj.lora_A.weight": np.ones(2)}), "adapter.*lora_A"),
         (lambda f: change_weights(f, {QUERY: np.ones((48, 48), np.int8)}), "type I8.*--backend=torch"),

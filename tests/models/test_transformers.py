@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 import tokenizers
+import transformers
 
 import static_dist as sd
 from benchmarks.checkpoints import add_code_tokens
@@ -21,7 +22,7 @@ from tests.models import running
 
 pytestmark = pytest.mark.torch
 torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
+
 
 IDS = checkpoints.catalog()
 MESHES = {"2x4": (2, 4, 1), "split": (1, 2, 4)}
@@ -72,6 +73,8 @@ def assert_same_search(folder, ids, prompts, *, mesh=None, tolerance=1e-4, **opt
     [
         pytest.param("llama", {"beam_size": 5}, marks=pytest.mark.exact),
         ("mistral", {"beam_size": 5}),
+        ("gemma2", {"beam_size": 5, "normalize": "level"}),
+        ("gemma3", {"beam_size": 5, "mesh": "split"}),
         ("qwen3", {"beam_size": 5, "mesh": "split", "normalize": "level"}),
         pytest.param("t5", {"beam_size": 5, "normalize": "allowed"}, marks=pytest.mark.exact),
         ("t5-gated", {"beam_size": 5, "mesh": "split"}),
@@ -94,7 +97,33 @@ def test_teacher_forced_logits_are_transformers(folder_of, kind):
     assert_same_logits(folder_of(kind))
 
 
-@pytest.mark.parametrize("kind", ["qwen2", "t5-gated"])
+def test_gemma_3_as_transformers_4_wrote_it(folder_of, tmp_path):
+    older = {
+        "sliding_window_pattern": 3,
+        "rope_theta": 300.0,
+        "rope_local_base_freq": 20.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+    }
+    assert_same_logits(
+        edited(folder_of("gemma3"), tmp_path, drop=("layer_types", "rope_parameters"), **older)
+    )
+
+
+def test_the_language_model_of_a_gemma_3_that_reads_images_too(folder_of, tmp_path):
+    text = checkpoints.load_torch(folder_of("gemma3"))
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision = {**sizes, "image_size": 4, "patch_size": 2}
+    config = transformers.Gemma3Config(text_config=text.config, vision_config=vision, mm_tokens_per_image=4)
+    model = transformers.Gemma3ForConditionalGeneration(config)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.save_pretrained(tmp_path)
+    assert_same_logits(tmp_path)
+    checkpoint = models.load_checkpoint(tmp_path)
+    with pytest.raises(ValueError, match="save cannot write"):
+        checkpoint.save(checkpoint.params, tmp_path / "new")
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "gemma2", "t5-gated"])
 def test_a_long_prompt_attends_in_blocks(folder_of, kind):
     long = np.random.default_rng(0).integers(0, 20, 2 * _attention._QUERY_BLOCK + 5).tolist()
     assert_same_logits(folder_of(kind), [long, long[:300]], tolerance=1e-3)

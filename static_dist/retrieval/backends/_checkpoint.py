@@ -1,16 +1,13 @@
 """A Hugging Face checkpoint, run by `static_dist.models` or by PyTorch."""
 
-import contextlib
 import dataclasses
 import functools
-import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from static_dist._base import optional
-from static_dist._hub import PromptTokenizer, fingerprint, local_folder
+from static_dist._hub import PromptTokenizer, checkpoint_folders, fingerprint, read_settings
 from static_dist._index import Index
 from static_dist._search import NoConstraint
 from static_dist.grammar import Grammar
@@ -36,7 +33,8 @@ class _Shape:
         has_encoder = bool(config.get("is_encoder_decoder")) or config.get("model_type") == "t5"
         # GPT-2 calls it n_positions. So does T5, but its positions are relative, and that limits nothing.
         other_name = None if has_encoder else config.get("n_positions")
-        return cls(has_encoder=has_encoder, positions=config.get("max_position_embeddings") or other_name)
+        of_text = config.get("text_config") or config
+        return cls(has_encoder=has_encoder, positions=of_text.get("max_position_embeddings") or other_name)
 
     def decoder_prefix(self, task: Task) -> Sequence[int]:
         return task.answer_prefix if self.has_encoder else ()
@@ -68,7 +66,6 @@ class _Weights:
 
     shape: _Shape
     vocab_size: int
-    folders: Sequence[Path]
     make_backend: Callable[[Task, CodeTokens], Backend]
 
 
@@ -86,20 +83,19 @@ class CheckpointSource:
         return self._loaded(weights, task, self.code_tokens)
 
     def _load_jax(self, task: Task) -> _Weights:
-        shape = _Shape.of(_read_config(local_folder(self.name)))
+        shape = _Shape.of(read_settings(checkpoint_folders(self.name)[0] / "config.json"))
         checkpoint = load_checkpoint(
             self.name, mesh=task.mesh, dtype=self.dtype, decoder_prefix=shape.decoder_prefix(task)
         )
         return _Weights(
             shape=shape,
             vocab_size=checkpoint.vocab_size,
-            folders=[checkpoint.folder],
             make_backend=functools.partial(_jax_backend, checkpoint, shape),
         )
 
     def _load_torch(self, task: Task) -> _Weights:
         _torch.check_mesh(task.mesh)
-        model, folders = optional("static_dist.hf", "torch").load_model(self.name, self.dtype)
+        model = optional("static_dist.hf", "torch").load_model(self.name, self.dtype)
         config = model.config if model.config.is_encoder_decoder else model.config.get_text_config()
         shape = _Shape.of(config.to_dict())
 
@@ -109,12 +105,14 @@ class CheckpointSource:
             return _torch.TorchBackend(model, options, shape.decoder_prefix(task))
 
         vocab_size = len(model.get_input_embeddings().weight)
-        return _Weights(shape=shape, vocab_size=vocab_size, folders=folders, make_backend=make_backend)
+        return _Weights(shape=shape, vocab_size=vocab_size, make_backend=make_backend)
 
     def _loaded(self, weights: _Weights, task: Task, code_tokens: CodeTokens) -> LoadedModel:
         def identity() -> dict[str, str]:
             return {
-                "checkpoint": " ".join(map(fingerprint, weights.folders)),
+                "checkpoint": " ".join(
+                    fingerprint(folder) for folder in checkpoint_folders(self.name) if folder
+                ),
                 "dtype": self.dtype,
                 "backend": self.backend,
             }
@@ -160,9 +158,3 @@ def _check_codes(task: Task, code_tokens: CodeTokens) -> None:
         and (lack := code_tokens.lack(task.allowed))
     ):
         raise ValueError(lack)
-
-
-def _read_config(folder: Path) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError, TypeError):  # `load_checkpoint` says what is wrong with it
-        return dict(json.loads((folder / "config.json").read_bytes()))
-    return {}
