@@ -141,14 +141,15 @@ def test_the_flags(write, tmp_path, tokenizer_file):
     np.save(tmp_path / "a.npy", np.array([10]))
     assert from_flags(tmp_path / "a.npy", "--codebook_sizes=8,8") == [(None, [1, 2])]
     names = write("names.txt", "Oslo\n")
-    like = index_of(names, tokenizer=tokenizer_file, text_prefix=" ")
+    like = sd.build_index(sd.read_catalog(names, tokenizer=tokenizer_file, text_prefix=" "))
     assert from_flags(names, "--allow_unknown", like=like) == rows(
         names, tokenizer=tokenizer_file, text_prefix=" "
     )
     with pytest.raises(ValueError, match="built with text_prefix=' '"):
         from_flags(names, "--text_prefix=", like=like)
+    like = sd.build_index(sd.read_catalog(write("b.json", "[[1, 2]]"), level_offsets=1))
     with pytest.raises(ValueError, match=r"built with level_offsets=\[1, 1\]"):
-        from_flags(names, "--level_offsets=0", like=index_of(write("b.json", "[[1, 2]]"), level_offsets=1))
+        from_flags(names, "--level_offsets=0", like=like)
 
 
 def test_an_array_with_a_row_for_each_level_is_refused(tmp_path):
