@@ -17,7 +17,7 @@ from absl import app, flags
 import static_dist.sharding
 from benchmarks import report, timing, workloads
 
-_COMMIT = flags.DEFINE_string("commit", "9b1716f", "The commit to compare with.")
+_COMMIT = flags.DEFINE_string("commit", "e4a8fcf", "The commit to compare with.")
 _SCALE = flags.DEFINE_float("scale", 1, "Multiplies the catalogs' sizes.")
 _SECONDS = flags.DEFINE_float("seconds", 10, "Of timing, for each setting.")
 _ITEMS = {"uniform": 20_000_000, "clustered": 5_000_000}
