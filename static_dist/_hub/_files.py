@@ -114,7 +114,7 @@ def _download(name: str, patterns: Sequence[str], *, show_bar: bool) -> Path:
 
 @contextlib.contextmanager
 def _hub_errors(name: str) -> Iterator[None]:
-    errors = optional("huggingface_hub", "text").errors
+    errors = optional("huggingface_hub.errors", "text")
     log_in = "log in with `hf auth login`, or set HF_TOKEN"
     try:
         yield
