@@ -318,9 +318,10 @@ def port():
 
 @contextlib.contextmanager
 def serving(command, port, until_path="/readyz"):
-    """Runs a `serve` line, but on loopback and on a free port."""
+    """Runs a `serve` line, but on loopback, on a free port, and with few shapes to compile."""
     command = re.sub(r" (--host=\S+|--port=\d+|&)", "", command)
     command = f"exec {command} --host=127.0.0.1 --port={port} --nodetect_cluster"
+    command += " --batch_size=1 --max_prompt_tokens=16"
     server = subprocess.Popen(["bash", "-c", command], start_new_session=True)
 
     def answers():
