@@ -33,6 +33,7 @@ from static_dist._sql._tree import (
 ARITHMETIC = frozenset(["+", "-", "*", "/", "//", "%"])
 _SEARCHES = re.compile(r"contains|(list|array)_(contains|has(_any|_all)?|position|indexof)|&&|@>|<@")
 _CHOICES = frozenset(["ifnull", "nullif", "least", "greatest"])
+_PARTS = ("ARRAY_EXTRACT", "STRUCT_EXTRACT")
 
 # Outside these bounds, DuckDB 1.5 raises an error and DuckDB 2 gives NaN. {0} is the function.
 _LOGARITHM = "CASE WHEN $1 > 0 THEN {0}($1) WHEN $1 = 0 THEN CAST('-inf' AS DOUBLE) END"
@@ -43,6 +44,9 @@ _DOMAINS = {
     "sqrt": "CASE WHEN $1 >= 0 THEN sqrt($1) END",
 }
 _PASS_ON_NAN = frozenset(["+", "-", "*", "/", "abs", "exp", *_DOMAINS])  # so it can become NULL after them
+_AS_NUMBER = "nullif(CAST(nullif($1, '') AS DOUBLE), CAST('nan' AS DOUBLE))"
+_AS_TIME = f"""CASE WHEN $1 LIKE '____-__-__' THEN CAST($1 AS TIMESTAMP) WHEN $1 <> '' THEN
+    coalesce({_constants.utc_time("$1")}, error('not a date such as 2026-04-01: ' || $1)) END"""
 _MOST_NODES_TO_REPEAT = 24
 _LARGEST_FLOAT = 3.4e38
 
@@ -115,7 +119,7 @@ class _Binder:
         self._types = {name.casefold(): kind for name, kind in types.items() if name.casefold() not in hidden}
         self._subject = subject
         self._values = values
-        self.lists: dict[str, list[Constant]] = {}
+        self.lists: dict[str, list[Any]] = {}
 
     def visit(self, node: Node, keep_nan: bool = False) -> None:
         """Rewrites the node where it stands, after those below it."""
@@ -144,8 +148,9 @@ class _Binder:
                     "Give a list, or use = for the whole text, or contains(text, part) for a part of it"
                 )
             self._match(node, _peers(node, function, below))
-            may_be_nan = node.get("class") in ("FUNCTION", "CAST") or len(node.get("column_names", ())) > 1
-            may_be_nan = may_be_nan and not keep_nan and self.type_of(node) in ("FLOAT", "DOUBLE")
+            is_made = node.get("class") in ("FUNCTION", "CAST") or node.get("type") in _PARTS
+            is_made = is_made or len(node.get("column_names", ())) > 1
+            may_be_nan = is_made and not keep_nan and self.type_of(node) in ("FLOAT", "DOUBLE")
             _keep_in_domain(node, function, below)
             if may_be_nan:
                 _wrap(node, "CASE WHEN NOT isnan($1) THEN $1 END")
@@ -178,8 +183,7 @@ class _Binder:
         elif node["try_cast"]:
             replace(text, filled(_constants.utc_time("$1"), dict(text)))
         else:
-            failure = "error('not a date such as 2026-04-01: ' || $1)"
-            _wrap(text, f"CASE WHEN $1 IS NOT NULL THEN coalesce({_constants.utc_time('$1')}, {failure}) END")
+            _wrap(text, _AS_TIME)
 
     def _match(self, node: Node, peers: list[Node]) -> None:
         """Gives the constants among `peers` the type of the others."""
@@ -198,9 +202,14 @@ class _Binder:
         numeric = next((peer for each, peer in typed.items() if is_number(each)), None)
         if compares and numeric and (any(map(is_time, typed)) or any(map(_is_date_constant, constants))):
             raise self._serial_dates(numeric)
-        if kind == "VARCHAR" and is_ordering(node) and "column_names" in other and _all_numbers(constants):
-            _wrap(other, "nullif(CAST($1 AS DOUBLE), CAST('nan' AS DOUBLE))")  # as text, '100' is below '30'
-            kind = "DOUBLE"
+        # As text, '100' would be below '30', and '30/12/2025' after '2026-04-01'.
+        if kind == "VARCHAR" and is_ordering(node) and "column_names" in other and constants:
+            if _all_numbers(constants):
+                _wrap(other, _AS_NUMBER)
+                kind = "DOUBLE"
+            elif all(map(_is_date_constant, constants)):
+                _wrap(other, _AS_TIME)
+                kind = "TIMESTAMP"
         for peer in constants:
             self._convert(peer, kind, other, exact=node.get("class") in ("COMPARISON", "BETWEEN"))
 
@@ -272,9 +281,7 @@ def _is_date_constant(node: Node) -> bool:
 def _all_numbers(constants: list[Node]) -> bool:
     """Whether they are numbers, perhaps in quotes, and not codes such as 007."""
     texts = [str(entry) for node in constants for entry in node["fixed"].entries]
-    return bool(texts) and all(
-        as_number(text) is not None and not re.match(r"0\d|\d{16}", text) for text in texts
-    )
+    return all(as_number(text) is not None and not re.match(r"0\d|\d{16}", text) for text in texts)
 
 
 def _keep_in_domain(node: Node, function: str, below: list[Node]) -> None:

@@ -27,6 +27,8 @@ def _parsed(text: str, subject: str) -> str:
     selected = [statement["node"].pop("select_list", []) for statement in statements]
     if [_without_places(each["node"]) for each in statements] != [_plain_clauses()] or len(selected[0]) != 1:
         raise ValueError(f"{subject} must be one expression, with no other clause or statement")
+    if alias := selected[0][0].get("alias"):
+        raise ValueError(f"{subject}: unexpected name {alias!r:.60}; is an operator missing before it?")
     for node in walk(selected[0][0]):
         if function_name(node) == "contains":
             node["is_in"] = _is_written_as_in(node, query)

@@ -14,6 +14,7 @@ import pytest
 import static_dist as sd
 from static_dist._catalog import read_changes
 from static_dist._catalog.rows import _fields
+from static_dist._index import conditions_for_files
 from tests.sql.conditions import passing
 
 slow = pytest.mark.slow
@@ -74,7 +75,7 @@ def shop():
         ("ts > $t", {"t": "2026-03-01T13:00:00+02:00"}, "a"),
         ("ts > $t::TIMESTAMP", {"t": "2026-03-01 13:00 +0200"}, "a"),
         ("day < $t", {"t": "2026-03-01 12:00"}, "a"),
-        ("typed::DATE = day + 1", {}, "a"),
+        ("typed::DATE = day + 1 AND typed > '2026-03-02'", {}, "a"),
         ("stock < $s AND stock + $s > 2.3", {"s": "1.4"}, "a"),
         ("stock IN $s", {"s": ["1", "2"]}, "ac"),
         ("stock >= $n AND stock <= $N", {"n": 1, "N": 2}, "ac"),
@@ -152,23 +153,33 @@ def test_an_update_has_the_stored_types(tmp_path, fields, suffix):
     cells = ["3.10", "10", "3.1"] if suffix == "csv" else [3.2, 10, 3.1]
     added = index.update(add=sd.read_catalog(save(tmp_path / f"b.{suffix}", cells, "def"), like=index))
     assert [passing(added, subset=name) for name in subsets] == [["a", "f"], ["b", "e"]]
-    changes = read_changes(save(tmp_path / f"c.{suffix}", cells), index, subsets)
-    assert changes.moves(is_member=True) == {"model": ["c"], "size": ["b"]}
+    changes = read_changes(
+        save(tmp_path / f"c.{suffix}", cells), index, conditions_for_files(index, without=())
+    )
+    assert [passing(index.update(set_fields=changes), subset=name) for name in subsets] == [["c"], ["b"]]
 
 
 @pytest.mark.parametrize(
     ("name", "cells", "where"),
     [
+        ("a.parquet", [3.0, np.nan, 0.5], "x > 1"),
         ("a.parquet", ["5.00", "100.00"], "x < '30'"),
         ("a.parquet", ['["men"]', '["women"]'], "'men' IN x"),
         ("a.jsonl", [["2026-04-01T01:00:00+02:00"], ["2026-04-01T01:00:00Z"]], "x[1] < '2026-04-01'"),
+        ("a.jsonl", [2**63 + 1, 2**63 + 2], "x < 9223372036854775810"),
         ("a.csv", ["2026-03-01 12:00", "2026-03-01 10:00"], "x > '2026-03-01T13:00:00+02:00'"),
     ],
 )
-def test_a_column_of_text_that_holds_something_else(tmp_path, name, cells, where):
+def test_a_column_is_compared_as_what_it_holds(tmp_path, name, cells, where):
     path = save(tmp_path / name, cells)
     assert kept(path, where) == "a"
     assert items(sd.build_index(sd.read_catalog(path, fields=["x"])), where) == "a"
+
+
+def test_the_parts_of_a_struct_are_compared_as_columns_are(tmp_path):
+    cells = [{"b": "Cafe\u0301", "p": np.nan}, {"b": "Caf\xe9", "p": 0.5}, {"b": "x", "p": 3.0}]
+    path = save(tmp_path / "a.parquet", cells)
+    assert [kept(path, where) for where in ("x.b = 'Caf\xe9'", "x.p > 1 OR x['p'] > 1")] == ["ab", "c"]
 
 
 @pytest.mark.parametrize("options", [{"fields": ["x"]}, {"where": "'men' IN x"}])
@@ -184,7 +195,8 @@ def test_a_cell_that_is_no_list_among_lists(tmp_path, options):
         (["May 15, 2009", "December 1, 2010"], "x < '2010-01-01'", [["2009-05-15", "2010-12-01"]]),
         pytest.param(["4,50 \u20ac", "1.200,00\xa0\u20ac"], "x < 5", [[4.5, 1200]], marks=slow),
         pytest.param(["1,200", "9,000"], "x / 1000 % 1 > 0.1 OR x < 2", [[1200, 9000], [1.2, 9]], marks=slow),
-        pytest.param(["4", "n/a"], "x < 5", [[4, None]], marks=slow),
+        pytest.param(["(4.25)", "$5", "7-"], "x BETWEEN -5 AND 0", [[-4.25, 5, -7]], marks=slow),
+        pytest.param(["4", "#DIV/0!", "9"], "x < 5", [[4, None, 9]], marks=slow),
         pytest.param(["3", "1.500"], "x = 3", [[3, 1500], [3, 1.5]], marks=slow),
         pytest.param(
             ["30/12/25", "2026-01-02"], "year(x) = 2025", [["2025-12-30", "2026-01-02"]], marks=slow

@@ -71,8 +71,10 @@ class Scope:
 
     def _name_of(self, node: Node) -> str | None:
         names = node.get("column_names", ())
-        is_part_of_struct = len(names) > 1 and self._table.find(names[-2])
-        return names[-1] if names and not is_part_of_struct else None
+        struct = next(filter(None, map(self._table.find, names[:-1])), None)
+        if struct:
+            self._typed(struct)
+        return names[-1] if names and not struct else None
 
     def _without_fields(self, parent: Node, references: list[tuple[Node, str]]) -> list[tuple[Node, str]]:
         """Puts in the expression of each field that stands for a column, if it fits there. Returns the others."""

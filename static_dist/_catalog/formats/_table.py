@@ -98,6 +98,8 @@ def open_table(file: OpenFile, kind: TableFormat, options: Options) -> Iterator[
         if kind == "parquet":
             connection.execute("SET threads = 1")  # each thread, and each read ahead, holds pages of its own
             connection.execute("SET disable_parquet_prefetching = true")
+            # A file's least and greatest values leave NaN out, so DuckDB would conclude that there is none.
+            connection.execute("SET disabled_optimizers = 'statistics_propagation'")
             relation = connection.read_parquet(str(file.plain), hive_partitioning=False)
             types = _types(relation)
         elif kind == "csv":

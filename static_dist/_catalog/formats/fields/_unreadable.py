@@ -16,7 +16,8 @@ _ANY_DATE = (
 )
 _MISSING = r"(?i)#?n[/.]?a\.?|null|none|nil|unknown|tbd|\\n|[-?.\x{2013}\x{2014}]+"
 _FORMATTED_NUMBER = (
-    r"(?i)[-(\x{2212}]?(\p{Sc}|usd|eur)?\p{Z}?-?\d([\d.,']|\p{Z}\d{3})*\p{Z}?(\p{Sc}|%|usd|eur)?\)?"
+    r"(?i)[-(\x{2212}]?(\p{Sc}|usd|eur)?\p{Z}?-?\d([\d.,']|\p{Z}\d{3})*\p{Z}?(\p{Sc}|%|usd|eur)?[-)]?"
+    r"|[\x{ff0c}-\x{ff19}]+"  # in full width
 )
 _THOUSANDS = re.compile(r"-?(\d{1,3}|[1-9]\d{0,2}\.\d{3})")
 _TIMES_OF_DAY = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
@@ -57,16 +58,24 @@ def refuse_as_numbers(table: Table, column: str) -> None:
     test = f"NOT regexp_full_match(v, '{NUMBER}')"
     values = _examples(table, column, test)
     name = _sql.plain_name(column)
-    bare = rf"regexp_replace({name}, '(?i)[\p{{Sc}}\p{{Z}}%{{}}]|usd|eur', '', 'g')"
-    has_points = not any(re.search(r"\d,(\d\d?(?!\d)|\d{4})|\.\d+[,.]\d", value) for value in values)
-    has_commas = not any(re.search(r"\d\.(\d\d?(?!\d)|\d{4})|,\d+[,.]\d", value) for value in values)
+    signed = name
+    if any(re.search(r"^[(\u2212]|\d-$", value) for value in values):
+        signed = rf"regexp_replace({name}, '^[(\x{{2212}}](.*?)\)?\z|^(.*)-\z', '-\1\2')"
+
+    def without(mark: str) -> str:
+        return rf"regexp_replace({signed}, '(?i)[\p{{Sc}}\p{{Z}}%{mark}]|usd|eur', '', 'g')"
+
+    plain = f"TRY_CAST({name} AS DOUBLE)"
     ways = {}
-    if not any(re.search(r"\d", value) and _sql.as_number(value) is None for value in values):
-        ways["to count such values as missing"] = f"TRY_CAST({name} AS DOUBLE)"
-    elif has_points:
-        ways["with a decimal point"] = f"TRY_CAST({bare.replace('{}', ',')} AS DOUBLE)"
-    if has_commas and any(re.search(r"\d[.,]\d", value) for value in values):
-        ways["with a decimal comma"] = f"TRY_CAST(replace({bare.replace('{}', '.')}, ',', '.') AS DOUBLE)"
+    if not any(re.search(r"\d,(\d\d?(?!\d)|\d{4})|\.\d+[,.]\d", value) for value in values):
+        ways["with a decimal point"] = f"TRY_CAST({without(',')} AS DOUBLE)"
+    has_marks = any(re.search(r"\d[.,]\d", value) for value in values)
+    if has_marks and not any(re.search(r"\d\.(\d\d?(?!\d)|\d{4})|,\d+[,.]\d", value) for value in values):
+        ways["with a decimal comma"] = f"TRY_CAST(replace({without('.')}, ',', '.') AS DOUBLE)"
+    read_plainly = _count_read(table, column, values, plain)
+    ways = {way: sql for way, sql in ways.items() if _count_read(table, column, values, sql) > read_plainly}
+    if read_plainly and not ways:
+        ways["to count such values as missing"] = plain
     refuse_first(table, column, test, f"is not a number. Mend it or leave it empty{advice(column, ways)}")
 
 
@@ -121,6 +130,11 @@ def advice(column: str, ways: dict[str, str]) -> str:
     ways = ways | {"to keep it as text": f"CAST({_sql.plain_name(column)} AS VARCHAR)"}
     flags = {way: re.sub(r'["$`]', r"\\\g<0>", f"{column}={expression}") for way, expression in ways.items()}
     return "".join(f'; or, {way}, give --field="{flag}"' for way, flag in flags.items())
+
+
+def _count_read(table: Table, column: str, values: list[str], expression: str) -> int:
+    query = f"SELECT count({expression}) FROM unnest(?::VARCHAR[]) AS _({quoted(column)})"
+    return table.connection.execute(query, [values]).fetchall()[0][0]
 
 
 def _examples(table: Table, column: str, test: str) -> list[str]:
