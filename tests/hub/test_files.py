@@ -1,6 +1,9 @@
 """Names on the hub, against a mock of its client."""
 
 import json
+import os
+import subprocess
+import sys
 import uuid
 from unittest import mock
 
@@ -77,3 +80,11 @@ def test_a_closed_model_gets_the_advice_to_log_in(monkeypatch, name, load, error
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", mock.Mock(side_effect=refusal))
     with pytest.raises(ValueError, match=f"{cause}.*hf auth login"):
         load(name)
+
+
+def test_a_new_process_that_is_offline_says_so(name, tmp_path):
+    """The hub's client imports its parts on demand, and this process has them all already."""
+    script = f"from static_dist._hub import local_folder; local_folder({name!r})"
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    ended = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert "is no folder, and the hub does not give it" in ended.stderr.splitlines()[-1]
