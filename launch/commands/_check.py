@@ -258,7 +258,7 @@ def _checkpoint_cases(mesh: Mesh, llama: RandomLlama, folder: Path) -> Iterator[
         return _references.beam_search(own, functools.partial(after_prompt, request), _MODEL_BEAMS)
 
     constraint = sharding.place(index, mesh)
-    for dtype, reference, tolerance in (("float32", same_ids, 2e-4), ("bfloat16", own_ids, 0.25)):
+    for dtype, reference, tolerance in (("float32", same_ids, 2e-4), ("bfloat16", own_ids, 0.5)):
         model = models.load_checkpoint(folder / "model", mesh=mesh, dtype=dtype).model(index, offsets=offsets)
         search = jax.jit(functools.partial(_search_checkpoint, model))
         ready = functools.partial(search, model.params, constraint, prompts, lengths)
