@@ -173,11 +173,11 @@ def many_filters_row(shop: Shop, index: sd.Index, count: int) -> dict[str, Any]:
     started = time.perf_counter()
     for most in np.linspace(1, _MOST_PRICE, count).tolist():
         batch = jax.block_until_ready(constraint.restrict(where=["price < $most"], values=[{"most": most}]))
-        most_on_host = max(most_on_host, constraint._rule_cache().bytes)
+        most_on_host = max(most_on_host, constraint.rule_cache().bytes)
         most_on_device = max(most_on_device, device_bytes() - before)
     seconds = time.perf_counter() - started
     assert batch.items(shop.ids[None, :1])[0][0]
-    assert constraint._rule_cache().misses == count
+    assert constraint.rule_cache().misses == count
     assert most_on_host <= budget and most_on_device <= budget
     return {
         "filters": count,

@@ -15,7 +15,7 @@ from benchmarks.timing import Case
 from benchmarks.workloads import LENGTH, VOCAB_SIZE
 from static_dist import sharding
 from static_dist._search import unconstrained_search
-from static_dist.retrieval import _untrained_model
+from static_dist.retrieval import untrained_model
 
 Groups = Iterator[list[Case]]
 
@@ -109,7 +109,7 @@ def shards(sizes: Sizes) -> Groups:
 
 def early_stop(sizes: Sizes) -> Groups:
     """The bundled transformer, after its prompt; batch 2, beam 70."""
-    model = _untrained_model(LENGTH, VOCAB_SIZE)
+    model = untrained_model(LENGTH, VOCAB_SIZE)
     prompts = workloads.uniform(8, seed=1).reshape(2, -1).astype(np.int32)
     first, params, cache = jax.jit(model.prefill)(model.params, prompts, np.full(2, prompts.shape[1]))
     free = functools.partial(unconstrained_search, model.step, length=LENGTH, beam_size=70)

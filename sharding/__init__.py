@@ -13,7 +13,7 @@ from static_dist.sharding._config import (
 )
 from static_dist.sharding._mesh import (
     build_mesh as _build_mesh,
-    describe_mesh as _describe_mesh,
+    describe_mesh,
     load_mesh,
     select_platform as _select_platform,
 )

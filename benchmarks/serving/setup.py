@@ -89,7 +89,7 @@ class Setup:
 
     def server(self) -> contextlib.AbstractContextManager[int]:
         self.index().save(self.folder)
-        longest = len(self.retriever._check(self.requests[0]).tokens)
+        longest = len(self.retriever.engine.check(self.requests[0]).tokens)
         options = self.options | {"index": self.folder, "max_prompt_tokens": longest}
         return http_load.server(*(f"--{name}={value}" for name, value in options.items()))
 

@@ -9,8 +9,8 @@ from absl import flags
 
 from static_dist._base import Patience, progress_bar
 from static_dist.launch.cluster import _cluster, _start
-from static_dist.launch.commands.flags import _flags, _retriever
-from static_dist.retrieval import Retriever, _AnswerFile as AnswerFile, _RequestFile as RequestFile
+from static_dist.launch.commands.flags import _engine, _flags
+from static_dist.retrieval import AnswerFile, RequestFile
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -21,7 +21,7 @@ def define_flags(values: flags.FlagValues) -> None:
         'perhaps with "k", "exclude", "where", "boost", "candidates" and more.',
     )
     main.string("output", "JSON Lines, an answer a request. The same command resumes an interrupted run.")
-    _retriever.define_flags(values)
+    _engine.define_flags(values)
 
 
 def run(values: flags.FlagValues) -> None:
@@ -30,7 +30,7 @@ def run(values: flags.FlagValues) -> None:
 
 def _read(values: flags.FlagValues) -> _start.Job:
     _flags.require(values, "requests", "output")
-    given = _retriever.RetrieverFlags.read(values)
+    given = _engine.EngineFlags.read(values)
     file = RequestFile.read(values.requests, given.index)
     for written in (values.output, f"{values.output}.partial", f"{values.output}.job"):
         if os.path.exists(written) and os.path.samefile(values.requests, written):
@@ -38,13 +38,13 @@ def _read(values: flags.FlagValues) -> _start.Job:
     return _start.Job(given.config, lambda: _decode(given, file))
 
 
-def _decode(given: _retriever.RetrieverFlags, file: RequestFile) -> str | None:
+def _decode(given: _engine.EngineFlags, file: RequestFile) -> str | None:
     """Returns the closing message, in the process that writes the answers."""
     values = given.values
-    retriever = given.load(Retriever)
-    requests = _retriever.check_requests(file, retriever._make_ready)
-    identity = given.identity(retriever)
-    _retriever.check_same_work(identity, requests)
+    engine = given.load()
+    requests = _engine.check_requests(file, engine.check)
+    identity = given.identity(engine)
+    _engine.check_same_work(identity, requests)
 
     writes = jax.process_index() == 0
     # A filter that has left the cache is evaluated again, and may be slower this time.
@@ -52,9 +52,9 @@ def _decode(given: _retriever.RetrieverFlags, file: RequestFile) -> str | None:
         output = stack.enter_context(AnswerFile(values.output, identity, file)) if writes else None
         done = int(_cluster.gather(np.array(output.done if output else 0, np.int32))[0])
         if done:
-            _retriever.tell(f"Resuming after {done:,} answers.")
+            _engine.tell(f"Resuming after {done:,} answers.")
         bar = stack.enter_context(progress_bar(writes, "decoding", len(requests), "requests", done))
-        for outcome in retriever._outcomes(requests, start=done):
+        for outcome in engine.run(requests, start=done):
             if output:
                 output.append(outcome.answer)
                 bar.update(1)

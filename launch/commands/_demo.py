@@ -13,11 +13,11 @@ from static_dist._base import format_size
 from static_dist._index import build_index
 from static_dist._search import search_prompts, unconstrained_search
 from static_dist.launch.commands.flags import _flags
-from static_dist.retrieval import _untrained_model as untrained_model
+from static_dist.retrieval import untrained_model
 from static_dist.sharding import (
     _build_mesh as build_mesh,
-    _describe_mesh as describe_mesh,
     _select_platform as select_platform,
+    describe_mesh,
 )
 
 _SIMULATED_SHARDS = 8

@@ -13,13 +13,12 @@ from absl import flags
 
 from static_dist._base import Patience
 from static_dist.launch.cluster import _start
-from static_dist.launch.commands.flags import _flags, _retriever
+from static_dist.launch.commands.flags import _engine, _flags
 from static_dist.retrieval import (
-    Retriever,
-    _check_ks as check_ks,
-    _check_target as check_target,
-    _Evaluation as Evaluation,
-    _RequestFile as RequestFile,
+    Evaluation,
+    RequestFile,
+    check_ks,
+    check_target,
 )
 
 
@@ -36,7 +35,7 @@ def define_flags(values: flags.FlagValues) -> None:
     report.switch("explain", "Find out why each missed target is missing.", False)
     report.string("output", "JSON Lines: each answer, with its own metrics and misses.")
     report.string("report", "JSON: the figures that are printed.")
-    _retriever.define_flags(values)
+    _engine.define_flags(values)
 
 
 def run(values: flags.FlagValues) -> None:
@@ -47,7 +46,7 @@ def _read(values: flags.FlagValues) -> _start.Job:
     _flags.require(values, "requests")
     ks = check_ks([int(part) if part.strip().isdecimal() else part for part in values.k.split(",")])
     _check_paths(values)
-    given = _retriever.RetrieverFlags.read(values)
+    given = _engine.EngineFlags.read(values)
     if given.index is None:
         raise ValueError("evaluate compares items with targets, so it needs --index and not a grammar")
     file = RequestFile.read(values.requests, given.index, need_ids=False)
@@ -74,17 +73,15 @@ def _check_paths(values: flags.FlagValues) -> None:
             )
 
 
-def _evaluate(given: _retriever.RetrieverFlags, file: RequestFile, ks: list[int]) -> str | None:
+def _evaluate(given: _engine.EngineFlags, file: RequestFile, ks: list[int]) -> str | None:
     """Returns the printed report, in the process that writes the files."""
     values = given.values
-    retriever = given.load(Retriever)
-    evaluation = Evaluation.plan(retriever, k=ks, search_error=values.search_error, explain=values.explain)
-    requests = _retriever.check_requests(
-        file, lambda request, number: evaluation.check(retriever._make_ready(request, number))
-    )
+    engine = given.load()
+    evaluation = Evaluation.plan(engine, k=ks, search_error=values.search_error, explain=values.explain)
+    requests = _engine.check_requests(file, evaluation.check)
     if jax.process_count() > 1:
         asked = repr((ks, values.search_error, values.explain))
-        _retriever.check_same_work(given.identity(retriever) | {"evaluation": asked}, requests)
+        _engine.check_same_work(given.identity(engine) | {"evaluation": asked}, requests)
 
     writes = jax.process_index() == 0
     with Patience(has_time_limit=False).applied():  # as in `decode`

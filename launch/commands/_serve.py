@@ -1,7 +1,6 @@
 """Answer requests over HTTP, from an index that may change meanwhile."""
 
 import codecs
-import functools
 import os
 import re
 from pathlib import Path
@@ -12,8 +11,8 @@ from absl import flags
 from static_dist._base import optional, parse_size
 from static_dist._index import MAX_ADDED
 from static_dist.launch.cluster import _cluster, _start
-from static_dist.launch.commands.flags import _flags, _retriever
-from static_dist.retrieval import _ServingLimits as ServingLimits, _ServingRetriever as ServingRetriever
+from static_dist.launch.commands.flags import _engine, _flags
+from static_dist.retrieval import ServedEngine, ServingLimits
 
 TOKEN_VARIABLE = "STATIC_DIST_TOKEN"
 _LIMITS = ("max_prompt_tokens", "max_exclude", "spare", "headroom")
@@ -22,7 +21,7 @@ _EXIT_SECONDS = 5  # for the workers, after the last answer
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    _retriever.define_flags(values)
+    _engine.define_flags(values)
     values["batch_size"].help = "The most requests in a batch, rounded up as in decode; by default 16."
     main = _flags.Topic(values)
     main.string("host", "The address to listen on; 0.0.0.0 for all of this host's.", _cluster.LOOPBACK)
@@ -82,16 +81,16 @@ def _read(values: flags.FlagValues) -> _start.Job:
         poll_seconds=values.poll_interval,
         verify_index=values.verify_index,
     )
-    given = _retriever.RetrieverFlags.read(values)
+    given = _engine.EngineFlags.read(values)
     if values.index is None and (stray := list(_flags.given(values, *_FOR_AN_INDEX))):
         raise flags.Error(f"--{stray[0]} applies to --index only")
     limits = ServingLimits(**_flags.given(values, *_LIMITS))
 
-    def load() -> ServingRetriever:
-        retriever = given.load(functools.partial(ServingRetriever, limits=limits))
+    def load() -> ServedEngine:
+        engine = given.load(limits)
         if jax.process_count() > 1:
-            _cluster.check_agreement(given.identity(retriever) | {"limits": repr(limits)})
-        return retriever
+            _cluster.check_agreement(given.identity(engine) | {"limits": repr(limits)})
+        return ServedEngine(engine)
 
     return _start.Job(given.config, lambda: serve(settings, load, given.digest))
 

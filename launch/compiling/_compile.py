@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from static_dist._search import Model, search_prompts
 from static_dist.models import _checkpoint_shapes as checkpoint_shapes
-from static_dist.retrieval import _untrained_model as untrained_model
+from static_dist.retrieval import untrained_model
 from static_dist.sharding import (
     Plan,
     _build_mesh as build_mesh,

@@ -1,4 +1,4 @@
-"""`static-dist serve`: a `Retriever` behind a port. It needs the `serve` extra.
+"""`static-dist serve`: an `Engine` behind a port. It needs the `serve` extra.
 
 A request passes through `_routes` (HTTP), `_body` (JSON), `_intake` (limits and checking) and `_scheduler`
 (batches). `_versions` takes up changes of the index. In a job of several processes, process 0 does all that, and

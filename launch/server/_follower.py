@@ -23,7 +23,7 @@ from static_dist.launch.server._versions import (
     served_index,
     with_trie_of,
 )
-from static_dist.retrieval import _Batch as Batch, _ServingRetriever as ServingRetriever
+from static_dist.retrieval import Batch, ServedEngine
 
 _CHECKING_THREADS = 4
 _OPEN_ATTEMPTS = 10  # a shared file system may show this host a new manifest a little later
@@ -31,8 +31,8 @@ _OPEN_PAUSE_SECONDS = 0.05
 
 
 class Follower:
-    def __init__(self, retriever: ServingRetriever, folder: IndexFolder | None):
-        self._retrievers = {0: retriever}  # by version
+    def __init__(self, serving: ServedEngine, folder: IndexFolder | None):
+        self._versions = {0: serving}  # by version
         self._current = 0  # the newest version that process 0 has served
         self._warm_up_batches: list[Batch] = []
         self._folder = folder
@@ -56,21 +56,21 @@ class Follower:
     def _follow(self, message: Message) -> None:
         if message.kind is Kind.ROLL_CALL:
             in_use = json.loads(message.payload)
-            for version in list(self._retrievers):
+            for version in list(self._versions):
                 if version < max(in_use) and version not in in_use:
-                    del self._retrievers[version]
+                    del self._versions[version]
             return
-        retriever = self._retrievers[message.version]
+        serving = self._versions[message.version]
         if message.kind is Kind.WARM_UP:
-            retriever._dispatch(self._warm_up_batches[int(message.payload)]).wait()
+            serving.dispatch(self._warm_up_batches[int(message.payload)]).wait()
             return
         problem = None
         try:
-            batch = retriever._unpack(message.payload)
+            batch = serving.unpack(message.payload)
         except Exception as error:
             problem = Refusal.of_error(error).as_text()
         if _cluster.first_problem(problem) is None:
-            retriever._dispatch(batch).wait()
+            serving.dispatch(batch).wait()
 
     def _listen(self) -> None:
         try:
@@ -109,7 +109,7 @@ class Follower:
         try:
             if not patience.abandoned.is_set():
                 with patience.applied(), contextlib.suppress(AbandonedError):
-                    self._retrievers[message.version]._check(parse_body(body))
+                    self._versions[message.version].engine.check(parse_body(body))
         except Exception as error:
             problem = Refusal.of_error(error).as_text()
         del self._checks[number]
@@ -119,14 +119,14 @@ class Follower:
         """The message's version is the one that is served. Any newer one here was given up."""
         assert self._folder is not None
         self._current = message.version
-        for version in list(self._retrievers):
+        for version in list(self._versions):
             if version > self._current:
-                del self._retrievers[version]
+                del self._versions[version]
         digest, keeps_trie = json.loads(message.payload)
         for _ in range(_OPEN_ATTEMPTS):
             index = load_index(self._folder.path)
             if loaded_as(index).digest == digest:
-                served = served_index(self._retrievers[self._current])
+                served = served_index(self._versions[self._current])
                 self._opened = with_trie_of(served, index) if keeps_trie else index
                 return
             time.sleep(_OPEN_PAUSE_SECONDS)
@@ -135,5 +135,5 @@ class Follower:
     def _place(self, message: Message) -> None:
         assert self._folder is not None and self._opened is not None
         self._folder.verify(self._opened)
-        retriever, self._warm_up_batches = place_and_compile(self._retrievers[self._current], self._opened)
-        self._retrievers[message.version] = retriever
+        serving, self._warm_up_batches = place_and_compile(self._versions[self._current], self._opened)
+        self._versions[message.version] = serving

@@ -21,7 +21,7 @@ from static_dist.launch.server._peers import Kind, Peers
 from static_dist.launch.server._reporting import Refusal
 from static_dist.launch.server._scheduler import QueuedRequest, Scheduler
 from static_dist.launch.server._versions import Version, Versions
-from static_dist.retrieval import _Answer as Answer, _ReadyRequest as ReadyRequest
+from static_dist.retrieval import Answer, ReadyRequest
 
 _SMALL_BODY_BYTES = 2**13
 _FILTER_KEYS = ("where", "boost", "allow", "prefix")
@@ -214,7 +214,7 @@ class Intake:
 
 def _checked(fields: object, number: int, version: Version) -> ReadyRequest:
     try:
-        return version.retriever._check(fields, number)
+        return version.engine.check(fields, number)
     except AbandonedError:
         raise
     except Exception as error:

@@ -2,12 +2,14 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 import jax
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+
+from static_dist._index import CacheCounters
 
 _PREFIX = "static_dist_"
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -53,7 +55,7 @@ class Metrics:
     def text(self) -> bytes:
         return prometheus.generate_latest(self._registry)
 
-    def report_rule_cache(self, counters: Callable[[], Mapping[str, int]]) -> None:
+    def report_rule_cache(self, counters: Callable[[], CacheCounters | None]) -> None:
         self._registry.register(_RuleCacheCollector(counters))
 
     def count_compilations(self) -> None:
@@ -81,12 +83,14 @@ class Metrics:
 
 
 class _RuleCacheCollector(Collector):
-    def __init__(self, counters: Callable[[], Mapping[str, int]]):
+    def __init__(self, counters: Callable[[], CacheCounters | None]):
         self._counters = counters
 
     def collect(self) -> Iterator[Metric]:
-        counters = self._counters()
+        counters = self._counters() or CacheCounters(
+            hits=0, misses=0, bytes=0, entries=0, budget=0
+        )  # a grammar's
         name = f"{_PREFIX}rule_cache"
-        yield CounterMetricFamily(f"{name}_hits", "Filters and boosts found in the cache.", counters["hits"])
-        yield CounterMetricFamily(f"{name}_misses", "Filters and boosts evaluated.", counters["misses"])
-        yield GaugeMetricFamily(f"{name}_bytes", "The host memory of that cache.", counters["bytes"])
+        yield CounterMetricFamily(f"{name}_hits", "Filters and boosts found in the cache.", counters.hits)
+        yield CounterMetricFamily(f"{name}_misses", "Filters and boosts evaluated.", counters.misses)
+        yield GaugeMetricFamily(f"{name}_bytes", "The host memory of that cache.", counters.bytes)

@@ -34,7 +34,7 @@ def make_app(
     # FastAPI's own pages of documentation would load their scripts from other hosts.
     app = FastAPI(openapi_url=None, docs_url=None, redoc_url=None, redirect_slashes=False)
     app.add_exception_handler(Refusal, _refuse)
-    # These are plain routes: the Retriever checks a request, so a model of it here would check it twice.
+    # These are plain routes: the engine checks a request, so a model of it here would check it twice.
     app.add_route("/v1/retrieve", routes.retrieve, methods=["POST"])
     app.add_route("/healthz", routes.health, methods=["GET"])
     app.add_route("/readyz", routes.ready, methods=["GET"])

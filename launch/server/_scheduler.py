@@ -16,10 +16,10 @@ from static_dist.launch.server._peers import Kind, Peers
 from static_dist.launch.server._reporting import Refusal, log_failure
 from static_dist.launch.server._versions import Version
 from static_dist.retrieval import (
-    _Answer as Answer,
-    _Batch as Batch,
-    _ReadyRequest as ReadyRequest,
-    _RunningBatch as RunningBatch,
+    Answer,
+    Batch,
+    ReadyRequest,
+    RunningBatch,
 )
 
 
@@ -122,7 +122,7 @@ class Scheduler:
             mates = [first]
             if not first.runs_alone:
                 mates = [queued for queued in waiting if queued.version is first.version]
-            batch = first.version.retriever._take([queued.ready for queued in mates])
+            batch = first.version.serving.take([queued.ready for queued in mates])
             by_identity = {id(queued.ready): queued for queued in waiting}
             taken = [by_identity.pop(id(ready)) for ready in batch.requests]
             self._waiting.extend(by_identity.values())
@@ -136,11 +136,11 @@ class Scheduler:
         started = time.perf_counter()
         try:
             if self._peers.count:
-                self._peers.tell(Kind.SEARCH, version.number, version.retriever._pack(batch))
+                self._peers.tell(Kind.SEARCH, version.number, version.serving.pack(batch))
                 if problem := _cluster.first_problem(None):  # another process has refused one of them
                     self._refuse_or_separate(requests, Refusal.from_text(problem))
                     return
-            running = version.retriever._dispatch(batch)
+            running = version.serving.dispatch(batch)
             running.wait()
         except Exception as error:
             if self._peers.count:  # the processes are no longer in step
@@ -156,7 +156,7 @@ class Scheduler:
         """Looks up the items, while the devices search the next batch."""
         version = requests[0].version
         try:
-            outcomes = version.retriever._collect(running)
+            outcomes = version.engine.collect(running)
         except Exception as error:
             self._recover(requests, error)
             return
@@ -166,9 +166,9 @@ class Scheduler:
             if isinstance(outcome, ReadyRequest):  # an exact search needs a wider beam
                 unproven.append(dataclasses.replace(queued, ready=outcome, queued_at=time.perf_counter()))
                 continue
-            if version.retriever._is_short(queued.ready, outcome):
+            if outcome.is_short:
                 self._metrics.short_answers.inc()
-            answered.append((queued, outcome | {"version": version.name}))
+            answered.append((queued, outcome.answer | {"version": version.name}))
         if unproven:
             self.submit(unproven, at_front=True)
         collected = time.perf_counter()

@@ -25,7 +25,7 @@ from static_dist.launch.server._reporting import Refusal, log
 from static_dist.launch.server._routes import make_app
 from static_dist.launch.server._scheduler import Scheduler
 from static_dist.launch.server._versions import IndexFolder, Version, Versions, Watcher, report_version
-from static_dist.retrieval import _ServingRetriever as ServingRetriever
+from static_dist.retrieval import ServedEngine
 
 _ROLL_CALL_SECONDS = 0.5
 _SILENCE_SECONDS = 5  # after which a process counts as lost. JAX ends the job somewhat later
@@ -34,7 +34,7 @@ _LAST_REPLIES_SECONDS = 1
 # The thread that feeds the devices gives up Python's lock many times a batch, and by default waits 5 ms for it.
 _SWITCH_SECONDS = 0.0005
 
-Load = Callable[[], ServingRetriever]
+Load = Callable[[], ServedEngine]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,7 @@ def serve(settings: ServerSettings, load: Load, digest: str) -> None:
 
     Args:
       settings: from the flags.
-      load: makes the Retriever, which may take minutes.
+      load: makes the engine, which may take minutes.
       digest: of the index or the grammar that it will have.
     """
     folder = None
@@ -70,16 +70,17 @@ def serve(settings: ServerSettings, load: Load, digest: str) -> None:
         follower.run()
 
 
-def _start_up(load: Load, folder: IndexFolder | None) -> ServingRetriever:
-    retriever = load()
-    if folder is not None and retriever._index is not None:
-        folder.verify(retriever._index)
-    retriever._warm_up()
+def _start_up(load: Load, folder: IndexFolder | None) -> ServedEngine:
+    serving = load()
+    if folder is not None and serving.engine.index is not None:
+        folder.verify(serving.engine.index)
+    for batch in serving.warm_up_batches():
+        serving.dispatch(batch).wait()
     _cluster.first_problem(None)  # which each batch calls, and which must be compiled too
     # Otherwise each full garbage collection would walk all that tracing has left behind, and stall a batch.
     gc.collect()
     gc.freeze()
-    return retriever
+    return serving
 
 
 class _Service:
@@ -127,7 +128,7 @@ class _Service:
         if self._settings.token is None and not ipaddress.ip_address(host).is_loopback:
             log("There is no token, so anyone who can reach this address can search the index.")
         try:
-            versions = Versions(Version(number=0, digest=digest, retriever=_start_up(load, self._folder)))
+            versions = Versions(Version(number=0, digest=digest, serving=_start_up(load, self._folder)))
             with self._background_work(versions):
                 self._become_ready(versions)
                 print(f"Ready on {address}, with version {versions.current.name}", flush=True)
@@ -140,7 +141,9 @@ class _Service:
     def _become_ready(self, versions: Versions) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
         report_version(self._metrics, versions.current)
-        self._metrics.report_rule_cache(lambda: versions.current.retriever._rule_cache())
+        self._metrics.report_rule_cache(
+            lambda: placed.rule_cache() if (placed := versions.current.engine.placed) else None
+        )
         self._metrics.count_compilations()
         # Until now there was nothing to finish, so these signals ended the process at once.
         signal.signal(signal.SIGTERM, self._stop_taking_requests)

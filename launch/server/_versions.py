@@ -14,7 +14,7 @@ from static_dist._index import Index, StoredArray, StoredAs, contents_of, load_i
 from static_dist.launch.server._metrics import Metrics
 from static_dist.launch.server._peers import Kind, Peers
 from static_dist.launch.server._reporting import log
-from static_dist.retrieval import _Batch as Batch, _ServingRetriever as ServingRetriever
+from static_dist.retrieval import Batch, Engine, ServedEngine
 
 NAME_LENGTH = 16  # as `static-dist inspect` shows a digest
 _VERIFY_ENTRIES = 2**20
@@ -28,7 +28,11 @@ class Version:
 
     number: int  # how the processes of a job refer to it; never used twice
     digest: str
-    retriever: ServingRetriever
+    serving: ServedEngine
+
+    @property
+    def engine(self) -> Engine:
+        return self.serving.engine
 
     @property
     def name(self) -> str:
@@ -75,9 +79,9 @@ class IndexFolder:
         self._verified = set(stored)
 
 
-def served_index(retriever: ServingRetriever) -> Index:
-    assert retriever._index is not None  # a grammar has no versions
-    return retriever._index
+def served_index(serving: ServedEngine) -> Index:
+    assert serving.engine.index is not None  # a grammar has no versions
+    return serving.engine.index
 
 
 def is_update(index: Index, served: Index) -> bool:
@@ -138,7 +142,7 @@ class Watcher(threading.Thread):
 
     def _poll(self) -> None:
         stored = stored_as(self._folder.path)
-        if stored == loaded_as(served_index(self._versions.current.retriever)):
+        if stored == loaded_as(served_index(self._versions.current.serving)):
             self._tried = None
             self._report(None)
             return
@@ -159,9 +163,9 @@ class Watcher(threading.Thread):
         started = time.monotonic()
         served = self._versions.current
         # Decided here for all processes, which must agree although each may have its own copy of the files.
-        keeps_trie = is_update(index, served_index(served.retriever))
+        keeps_trie = is_update(index, served_index(served.serving))
         if keeps_trie:
-            index = with_trie_of(served_index(served.retriever), index)
+            index = with_trie_of(served_index(served.serving), index)
         opening = self._peers.tell(
             Kind.OPEN, served.number, json.dumps([loaded_as(index).digest, keeps_trie]).encode()
         )
@@ -175,12 +179,12 @@ class Watcher(threading.Thread):
         try:
             self._folder.verify(index)
             with self._metrics.for_new_index():
-                retriever, batches = place_and_compile(served.retriever, index, self.stopping)
+                serving, batches = place_and_compile(served.serving, index, self.stopping)
         finally:
             problem = self._peers_problem(placing)
         if problem:
             raise ValueError(problem)
-        version = Version(number=number, digest=loaded_as(index).digest, retriever=retriever)
+        version = Version(number=number, digest=loaded_as(index).digest, serving=serving)
         for place, batch in enumerate(batches):
             self._between_batches(functools.partial(self._warm_up, version, place, batch))
 
@@ -188,8 +192,8 @@ class Watcher(threading.Thread):
         self._versions.make_current(version)
         report_version(self._metrics, version)
         self._report(None)
-        if retriever._withheld.items - served.retriever._withheld.items:
-            log(str(retriever._withheld))
+        if serving.engine.withheld.items - served.engine.withheld.items:
+            log(str(serving.engine.withheld))
         compiled = f", and {len(batches)} programs were compiled for it" if batches else ""
         seconds = time.monotonic() - started
         log(f"Serving version {version.name}: {index.num_items:,} items. It took {seconds:.2f} s{compiled}.")
@@ -197,7 +201,7 @@ class Watcher(threading.Thread):
     def _warm_up(self, version: Version, place: int, batch: Batch) -> None:
         self._peers.tell(Kind.WARM_UP, version.number, str(place).encode())
         with self._metrics.for_new_index():
-            version.retriever._dispatch(batch).wait()
+            version.serving.dispatch(batch).wait()
 
     def _peers_problem(self, message_place: str) -> str | None:
         problem = self._peers.problem(message_place)
@@ -213,26 +217,26 @@ class Watcher(threading.Thread):
 
 
 def place_and_compile(
-    served: ServingRetriever, index: Index, stopping: threading.Event | None = None
-) -> tuple[ServingRetriever, list[Batch]]:
-    """A Retriever for `index`, and the batches that it has yet to run once. Nothing here searches.
+    served: ServedEngine, index: Index, stopping: threading.Event | None = None
+) -> tuple[ServedEngine, list[Batch]]:
+    """An engine for `index`, and the batches that it has yet to run once. Nothing here searches.
 
     There are no such batches if the index fits the room that `served` has left on the devices.
     """
-    retriever = served._with_index(index)
-    batches = retriever._warm_up_batches()
+    serving = served.with_index(index)
+    batches = serving.warm_up_batches()
     for batch in batches:
         if stopping and stopping.is_set():
             raise CancelledError
-        retriever._compile(batch)
-    return retriever, batches
+        serving.engine.compile(batch)
+    return serving, batches
 
 
 def report_version(metrics: Metrics, version: Version) -> None:
     metrics.index.info({"version": version.name})
-    if version.retriever._index is not None:
-        metrics.index_items.set(version.retriever._index.num_items)
-        metrics.withheld_items.set(len(version.retriever._withheld.items))
+    if version.engine.index is not None:
+        metrics.index_items.set(version.engine.index.num_items)
+        metrics.withheld_items.set(len(version.engine.withheld.items))
 
 
 def describe_failure(error: Exception) -> str:

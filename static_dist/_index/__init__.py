@@ -57,7 +57,7 @@ from static_dist._index.rules._cache import CacheCounters
 from static_dist._index.rules._evaluator import RuleEvaluator, TrieValues
 from static_dist._index.rules._exclusions import ChangedEdges, without_items
 from static_dist._index.rules._items import NOT_ALLOWED
-from static_dist._index.rules._rule import Rule
+from static_dist._index.rules._rule import MAX_ALLOW, Rule
 from static_dist._index.store._arrays import Array, StoredArray
 from static_dist._index.store._store import StoredAs, stored_as
 
@@ -72,6 +72,7 @@ __all__ = [
     "LIST",
     "MASK",
     "MAX_ADDED",
+    "MAX_ALLOW",
     "NOT_ALLOWED",
     "ONE_ID_BIT",
     "POOL",

@@ -4,7 +4,7 @@ Constraints are known here only by their interface, and models only by their `st
 one step under a `Strategy`, and `_loop` runs those steps as one compiled program.
 """
 
-from static_dist._search._beam_search import beam_search, beam_strategies
+from static_dist._search._beam_search import beam_search, beam_strategies, check_widths
 from static_dist._search._beams import (
     MAX_BEAM_SIZE,
     check_logits,
@@ -51,6 +51,7 @@ __all__ = [
     "check_normalize",
     "check_sampling_options",
     "check_scoring_options",
+    "check_widths",
     "extend",
     "extend_beams",
     "finish_beams",

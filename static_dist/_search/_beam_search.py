@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from static_dist._base import TokenLayout, per_level
@@ -32,6 +34,7 @@ def beam_search(
     token_map: ArrayLike | None = None,
     step_many: StepFunction | None = None,
     token_log_probs: bool = False,
+    narrow_to: ArrayLike | None = None,
 ) -> SearchResult:
     """Beam search over the IDs that `constraint` allows. Ties go to the smaller ID.
 
@@ -60,6 +63,8 @@ def beam_search(
       step_many: the model for several tokens at once, so that tails take one call. It is as `step`, with `tokens`
         [batch, beams, count] and `logits` [batch, beams, count, model vocabulary] from `position` on.
       token_log_probs: whether the result gives each token's log-probability too.
+      narrow_to: int [batch]: each request gets exactly the results of a beam that is at most this wide. It may be
+        traced, so one compiled search serves every width up to `beam_size`.
     """
     packed = check_constraint(constraint)
     strategies = beam_strategies(packed, beam_size, normalize, length_penalty, token_log_probs)
@@ -74,7 +79,24 @@ def beam_search(
         reorder=reorder,
         step_many=step_many,
         stop_early=bool(stop_early),
+        settings=check_widths(narrow_to, np.shape(first_logits)[:1]),
     )
+
+
+def check_widths(narrow_to: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array | None:
+    """`shape` is [batch]."""
+    if narrow_to is None:
+        return None
+    widths = narrow_to if isinstance(narrow_to, jax.Array) else np.asarray(narrow_to)
+    if (
+        widths.shape != shape
+        or widths.dtype.kind not in "iu"
+        or (isinstance(widths, np.ndarray) and widths.min() < 1)
+    ):
+        raise ValueError(
+            f"narrow_to must be an integer of at least 1 for each request, not {narrow_to!r:.60}"
+        )
+    return jnp.asarray(widths, jnp.int32)
 
 
 def beam_strategies(

@@ -114,6 +114,8 @@ def _extend(
         scorer = dataclasses.replace(scorer, log_total=jnp.where(stopped, 0, scorer.log_total))
 
     choice = strategy.choose(constraint, beams, level, options, scorer)
+    if beams._widths is not None:
+        choice = choice.narrowed(beams._widths[:, :1])
     live = choice.scores > -jnp.inf
     inherited = beams._codes, beams._cutoffs, beams._token_log_probs, beams._state, options
     if choice.parents is None:
@@ -136,6 +138,7 @@ def _extend(
         _state=constraint._keep(constraint._take(state, codes, options, levels), live),
         _saw_nan=jnp.broadcast_to((beams._saw_nan | scorer.saw_nan()).any(1, keepdims=True), live.shape),
         _draws=choice.draws,
+        _widths=None if beams._widths is None else jnp.broadcast_to(beams._widths[:, :1], live.shape),
         _length_penalty=strategy.length_penalty,
         _cutoffs=cutoffs,
         _token_log_probs=token_log_probs,

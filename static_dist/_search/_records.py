@@ -44,6 +44,7 @@ class Beams:
     _state: State
     _saw_nan: jax.Array  # bool [B, K], equal within a request
     _draws: Draws | None = None
+    _widths: jax.Array | None = None  # int32 [B, K], equal within a request: the most beams that it keeps
     _length_penalty: float = static(default=0.0)
     # float32 [B, K, L], equal within a request. See `SearchResult`. None if nothing can be proved from them.
     _cutoffs: jax.Array | None = None

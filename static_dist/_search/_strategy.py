@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from static_dist._constraint import Candidates, Options, PackedConstraint
 from static_dist._search._logits import LevelLogits, Normalize, Scorer, take_beams
@@ -21,6 +22,19 @@ class Choice:
     draws: Draws | None = None
     ranked_by: jax.Array | None = None  # if they were chosen as the best: their scores, with any boosts
 
+    def narrowed(self, widths: jax.Array) -> "Choice":
+        """What beams of `widths` [B, 1] would have chosen. The other slots are empty, and set no cutoff."""
+        if self.ranked_by is None:
+            return self
+        last = jnp.argsort(self.ranked_by, axis=1, stable=True, descending=True)
+        last = take_beams(last, jnp.clip(widths, 1, last.shape[1]) - 1)
+        worst = take_beams(self.ranked_by, last)
+        slots = lax.broadcasted_iota(jnp.int32, self.ranked_by.shape, 1)
+        kept = (self.ranked_by > worst) | ((self.ranked_by == worst) & (slots <= last))
+        return dataclasses.replace(
+            self, scores=jnp.where(kept, self.scores, -jnp.inf), ranked_by=jnp.maximum(self.ranked_by, worst)
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class Strategy:
@@ -33,8 +47,9 @@ class Strategy:
     token_log_probs: bool = False
 
     def start(self, constraint: PackedConstraint, batch: int, settings: jax.Array | None) -> Beams:
-        """`settings` [B, ...] are each request's own options, which only sampling has."""
-        return empty_beams(constraint, constraint.start(batch), self.token_log_probs)
+        """`settings` [B, ...] are each request's own options: here, if there are any, its beam's width."""
+        beams = empty_beams(constraint, constraint.start(batch), self.token_log_probs)
+        return beams if settings is None else dataclasses.replace(beams, _widths=settings[:, None])
 
     def keeps_order(self, constraint: PackedConstraint, levels: range, width: int) -> bool:
         """Whether each of `width` beams is sure to stay in its slot."""

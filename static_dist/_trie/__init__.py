@@ -16,9 +16,8 @@ from static_dist._trie._request_filters import NO_RULE, RequestFilters
 from static_dist._trie._segment import LinkKinds, Segment, bitmap_words, boost_words
 from static_dist._trie.host_tier._host_segment import HostPart, host_segments
 from static_dist._trie.host_tier._rows import HostRows
-from static_dist._trie.requests._lookup import ItemRow, fields_of
-from static_dist._trie.requests._prepared import PreparedRules, check_request_rules
-from static_dist._trie.requests._restriction import RuleKinds
+from static_dist._trie.requests._lookup import ItemRow
+from static_dist._trie.requests._prepared import PreparedRules, RuleKinds, check_request_rules
 
 __all__ = [
     "NO_RULE",
@@ -42,6 +41,5 @@ __all__ = [
     "bitmap_words",
     "boost_words",
     "check_request_rules",
-    "fields_of",
     "host_segments",
 ]

@@ -18,12 +18,12 @@ from static_dist._index import (
     NewValues,
     flatten_ids,
 )
+from static_dist._trie._batch_rules import RuleCapacity
 from static_dist._trie._device_index import DeviceIndex
 from static_dist._trie._host_index import HostIndex
 from static_dist._trie.requests import _prepared, _restriction
-from static_dist._trie.requests._lookup import ItemRow, allowed_rows
-from static_dist._trie.requests._prepared import Limits, PreparedRules, RequestRules
-from static_dist._trie.requests._restriction import RuleKinds
+from static_dist._trie.requests._lookup import ItemRow, allowed_rows, fields_of
+from static_dist._trie.requests._prepared import Limits, PreparedRules, RequestRules, RuleKinds
 
 
 @functools.partial(
@@ -95,7 +95,7 @@ class IndexConstraint(DeviceIndex):
             exclude=exclude is not None,
             max_exclude=max_exclude,
         )
-        return self._restrict_prepared(prepared, kinds)
+        return self.restrict_prepared(prepared, kinds)
 
     def update(
         self,
@@ -161,7 +161,7 @@ class IndexConstraint(DeviceIndex):
 
     # `restrict` in two steps, for callers that take requests one at a time.
 
-    def _prepare(
+    def prepare(
         self, *, exclude: object = None, max_exclude: int | None = None, **rule: object
     ) -> PreparedRules:
         """All the checking and the slow work for one request. It is safe under threads, and touches no device.
@@ -173,12 +173,13 @@ class IndexConstraint(DeviceIndex):
         request = RequestRules.checked(evaluator.contents, exclude, limits.max_exclude, **rule)
         return _prepared.prepare(evaluator, [request], limits)[0]
 
-    def _fits(self, prepared: Sequence[PreparedRules]) -> bool:
-        """Whether these requests have few enough different rules to share a batch. One alone always has."""
-        return _restriction.fits(prepared, self._on_host().placement.rule_capacity)
+    def count_fitting(self, prepared: Sequence[PreparedRules]) -> int:
+        """How many of the first requests have few enough different rules to share a batch: one at least."""
+        counts = range(len(prepared), 1, -1)
+        return next((count for count in counts if _restriction.fits(prepared[:count], self.rule_capacity)), 1)
 
-    def _restrict_prepared(self, prepared: Sequence[PreparedRules], kinds: RuleKinds) -> "IndexConstraint":
-        """The constraint for requests that `_fits`. It has `kinds`, and any more kinds that the requests need.
+    def restrict_prepared(self, prepared: Sequence[PreparedRules], kinds: RuleKinds) -> "IndexConstraint":
+        """The constraint for requests that fit one batch. It has `kinds`, and any more kinds that the requests need.
 
         Every process of a job must make the same calls of this, in the same order.
         """
@@ -189,18 +190,25 @@ class IndexConstraint(DeviceIndex):
         on_devices = host.placement.send_rules(host.index, self, rules)
         return self._joining(on_devices, dataclasses.replace(host, requests=tuple(prepared)))
 
-    def _allowed_rows(self, prepared: Sequence[PreparedRules], ids: ArrayLike) -> list[list[ItemRow]]:
+    def allowed_rows(self, prepared: Sequence[PreparedRules], ids: ArrayLike) -> list[list[ItemRow]]:
         """`allowed_rows` for `ids` [requests, count, length], one request after another."""
         flat, _ = flatten_ids(ids, self.length, self.end_token)
         return allowed_rows(self.index._contents, prepared, flat)
 
-    def _rule_cache(self) -> CacheCounters:
+    def fields_of(self, rows: Sequence[ItemRow], names: Sequence[str]) -> list[dict[str, Any]]:
+        return fields_of(self.index._contents, rows, names)
+
+    @property
+    def rule_capacity(self) -> RuleCapacity:
+        return self._on_host().placement.rule_capacity
+
+    def rule_cache(self) -> CacheCounters:
         """Of the host's cache. A rule counts once for the built items, and once more if additions are pending."""
         return self._on_host().evaluator.cache.counters()
 
     def _limits(self, max_exclude: int | None) -> Limits:
         return Limits(
-            capacity=self._on_host().placement.rule_capacity,
+            capacity=self.rule_capacity,
             row_levels=self._row_levels,
             max_exclude=_prepared.exclusion_limit(max_exclude),
         )

@@ -16,6 +16,7 @@ from static_dist._search import (
     SearchResult,
     Strategy,
     beam_strategies,
+    check_widths,
     sampling_strategy,
 )
 from static_dist.hf._columns import Others
@@ -39,6 +40,7 @@ def beam_search(
     stop_early: bool = False,
     decoder_prefix: Sequence[int] | None = None,
     token_log_probs: bool = False,
+    narrow_to: ArrayLike | None = None,
 ) -> SearchResult:
     """`static_dist.beam_search` for a PyTorch model of transformers. Each prompt runs once.
 
@@ -60,19 +62,22 @@ def beam_search(
         after an encoder-decoder's start token. By default an encoder-decoder gets the `forced_bos_token_id` of
         its generation config, if it has one, as BART does; pass `[]` for none.
       token_log_probs: whether the result gives each token's log-probability too.
+      narrow_to: as in `static_dist.beam_search`.
     """
     packed = check_constraint(constraint)
     strategies = beam_strategies(packed, beam_size, normalize, length_penalty, token_log_probs)
     torch_model = TorchModel(model)
+    prompts = read_prompts(torch_model, input_ids, attention_mask)
     return _run(
         torch_model,
         packed,
-        read_prompts(torch_model, input_ids, attention_mask),
+        prompts,
         decoder_prefix=decoder_prefix,
         layout=TokenLayout.of(offsets, token_map, packed.length, packed.vocab_size),
         strategies=strategies,
         others=Others.TOTAL if normalize == "vocab" else Others.NOTHING,
         stop_early=bool(stop_early),
+        settings=check_widths(narrow_to, (len(prompts),)),
     )
 
 

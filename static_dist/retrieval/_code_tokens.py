@@ -10,8 +10,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from static_dist._base import TokenLayout
-from static_dist._index import Index
+from static_dist._catalog import Reading
+from static_dist._hub import PromptTokenizer, require_tokenizer
+from static_dist._index import Index, MissingTokensError, check_offsets, make_token_map
 from static_dist.grammar import Grammar
+from static_dist.retrieval._options import ModelOptions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +31,35 @@ class CodeTokens:
         cls, allowed: Index | Grammar, *, offsets: int | Sequence[int] = 0, token_map: ArrayLike | None = None
     ) -> "CodeTokens":
         return cls(TokenLayout.of(offsets, token_map, allowed.length, allowed.vocab_size), allowed.vocab_size)
+
+    @classmethod
+    def of_checkpoint(
+        cls, allowed: Index | Grammar, options: ModelOptions, tokenizer: PromptTokenizer | None
+    ) -> "CodeTokens":
+        token_format = options.token_format
+        level_offsets = options.level_offsets
+        reading = (allowed._reading if isinstance(allowed, Index) else None) or Reading()
+        if isinstance(allowed, Grammar) or reading.tokenizer is not None:
+            if token_format is not None or level_offsets is not None:
+                raise ValueError(
+                    "token_format and level_offsets are for codes, and these are a tokenizer's tokens"
+                )
+            require_tokenizer(tokenizer, "a grammar or an index of text")
+            return cls.make(allowed)
+        if level_offsets is not None:
+            if token_format is not None:
+                raise ValueError("give only one of token_format and level_offsets")
+            code_tokens = cls.make(allowed, offsets=level_offsets)
+            if tokenizer is not None:
+                check_offsets(allowed, tokenizer.source, code_tokens.layout.offsets)
+            return code_tokens
+        if token_format is None and reading.code_formats is None and reading.level_offsets:
+            return cls.make(allowed, offsets=reading.level_offsets)  # the catalog held the tokens
+        source = require_tokenizer(tokenizer, "without level_offsets, finding the codes' tokens").source
+        try:
+            return cls.make(allowed, token_map=make_token_map(allowed, source, token_format))
+        except MissingTokensError as error:  # if few items use them, those are withheld
+            return dataclasses.replace(cls.make(allowed, token_map=error.token_map), missing=str(error))
 
     @functools.cached_property
     def table(self) -> np.ndarray:
@@ -76,9 +108,6 @@ class CodeTokens:
             )
         level, code = np.argwhere(lacking)[0]
         return self.missing or f"the model has no token for the code {code}, which items use at level {level}"
-
-    def equals(self, other: "CodeTokens") -> bool:
-        return np.array_equal(self.table, other.table)
 
     def digest(self) -> str:
         table = None if self.layout.table is None else self.layout.table.tolist()

@@ -75,7 +75,7 @@ def check_same_ids(old: Index, old_tokens: CodeTokens, new: Index, new_tokens: C
     ]
     if pairs and new._contents.provenance.next_row is not None and new.length == old.length:
         # Row numbers shift from one build to the next, so it is enough that an ID is still some item's.
-        padded = [(before[0] + [old.end_token] * old.length)[: old.length] for before, _ in pairs]
+        padded = [(before[0] + [old.end_token or 0] * old.length)[: old.length] for before, _ in pairs]
         for (before, after), owners in zip(pairs, new.items_batch(padded), strict=True):
             after += before[:1] if owners else []
     changed = sum(

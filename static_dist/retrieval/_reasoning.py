@@ -3,11 +3,10 @@
 import dataclasses
 from collections.abc import Sequence
 
-from static_dist._base import check_integer
 from static_dist._constraint import Constraint, reason_first
 from static_dist._hub import PromptTokenizer, Tokenizer, encode_setting, load_tokenizer, require_tokenizer
 from static_dist.retrieval._code_tokens import CodeTokens
-from static_dist.retrieval._request_values import check_text
+from static_dist.retrieval._options import PromptOptions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -19,25 +18,21 @@ class Reasoning:
     @classmethod
     def read(
         cls,
-        delimiter: str | None,
-        budget: int | None,
-        *,
+        options: PromptOptions,
         answer_prefix: Sequence[int],
         tokenizer: PromptTokenizer | None,
         end_token: int | None,
     ) -> "Reasoning | None":
         """The answer's prefix becomes the end of the delimiter, so that it still stands just before the answer."""
-        if delimiter is None and budget is None:
+        if options.reasoning_delimiter is None or options.reasoning_budget is None:
             return None
-        if not delimiter or budget is None:
-            raise ValueError("reasoning_delimiter and reasoning_budget go together")
         tokenizer = require_tokenizer(tokenizer, "reasoning_delimiter")
-        tokens = encode_setting(
-            tokenizer, "reasoning_delimiter", check_text("reasoning_delimiter", delimiter)
-        )
         return cls(
-            delimiter=[*tokens, *answer_prefix],
-            budget=check_integer("reasoning_budget", budget, 0),
+            delimiter=[
+                *encode_setting(tokenizer, "reasoning_delimiter", options.reasoning_delimiter),
+                *answer_prefix,
+            ],
+            budget=int(options.reasoning_budget),
             tokenizer=load_tokenizer(tokenizer.source, end_token),
         )
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from static_dist.retrieval import _ServingRetriever
+from static_dist.retrieval import Engine, Options, Retriever, ServedEngine
 from tests import checkpoints
 from tests.retrieval.shop import Shop
 from tests.retrieval.test_serving import LIMITS, compiling_nothing, serve
@@ -18,16 +18,25 @@ def test_no_request_compiles_after_the_warm_up(tmp_path, varying, config):
         "backend": "torch",
         "level_offsets": 3,
         "beam_size": 4,
+        "max_beam_size": 8,
         "batch_size": 1 + varying,
         "config": config,
     }
-    retriever = _ServingRetriever(shop.index, limits=LIMITS, checkpoint=folder, **options)
-    retriever._warm_up()
+    served = ServedEngine(Engine.load(shop.index, Options.of(LIMITS, checkpoint=folder, **options)))
+    for batch in served.warm_up_batches():
+        served.dispatch(batch)
     requests = [
         *shop.requests(25, seed=0),
         *({"prompt": [2], "candidates": shop.names[:count]} for count in (1, 3, 250)),
         *({"prompt": [2], "candidates": [{"text": "red " * count}]} for count in (1, 5)),
     ]
     with compiling_nothing():
-        answers = [serve(retriever, [request])[0] for request in requests]
+        answers = [serve(served, [request])[0] for request in requests]
+        narrowed = serve(served, [{"prompt": [2], "beam_size": 2}])
+    (narrow,) = Retriever(shop.index, checkpoint=folder, level_offsets=3, beam_size=2).retrieve(
+        [{"prompt": [2]}]
+    )
+    assert [result["tokens"] for result in narrowed[0]["results"]] == [
+        result["tokens"] for result in narrow["results"]
+    ]
     assert sum(len(answer["results"]) for answer in answers) > 25

@@ -50,7 +50,7 @@ def test_texts_chats_and_histories(tmp_path, style, layout):
             "id_prefix": prefix,
         }
         retriever = Retriever(index, model=model, tokenizer=folder, **words)
-        tokens = retriever._check({"history": ["x", "y"]}).tokens.tolist()
+        tokens = retriever.engine.check({"history": ["x", "y"]}).tokens.tolist()
         written = f"The user bought {prefix}<a_10><b_1>, {prefix}<a_2><b_0>. Next:"
         assert tokens == theirs(written)["input_ids"] + theirs.convert_tokens_to_ids(
             [prefix] if prefix else []

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from static_dist.launch import Model
-from static_dist.retrieval import Retriever
+from static_dist.retrieval import Engine
 from tests.support import STATES, PathModel, path_step
 
 
@@ -50,22 +50,22 @@ def not_a_model(index, mesh):
 
 def _arm(fault):
     """Strikes when the batch with request 24 is due, or when that request is checked."""
-    dispatch = Retriever._dispatch
-    make_ready = Retriever._make_ready
+    dispatch = Engine.dispatch
+    check = Engine.check
 
-    def refusing(retriever, request, number):
+    def refusing(engine, request, number):
         if fault == "refuse" and number == 24:
             raise ValueError("where ran for more than 5 s")
-        return make_ready(retriever, request, number)
+        return check(engine, request, number)
 
-    def struck(retriever, batch):
+    def struck(engine, batch):
         if batch.requests[0].number == 24:
             if fault == "raise":
                 raise RuntimeError("the model broke")
             if fault == "hang":
                 time.sleep(600)
             os.kill(os.getpid(), 9)
-        return dispatch(retriever, batch)
+        return dispatch(engine, batch)
 
-    Retriever._dispatch = struck
-    Retriever._make_ready = refusing
+    Engine.dispatch = struck
+    Engine.check = refusing

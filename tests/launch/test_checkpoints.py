@@ -81,7 +81,7 @@ def test_the_flags_reach_the_retriever_and_another_checkpoint_cannot_resume(cli,
         f"'--{name}={value}'" for name, value in options.items()
     )
     with monkeypatch.context() as patch:
-        patch.setattr("static_dist.retrieval._AnswerFile.finish", lambda _: 1 / 0)
+        patch.setattr("static_dist.retrieval.AnswerFile.finish", lambda _: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             cli(command)
     checkpoints.write_with_numpy("model", seed=1)

@@ -19,7 +19,7 @@ from absl.flags import FlagValues
 import static_dist as sd
 from static_dist.launch import _cli
 from static_dist.launch.cluster import _start
-from static_dist.retrieval import _RequestFile, _untrained_model
+from static_dist.retrieval import RequestFile, untrained_model
 from tests import reference, support
 from tests.launch.conftest import DECODE, IDS, UNTRAINED
 
@@ -57,7 +57,7 @@ def test_a_real_catalog_on_eight_shards(cli):
 
 def test_the_bundled_model_with_padding_and_a_cache_equals_each_prompt_alone_without(cli):
     cli(f"{UNTRAINED} --config=cpu-2x4 --mesh_index=2 --beam_size=3")
-    model = _untrained_model(3, 40)
+    model = untrained_model(3, 40)
     prefill = jax.jit(lambda *inputs: model.prefill(model.params, *inputs)[0][0])
     for prompt, answer in zip([[3, 17], [1, 2, 3, 4, 5]], support.read_answers("out.jsonl"), strict=True):
 
@@ -121,7 +121,7 @@ def test_rules_updates_and_compaction_reach_the_answers(cli, tmp_path):
     [
         ('{"id": 1, "prompt": [], "subset": "jp"}', "unknown subset 'jp'"),
         ('{"id": 1, "prompt": [], "exclude": 5}', "exclude must be a list"),
-        ('{"id": 1, "prompt": [], "exclude": [1.5]}', "item id 1.5"),
+        ('{"id": 1, "prompt": [], "exclude": [1.5]}', "item ids, and exclude[0] is 1.5"),
         ('{"id": 1, "prompt": [1,', "not a JSON object"),
         ("[1]", "expected {"),
         ("[", "no array around them"),
@@ -130,7 +130,7 @@ def test_rules_updates_and_compaction_reach_the_answers(cli, tmp_path):
         ('{"id": 1, "prompt": [1], "prompt": [2]}', "there twice"),
         ('{"id": null, "prompt": []}', "id must be a string or an integer"),
         ('{"id": 1, "prompt": "1 2"}', "prompt must be a list"),
-        ('{"id": 1, "prompt": [1.5]}', "1.5 is not an integer"),
+        ('{"id": 1, "prompt": [1.5]}', "integers from 0 to 2**31 - 1, and prompt[0] is 1.5"),
         ('{"id": 1, "prompt": [256]}', "256 is outside the model's 256 tokens"),
         ('{"prompt": []}', "'id' is missing"),
         ('{"id": 1, "prompt": [], "exclude": ["\\ud800"]}', "half of a surrogate pair"),
@@ -226,7 +226,7 @@ def test_joined_files_of_requests_come_whole_through_a_pipe():
     reader, writer = os.pipe()
     os.write(writer, '{"id": "é", "prompt": [1]}\r\n'.encode("utf-8-sig") * 2)
     os.close(writer)
-    assert [request.id for request in _RequestFile.read(f"/dev/fd/{reader}", None).requests] == ["é", "é"]
+    assert [request.id for request in RequestFile.read(f"/dev/fd/{reader}", None).requests] == ["é", "é"]
     os.close(reader)
 
 

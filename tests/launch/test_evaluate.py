@@ -49,7 +49,7 @@ def test_two_processes_report_what_one_does(cli):
         ([REQUESTS[0], {"prompt": [1]}], "", "test.jsonl, line 2: a request to evaluate needs a 'target'"),
         ([], "", "has no requests"),
         (REQUESTS, "--k=ten", "k must"),
-        (REQUESTS, "--k=5", "a beam of 4 gives too few"),
+        (REQUESTS, "--k=5 --max_beam_size=4", "a beam of 4 gives too few"),
         (REQUESTS, "--report=./test.jsonl", "--report would overwrite --requests"),
         (REQUESTS, "--output=a --report=a", "--report would overwrite --output"),
         (REQUESTS, "--output=absent/out.jsonl", "in a folder that exists"),

@@ -5,7 +5,7 @@ import pathlib
 
 import pytest
 
-from static_dist.retrieval import Retriever
+from static_dist.retrieval import Engine
 from tests import support
 from tests.launch.conftest import DECODE
 
@@ -17,16 +17,16 @@ PROMPTS = [[number] for number in range(7)]
 def interrupt(cli, monkeypatch):
     """Runs a command until its fourth batch is due. Two batches, or four answers, are written by then."""
     support.write_requests("in.jsonl", PROMPTS)
-    dispatch = Retriever._dispatch
+    dispatch = Engine.dispatch
 
-    def until_the_fourth(retriever, batch):
+    def until_the_fourth(engine, batch):
         if batch.requests[0].number == 6:
             raise KeyboardInterrupt
-        return dispatch(retriever, batch)
+        return dispatch(engine, batch)
 
     def run(command=COMMAND):
         with monkeypatch.context() as patch:
-            patch.setattr(Retriever, "_dispatch", until_the_fourth)
+            patch.setattr(Engine, "dispatch", until_the_fourth)
             assert "interrupted" in cli(command, fails=True)
 
     return run
@@ -58,7 +58,7 @@ def test_only_requests_that_have_no_answer_yet_may_change(cli, interrupt, tmp_pa
     support.write_requests("in.jsonl", PROMPTS[:3])
     assert "there are now only 3" in cli(COMMAND, fails=True)
     support.write_requests("in.jsonl", [*PROMPTS[:4], [-1]])
-    assert "line 5: prompt token -1" in cli(COMMAND, fails=True)
+    assert "line 5: prompt must be" in cli(COMMAND, fails=True)
     assert (tmp_path / "out.jsonl.partial").read_text() == finished
 
     support.write_requests("in.jsonl", [*PROMPTS[:4], [30], [31], [32], [33]])

@@ -35,12 +35,10 @@ def test_lists_of_any_length_share_one_program():
         assert answer["rejected"] == [*excluded, {"candidate": "gone", "reason": "unknown"}]
     assert len(traces) == 1
 
-    ready = [retriever._check({"prompt": [5], "exclude": ["item-3"], "k": 30})]
-    assert comparable(next(retriever._rank_catalog(ready))) == shop.ranked(ready[0].request.given())
-    owners, ids = retriever._id_array(["gone", "item-7"])
-    (scores,) = retriever._score_ids(ready, [ids])
+    ready = [retriever.engine.check({"prompt": [5], "exclude": ["item-3"], "k": 30})]
+    (scores,) = retriever.engine.score(ready, [np.array(shop.index.ids_of("item-7"), np.int32)])
     (expected,) = shop.ranked({"prompt": [5], "candidates": ["item-7"]})
-    assert owners.tolist() == [1] and scores.scores[0] == scores.prefix_scores[0, -1] == expected["score"]
+    assert scores.scores[0] == scores.prefix_scores[0, -1] == expected["score"]
 
 
 @pytest.mark.slow

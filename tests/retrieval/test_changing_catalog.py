@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import static_dist as sd
-from static_dist.retrieval import Retriever, _ServingLimits, _ServingRetriever
+from static_dist.retrieval import Engine, Options, Retriever, ServingLimits
 from tests.launch.models import toy
 
 IDS = [[first, second] for first in range(5) for second in range(4)]
@@ -17,7 +17,7 @@ MODEL = dataclasses.replace(toy(INDEX, None), token_map=np.array([[0, 1, 2, 3, 4
 
 
 def serving(index, **limits):
-    return _ServingRetriever(index, limits=_ServingLimits(**limits), model=MODEL)
+    return Engine.load(index, Options.of(ServingLimits(**limits), model=MODEL))
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def serving(index, **limits):
     ],
 )
 def test_a_history_keeps_its_newest_known_items(history, tokens, skipped):
-    ready = serving(INDEX.update(remove=["i01"]), max_prompt_tokens=7)._check({"history": history})
+    ready = serving(INDEX.update(remove=["i01"]), max_prompt_tokens=7).check({"history": history})
     assert (ready.tokens.tolist(), ready.history_skipped) == (tokens, skipped)
 
 
@@ -46,18 +46,18 @@ def test_an_answer_says_what_its_history_lost_and_holds_no_withheld_item(caplog)
 
 def test_a_withheld_item_blocks_no_later_change():
     added = INDEX.update(add=[[5, 0]], item_ids=["odd"])
-    retriever = serving(INDEX)
+    engine = serving(INDEX)
     for index in (
         added,
         added.update(remove=["i00"]),
         added.compact(),
         added.compact().update(remove=["i01"]),
     ):
-        retriever = retriever._with_index(index)
-        for each in (retriever, serving(index)):
-            assert each._withheld.items == {"odd"}
-            assert each._constraint.index.num_items == index.num_items - 1
-    assert not retriever._with_index(added.compact().update(remove=["odd"]))._withheld.items
+        engine = engine.with_index(index)
+        for each in (engine, serving(index)):
+            assert each.withheld.items == {"odd"}
+            assert each.constraint.index.num_items == index.num_items - 1
+    assert not engine.with_index(added.compact().update(remove=["odd"])).withheld.items
 
 
 def test_a_model_that_cannot_spell_many_items_is_refused():
@@ -66,18 +66,18 @@ def test_a_model_that_cannot_spell_many_items_is_refused():
 
 
 def test_an_index_with_other_ids_is_not_taken_up():
-    retriever = serving(INDEX)
+    engine = serving(INDEX)
     for refitted in (IDS[::-1], [[*codes, 0] for codes in IDS]):
         with pytest.raises(ValueError, match="20 of 20 items compared have other IDs"):
-            retriever._with_index(sd.build_index(refitted, 6, item_ids=ITEMS))
+            engine.with_index(sd.build_index(refitted, 6, item_ids=ITEMS))
     with pytest.raises(ValueError, match="other IDs"):
-        retriever._with_index(INDEX.update(add=IDS[::-1], item_ids=ITEMS))
-    retriever._with_index(sd.build_index([*IDS[1::-1], *IDS[2:]], 6, item_ids=ITEMS))  # two have changed
-    retriever._with_index(sd.build_index(IDS[:5], 6, item_ids=list("abcde")))  # all are new
+        engine.with_index(INDEX.update(add=IDS[::-1], item_ids=ITEMS))
+    engine.with_index(sd.build_index([*IDS[1::-1], *IDS[2:]], 6, item_ids=ITEMS))  # two have changed
+    engine.with_index(sd.build_index(IDS[:5], 6, item_ids=list("abcde")))  # all are new
 
 
 def test_row_numbers_may_shift():
-    retriever = serving(sd.build_index(IDS[:8], 6))
-    retriever._with_index(sd.build_index(IDS[1:9], 6))
+    engine = serving(sd.build_index(IDS[:8], 6))
+    engine.with_index(sd.build_index(IDS[1:9], 6))
     with pytest.raises(ValueError, match="other IDs"):
-        retriever._with_index(sd.build_index(IDS[8:], 6))
+        engine.with_index(sd.build_index(IDS[8:], 6))

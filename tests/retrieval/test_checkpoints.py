@@ -93,7 +93,7 @@ def test_a_checkpoint_with_no_tokenizer_needs_offsets(folder, tmp_path):
         Retriever(sd.build_index(IDS), checkpoint=bare, level_offsets=60)
     (tmp_path / "items.csv").write_text("item,sid\na,11 22\nb,12 20\n")
     stored = sd.build_index(sd.read_catalog(tmp_path / "items.csv", level_offsets=[10, 20]))
-    ready = Retriever(stored, checkpoint=bare)._check({"history": ["b", "a"]})
+    ready = Retriever(stored, checkpoint=bare).engine.check({"history": ["b", "a"]})
     assert ready.tokens.tolist() == [12, 20, 11, 22]
 
 

@@ -106,13 +106,15 @@ def test_search_error_is_measured_against_brute_force(retriever, report):
     assert error[f"found@{BEAM}"]["mean"] == pytest.approx(np.mean(found)) != 1
     assert error["true_top_metrics"][f"recall@{BEAM}"]["mean"] == pytest.approx(np.mean(recalls))
 
-    exact = evaluate(retriever._with_search(exact=True), REQUESTS, k=[1, 3, BEAM])
+    exact = evaluate(retriever, [request | {"exact": True} for request in REQUESTS], k=[1, 3, BEAM])
     assert exact["metrics"] == error["true_top_metrics"]
     assert exact["search_error"][f"found@{BEAM}"]["mean"] == 1
 
 
 def test_answers_that_the_widest_beam_does_not_prove_are_counted(retriever, report):
-    narrow = evaluate(retriever._with_search(exact=True, max_beam_size=BEAM), REQUESTS, k=BEAM)
+    narrow = evaluate(
+        Retriever(INDEX, model=toy, beam_size=BEAM, exact=True, max_beam_size=BEAM), REQUESTS, k=BEAM
+    )
     assert (
         narrow["search_error"]["unproved"]
         == sum(answer["certain"] < BEAM for answer in report["answers"])
@@ -203,7 +205,7 @@ def test_the_interval_of_fractions_holds_the_true_mean_95_times_in_100():
         (REQUESTS[0], {"k": 1}, "a list of requests"),
         ([REQUESTS[0], {"prompt": [1]}], {"k": 1}, "request 1: .*needs a 'target'"),
         ([{"prompt": [1], "target": []}], {"k": 1}, "request 0: .*target"),
-        (REQUESTS, {}, "a beam of 5 gives too few results for k=10"),
+        (REQUESTS, {"k": 2000}, "a beam of 1024 gives too few results for k=2000"),
         (REQUESTS, {"k": 0}, "k must"),
         (REQUESTS, {"k": []}, "k must"),
         (REQUESTS, {"k": "5"}, "k must"),

@@ -2,9 +2,13 @@
 
 import pytest
 
-from static_dist.retrieval import Retriever
+from static_dist.retrieval import Engine, Retriever
 from tests.launch.models import toy
 from tests.retrieval.shop import Shop, comparable
+
+
+def plainly(requests):
+    return [request | {"exact": False} for request in requests]
 
 
 @pytest.mark.slow
@@ -20,7 +24,7 @@ def test_the_first_k_equal_brute_force(config, beam_size):
         assert answer["certain"] == len(answer["results"]) and answer["id"] == request["id"]
 
     wrong = 0
-    for request, answer in zip(requests, exact._with_search(exact=False).retrieve(requests), strict=True):
+    for request, answer in zip(requests, exact.retrieve(plainly(requests)), strict=True):
         best = shop.ranked(request, beam_size[-1])
         assert comparable(answer)[: answer["certain"]] == best[: answer["certain"]], request
         wrong += comparable(answer) != best
@@ -32,14 +36,14 @@ def test_only_the_requests_that_need_it_are_searched_again(monkeypatch):
     retriever = Retriever(shop.index, model=toy, beam_size=3, exact=True, max_beam_size=12, batch_size=8)
     requests = [{"prompt": [number], "k": 2} for number in range(24)]
     batches = []
-    dispatch = Retriever._dispatch
+    dispatch = Engine.dispatch
     monkeypatch.setattr(
-        Retriever, "_dispatch", lambda self, batch: batches.append(batch) or dispatch(self, batch)
+        Engine, "dispatch", lambda self, batch: batches.append(batch) or dispatch(self, batch)
     )
     answers = retriever.retrieve(requests)
-    again = [[ready.number for ready in batch.requests] for batch in batches if batch.beam_size[0] == 12]
+    again = [[ready.number for ready in batch.requests] for batch in batches if batch.compiled_beam[0] == 12]
 
-    plain = retriever._with_search(exact=False).retrieve(requests)
+    plain = retriever.retrieve(plainly(requests))
     unproved = [number for number, answer in enumerate(plain) if answer["certain"] < 2]
     assert 2 < len(unproved) < len(requests)
     assert again == [unproved[at : at + 2] for at in range(0, len(unproved), 2)]
@@ -51,5 +55,5 @@ def test_only_the_requests_that_need_it_are_searched_again(monkeypatch):
     (answer, *_) = retriever.retrieve([{"prompt": [1], "k": 50}] * 8)
     assert len(answer["results"]) == 12 > answer["certain"]
 
-    ready = [retriever._check(request, number) for number, request in enumerate(requests)]
-    assert [outcome.answer for outcome in retriever._outcomes(ready, start=13)] == answers[13:]
+    ready = [retriever.engine.check(request, number) for number, request in enumerate(requests)]
+    assert [outcome.answer for outcome in retriever.engine.run(ready, start=13)] == answers[13:]

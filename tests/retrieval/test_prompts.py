@@ -42,7 +42,7 @@ def names(tmp_path):
 
     def names(fields, index=spelled, **options):
         retriever = Retriever(index, checkpoint=folder, **options)
-        tokens = retriever._check(fields).tokens.tolist()
+        tokens = retriever.engine.check(fields).tokens.tolist()
         return " ".join(map(library.id_to_token, tokens))
 
     return names
@@ -84,8 +84,8 @@ def test_a_history_of_texts_is_written_as_a_list(tmp_path, tokenizer_file):
     (tmp_path / "names.txt").write_text("Oslo\nLima\n")
     index = sd.build_index(sd.read_catalog(tmp_path / "names.txt", tokenizer=tokenizer_file, text_prefix=" "))
     retriever = Retriever(index, model=toy, tokenizer=tokenizer_file, prompt_template="After {history},")
-    tokens = retriever._check({"history": ["Lima", "Oslo"]}).tokens
-    assert retriever._decode(tokens) == "After Lima, Oslo,"
+    tokens = retriever.engine.check({"history": ["Lima", "Oslo"]}).tokens
+    assert tokenizers.Tokenizer.from_file(tokenizer_file).decode(tokens.tolist()) == "After Lima, Oslo,"
 
 
 @pytest.mark.parametrize(

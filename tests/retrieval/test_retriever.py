@@ -1,6 +1,7 @@
 """The Retriever with a toy model, against a plain Python search."""
 
 import dataclasses
+import json
 import re
 from unittest.mock import ANY
 
@@ -12,7 +13,7 @@ from jax.sharding import AxisType
 
 import static_dist as sd
 from static_dist import grammar
-from static_dist.retrieval import Retriever, _untrained_model
+from static_dist.retrieval import Retriever, untrained_model
 from tests import reference, support
 from tests.launch.models import toy, toy_logits
 
@@ -82,6 +83,52 @@ def test_a_folder_a_model_and_arrays(tmp_path):
     assert answers == [{"results": expected_results({"prompt": [4, 5], "k": 3}, 4), "certain": ANY}]
 
 
+def test_the_short_way(tmp_path):
+    (tmp_path / "items.json").write_text(json.dumps(dict(zip(ITEMS, IDS.tolist(), strict=True))))
+    retriever = Retriever(tmp_path / "items.json", model=toy(INDEX, None), beam_size=4)
+    request = {"history": ["item-1", "item-2"], "k": 3}
+    assert retriever.answer(**request)["results"] == expected_results(request, 4)
+    with pytest.raises(TypeError, match="unknown option 'beam'"):
+        Retriever(INDEX, model=toy, beam=4)
+
+
+def test_exclude_history_adds_to_exclude():
+    engine = Retriever(INDEX, model=toy).engine
+    request = {"history": ["item-1", "item-2", "item-1"], "exclude": {"item-3"}}
+    for is_set, excluded in ((True, ["item-3", "item-1", "item-2"]), (False, ["item-3"])):
+        assert engine.check(request | {"exclude_history": is_set}).request.rules() == {"exclude": excluded}
+
+
+def test_another_model_shares_the_placed_index():
+    engine = Retriever(INDEX, model="untrained", beam_size=4).engine
+    other = engine.with_model(dataclasses.replace(engine.options.model, model=toy))
+    (outcome,) = other.run([other.check({"prompt": [4, 5]})])
+    assert outcome.answer["results"] == expected_results({"prompt": [4, 5]}, 4)
+    assert max(jax.tree.leaves(other.constraint), key=np.size) is max(
+        jax.tree.leaves(engine.constraint), key=np.size
+    )
+
+
+@pytest.mark.exact
+@pytest.mark.parametrize(
+    "config", [None, *(pytest.param(name, marks=pytest.mark.slow) for name in ("cpu-2x4", "cpu-beam"))]
+)
+def test_each_request_has_a_beam_of_its_own(config):
+    widths = [1, 7, 20, 33, 150] * 2
+    requests = [{"prompt": [number], "beam_size": width} for number, width in enumerate(widths)]
+    requests += [
+        {"prompt": [3], "k": 33},
+        {"prompt": [3], "beam_size": 2, "k": 7},
+        {"prompt": [3], "beam_size": 7, "k": 2},
+    ]
+    answers = Retriever(INDEX, model=toy, config=config, max_beam_size=160).retrieve(requests)
+    for request, width, answer in zip(requests, [*widths, 33, 7, 7], answers, strict=True):
+        assert answer["results"] == expected_results(request, width), request
+        assert (
+            answer["results"][: answer["certain"]] == expected_results(request, len(IDS))[: answer["certain"]]
+        )
+
+
 @pytest.mark.parametrize("mate_length", [9, pytest.param(20, marks=pytest.mark.slow)])
 def test_draws_do_not_depend_on_batch_mates(mate_length):
     retriever = Retriever(INDEX, model=toy, num_samples=3, seed=5)
@@ -97,26 +144,34 @@ def test_draws_do_not_depend_on_batch_mates(mate_length):
         ({"prompt": [1], "history": []}, "only one of 'prompt' and 'history'"),
         ({"prompt": [1], "filter": "price < 3"}, "unknown key 'filter'"),
         ({"prompt": [1], "k": 0}, "k must be an integer of at least 1"),
+        ({"prompt": [1], "k": True}, "k must be an integer of at least 1, not True"),
+        ({"prompt": [1], "id": None}, "id must be a string or an integer, not None"),
+        ({"prompt": [1], "exact": 1}, "exact must be true or false, not 1"),
+        ({"prompt": [1], "beam_size": 1025}, "beam_size is 1,025, and max_beam_size is 1,024"),
+        ({"prompt": [1], "beam_size": 3, "candidates": []}, "beam_size cannot go with candidates"),
+        ({"prompt": [1], "exclude_history": True}, "exclude_history applies to a request with history"),
+        ({"prompt": [1], "exclude": ["a", 1.5]}, "exclude must be a list of item ids, and exclude[1] is 1.5"),
+        ({"prompt": [1], "chat_template_kwargs": {"a": 1}}, "applies to a request with messages"),
         ({"prompt": [1], "subset": 3}, "subset must be a string or a list"),
         ({"prompt": [1], "subset": ["even", "odd"]}, "odd"),
         ({"prompt": [1], "allow": "item-1"}, "allow must be a list of item ids"),
-        ({"prompt": [1], "prefix": [-1]}, "prefix code -1 is not an integer"),
-        ({"prompt": [1], "values": [1]}, "values must look like"),
-        ({"prompt": [1], "max_per": {"brand": 0}}, "max_per['brand'] must be an integer of at least 1"),
+        ({"prompt": [1], "prefix": [-1]}, "integers of at least 0, and prefix[0] is -1"),
+        ({"prompt": [1], "values": [1]}, 'values must be an object, such as {"most": 30}, not [1]'),
+        ({"prompt": [1], "max_per": {"brand": 0}}, "and max_per['brand'] is 0"),
         ({"prompt": [1], "max_per": {"brand": 1}}, "max_per: "),
         ({"prompt": [1], "fields": "brand"}, "fields must be a list"),
-        ({"prompt": [1], "target": 1.5}, "target must be a list"),
+        ({"prompt": [1], "target": 1.5}, "target must be an item id, or a list of them, not 1.5"),
         ({"prompt": [1], "candidates": ["item-1", {"text": "a"}]}, "all item ids or all like"),
         ({"prompt": [1], "candidates": [{"text": "a"}], "exclude": [1]}, "exclude applies to items"),
         ({"prompt": [1], "candidates": [{"text": "a"}]}, "needs a tokenizer"),
-        ({"prompt": [True]}, "True is not an integer"),
-        ({"prompt": [1] * 8193}, "at most 8,192 tokens"),
+        ({"prompt": [True]}, "from 0 to 2**31 - 1, and prompt[0] is True"),
+        ({"prompt": [1] * 8193}, "prompt has at most 8,192 entries, not 8,193"),
         ({"history": "item-1"}, "history must be a list of item ids"),
         ({"history": ["gone", "lost"]}, "none of its items is in the index, such as 'gone'"),
         ({"history": ["\ud800"]}, "half of a surrogate pair"),
         ({"text": "a\udfff"}, "half of a surrogate pair"),
         ({"text": "a" * 600_000}, "at most 524,288 characters"),
-        ({"messages": []}, "at least one message"),
+        ({"messages": []}, "messages must be a list of one or more"),
         ({"messages": [{"role": "user"}]}, "messages[0] must look like"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "half of a surrogate pair"),
         ({"messages": [{"role": "user", "content": "a", "file": open}]}, "only what JSON can"),
@@ -146,7 +201,7 @@ def test_a_bad_request_is_named_before_any_is_run(fields, message):
         ({"exact": True, "stop_early": True}, "exact cannot go with stop_early"),
         ({"exact": True, "length_penalty": 1}, "exact cannot go with length_penalty"),
         ({"exact": True, "max_beam_size": 19}, "max_beam_size must be"),
-        ({"max_beam_size": 100}, "needs exact"),
+        ({"max_beam_size": 100, "top_k": 2}, "max_beam_size is for beam search"),
         ({"normalize": "none"}, "normalize must be"),
         ({"prompt_template": ""}, "must hold {history} once"),
         ({"prompt_template": "Next after {history}:"}, "prompt_template needs a tokenizer"),
@@ -169,8 +224,11 @@ def test_a_grammar_after_reasoning(tokenizer_file):
     prompt = library.encode("ab").ids
     model.paths = np.array([(sum(prompt) + len(prompt)) % support.STATES], np.int32)
     direct = model.search(sd.reason_first(allowed, delimiter=[1], budget=2), beam_size=3)
-    assert len(answer["results"]) == 3
-    for result, (tokens, score) in zip(answer["results"], support.found(direct), strict=True):
+    best = {}  # each text comes once, whatever its tokens and its reasoning
+    for tokens, score in support.found(direct):
+        best.setdefault(library.decode(tokens[tokens.index(1) + 1 :]), (tokens, score))
+    assert len(best) < 3
+    for result, (tokens, score) in zip(answer["results"], best.values(), strict=True):
         end = tokens.index(1)
         assert result == {
             "tokens": list(tokens[end + 1 :]),
@@ -184,7 +242,7 @@ def test_a_grammar_after_reasoning(tokenizer_file):
 
 
 def test_the_untrained_model_takes_memory_linear_in_the_prompt():
-    model = _untrained_model(3, 40)
+    model = untrained_model(3, 40)
 
     def scratch_bytes(width):
         inputs = np.zeros((2, width), np.int32), np.zeros(2, np.int32)
@@ -197,7 +255,7 @@ def test_the_untrained_model_takes_memory_linear_in_the_prompt():
 
 @pytest.mark.slow
 def test_the_untrained_model_reads_a_long_prompt_as_it_reads_single_tokens():
-    model = _untrained_model(2, 40)
+    model = untrained_model(2, 40)
     prompts = np.random.default_rng(0).integers(0, 40, (1, 600), np.int32)
     prefill = jax.jit(model.prefill)
     whole, _, _ = prefill(model.params, prompts, np.array([500], np.int32))

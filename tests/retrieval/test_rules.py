@@ -17,7 +17,7 @@ WIDE_ENOUGH = 50  # the items have 49 prefixes of two codes, so nothing is dropp
 
 def test_more_different_rules_than_the_devices_have_room_for():
     retriever = Retriever(SHOP.index, model=toy, beam_size=WIDE_ENOUGH, batch_size=8, rule_bytes=3000)
-    assert 0 < retriever._constraint._limits(None).capacity.boosts < 3
+    assert 0 < retriever.engine.placed.rule_capacity.boosts < 3
     requests = [{"k": 9} | request for request in SHOP.requests(40, seed=0)]
     for request, answer in zip(requests, retriever.retrieve(requests), strict=True):
         assert comparable(answer) == SHOP.ranked(request), request
@@ -26,7 +26,7 @@ def test_more_different_rules_than_the_devices_have_room_for():
 
 def test_a_checked_request_does_not_hold_its_filter():
     retriever = Retriever(SHOP.index, model=toy)
-    assert retriever._check({"prompt": [1], "where": "price < 9"}).rules is None
+    assert retriever.engine.check({"prompt": [1], "where": "price < 9"}).rules is None
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,15 @@ import numpy as np
 import pytest
 
 import static_dist as sd
-from static_dist.retrieval import _ReadyRequest as ReadyRequest, _ServingLimits, _ServingRetriever
+from static_dist.retrieval import Engine, Options, ReadyRequest, ServedEngine, ServingLimits
 from tests.launch.models import toy
 from tests.retrieval.shop import VOCAB_SIZE, Item, Shop, comparable
 
-LIMITS = _ServingLimits(max_prompt_tokens=16, max_exclude=64, spare=8)
+LIMITS = ServingLimits(max_prompt_tokens=16, max_exclude=64, spare=8)
+
+
+def load(index, limits=LIMITS, **options):
+    return ServedEngine(Engine.load(index, Options.of(limits, model=toy, **options)))
 
 
 @contextlib.contextmanager
@@ -31,25 +35,25 @@ def compiling_nothing():
     assert not compiled
 
 
-def serve(retriever, requests):
+def serve(served, requests):
     """As a server would, with each batch passed through bytes as it is to another process."""
-    waiting = [retriever._check(request, number) for number, request in enumerate(requests)]
+    waiting = [served.engine.check(request, number) for number, request in enumerate(requests)]
     answers = {}
     while waiting:
-        batch = retriever._take(waiting)
+        batch = served.take(waiting)
         waiting = [ready for ready in waiting if ready not in batch.requests]
-        running = retriever._dispatch(retriever._unpack(retriever._pack(batch)))
-        for ready, found in zip(batch.requests, retriever._collect(running), strict=True):
+        running = served.dispatch(served.unpack(served.pack(batch)))
+        for ready, found in zip(batch.requests, served.engine.collect(running), strict=True):
             if isinstance(found, ReadyRequest):
                 waiting.insert(0, found)
             else:
-                answers[ready.number] = found
+                answers[ready.number] = found.answer
     return [answers[number] for number in range(len(requests))]
 
 
-def check(retriever, shop, seed):
+def check(served, shop, seed):
     requests = [*shop.requests(15, seed), {"prompt": [2], "candidates": shop.names[::9]}]
-    answers = serve(retriever, requests) + serve(retriever, [{"prompt": [1]}])
+    answers = serve(served, requests) + serve(served, [{"prompt": [1]}])
     for request, answer in zip([*requests, {"prompt": [1]}], answers, strict=True):
         assert comparable(answer)[: answer["certain"]] == shop.ranked(request)[: answer["certain"]], request
     assert sum(answer["certain"] for answer in answers) > 40
@@ -59,9 +63,8 @@ def check(retriever, shop, seed):
 def test_nothing_compiles_once_warm_even_after_an_update():
     shop = Shop()
     options = {"beam_size": 8, "exact": True, "max_beam_size": 40, "batch_size": 2}
-    retriever = _ServingRetriever(shop.index, limits=LIMITS, model=toy, **options)
-    assert not retriever._is_warm
-    assert retriever._warm_up() == 6
+    served = load(shop.index, **options)
+    assert len([served.dispatch(batch) for batch in served.warm_up_batches()]) == 6
 
     changed = Shop()
     added = Item("added", (9, 9, 9), price=1.0, brand=None, tags=["a"], subsets=frozenset())
@@ -74,39 +77,39 @@ def test_nothing_compiles_once_warm_even_after_an_update():
         set_fields={"price": {"item-20": 3.0}},
     )
     with compiling_nothing():
-        updated = retriever._with_index(index)
-        assert updated._is_warm and updated._warm_up() == 0
+        updated = served.with_index(index)
+        assert not updated.warm_up_batches()
         check(updated, changed, seed=0)
-        check(retriever, shop, seed=0)
+        check(served, shop, seed=0)
 
 
 @pytest.mark.slow
 def test_an_index_that_outgrows_the_room_can_be_compiled_without_running():
     ids = np.random.default_rng(0).integers(0, VOCAB_SIZE, (900, 3))
-    retriever = _ServingRetriever(sd.build_index(ids[:9], VOCAB_SIZE), limits=LIMITS, model=toy, batch_size=1)
-    larger = retriever._with_index(sd.build_index(ids, VOCAB_SIZE))
-    plain = larger._warm_up_batches()[0]
-    larger._compile(plain)
+    served = load(sd.build_index(ids[:9], VOCAB_SIZE), batch_size=1)
+    larger = served.with_index(sd.build_index(ids, VOCAB_SIZE))
+    plain = larger.warm_up_batches()[0]
+    larger.engine.compile(plain)
     with compiling_nothing():
         (answer,) = serve(larger, [{"prompt": [1]}])
     assert len(answer["results"]) == 20
-    assert plain.rule_kinds not in [batch.rule_kinds for batch in larger._warm_up_batches()]
-    assert not retriever._is_warm
+    assert plain.rule_kinds not in [batch.rule_kinds for batch in larger.warm_up_batches()]
+    assert len(served.warm_up_batches()) == 6
 
 
 def test_the_shapes_are_few_and_the_limits_are_kept():
     shop = Shop()
-    retriever = _ServingRetriever(shop.index, limits=_ServingLimits(max_exclude=2), model=toy)
-    batches = retriever._warm_up_batches()
-    assert len(batches) == 19
+    served = load(shop.index, ServingLimits(max_exclude=2))
+    batches = served.warm_up_batches()
+    assert len(batches) == 22
     assert {batch.rows for batch in batches} == {1, 4, 16}
     assert {batch.width for batch in batches} == {64, 128, 256}
 
     requests = [{"prompt": [1]}, {"prompt": [1], "candidates": []}, {"prompt": [1] * 65, "subset": "new"}]
-    waiting = [retriever._check(request) for request in requests]
-    batch = retriever._take(waiting)
+    waiting = [served.engine.check(request) for request in requests]
+    batch = served.take(waiting)
     assert (batch.requests, batch.rows, batch.width) == ([waiting[0], waiting[2]], 4, 128)
     with pytest.raises(ValueError, match="max_prompt_tokens is 256"):
-        retriever._check({"prompt": [1] * 257})
+        served.engine.check({"prompt": [1] * 257})
     with pytest.raises(ValueError, match=r"exclude.* at most 2 "):
-        retriever._check({"prompt": [1], "exclude": shop.names[:3]})
+        served.engine.check({"prompt": [1], "exclude": shop.names[:3]})

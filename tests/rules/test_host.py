@@ -58,7 +58,7 @@ def place(**options):
 
 def allowed(constraint, ids=IDS, **rule):
     items = [
-        [row.item for row in rows] for rows in constraint._allowed_rows([constraint._prepare(**rule)], ids)
+        [row.item for row in rows] for rows in constraint.allowed_rows([constraint.prepare(**rule)], ids)
     ]
     return [item for each in items for item in each]
 
@@ -67,7 +67,7 @@ def test_values_that_python_finds_equal_are_different_rules():
     constraint = place()
     for value, expected in [(1, [0]), (1.0, []), (True, []), ("1", [0]), (1, [0])]:
         assert allowed(constraint, where="price::VARCHAR = $x::VARCHAR", values={"x": value}) == expected
-    counters = constraint._rule_cache()
+    counters = constraint.rule_cache()
     assert (counters.misses, counters.hits) == (4, 1)
 
 
@@ -75,7 +75,7 @@ def test_requests_that_differ_only_in_exclusions_or_in_order_share_a_rule():
     constraint = place()
     assert allowed(constraint, subset=["odd", "late"], allow=[2, 0], exclude=[2]) == []
     assert allowed(constraint, subset=["late", "odd"], allow=["0", 2], exclude=[0]) == [2]
-    assert constraint._rule_cache().misses == 1
+    assert constraint.rule_cache().misses == 1
 
 
 def test_an_update_keeps_the_rules_that_it_cannot_have_changed():
@@ -83,7 +83,7 @@ def test_an_update_keeps_the_rules_that_it_cannot_have_changed():
     assert allowed(first, where="price > 1") == [1, 2]
     restocked = first.update(set_fields={"stock": {0: 9}})
     assert allowed(restocked, where="price > 1") == [1, 2]
-    assert restocked._rule_cache().misses == 1
+    assert restocked.rule_cache().misses == 1
     assert allowed(restocked.update(set_fields={"price": {0: 9}}), where="price > 1") == [0, 1, 2]
     assert allowed(restocked.update(remove=[1]), where="price > 1") == [2]
     assert allowed(first, where="price > 1") == [1, 2]
@@ -104,8 +104,8 @@ def test_many_rules_stay_within_the_budget():
     for number in range(30):
         assert allowed(constraint, allow=[1, 100 + number]) == [1]
         assert allowed(constraint, prefix=[3]) == [2]
-        assert 0 < constraint._rule_cache().bytes <= 8000
-    counters = constraint._rule_cache()
+        assert 0 < constraint.rule_cache().bytes <= 8000
+    counters = constraint.rule_cache()
     assert (
         counters.misses == 31 > counters.entries
     )  # the prefix was in use throughout, and so was never dropped
@@ -156,11 +156,11 @@ def test_threads_with_different_rules_get_their_own_answers():
 def test_a_batch_fits_while_the_devices_have_a_slot_for_each_rule():
     constraint = place(rule_bytes=4000)
     room = constraint._host.placement.rule_capacity.boosts
-    prepared = [constraint._prepare(boost=str(number)) for number in range(room + 1)]
-    assert constraint._fits(prepared[:room] * 2)
-    assert not constraint._fits(prepared)
+    prepared = [constraint.prepare(boost=str(number)) for number in range(room + 1)]
+    assert constraint.count_fitting(prepared[:room] * 2) == 2 * room
+    assert constraint.count_fitting(prepared) == room
     with pytest.raises(ValueError, match=r"^prefix: .*more rule_bytes"):
-        place(rule_bytes=1)._prepare(prefix=[0])
+        place(rule_bytes=1).prepare(prefix=[0])
 
 
 @pytest.mark.parametrize(

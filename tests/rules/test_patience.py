@@ -24,10 +24,10 @@ def test_an_expression_that_nobody_waits_for_is_interrupted():
     patience = Patience()
     patience.abandoned.set()
     with patience.applied(), pytest.raises(AbandonedError):
-        constraint(200_000)._prepare(**SLOW)
+        constraint(200_000).prepare(**SLOW)
 
 
 def test_an_accepted_expression_has_no_time_limit(monkeypatch):
     monkeypatch.setattr(_formula, "BASE_SECONDS", -1)
     with Patience(has_time_limit=False).applied():
-        assert constraint(1000)._prepare(**SLOW).is_filtered
+        assert constraint(1000).prepare(**SLOW).is_filtered

@@ -9,7 +9,7 @@ import pytest
 import static_dist as sd
 from static_dist import models, sharding
 from static_dist._base import Layout
-from static_dist.retrieval import _untrained_model
+from static_dist.retrieval import untrained_model
 from tests import checkpoints
 from tests.support import PathModel, catalog, make_mesh, slow
 
@@ -56,7 +56,7 @@ def test_a_search_with_no_early_exit_equals_the_plain_one(kind):
 @pytest.mark.parametrize("kind", ["untrained", "checkpoint"])
 def test_no_float32_product_is_left_to_tf32(kind, tmp_path):
     if kind == "untrained":
-        model = _untrained_model(3, 256)
+        model = untrained_model(3, 256)
     else:
         model = models.load_checkpoint(checkpoints.write_with_numpy(tmp_path)).model(
             sd.build_index([[1, 2, 3]])

@@ -14,13 +14,13 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from static_dist.retrieval import _ServingRetriever as ServingRetriever
+from static_dist.retrieval import Engine
 from tests.launch import models
 
 
 def toy(index, mesh):
-    if "GATES" in os.environ and not hasattr(ServingRetriever, "is_hooked"):
-        ServingRetriever.is_hooked = True
+    if "GATES" in os.environ and not hasattr(Engine, "is_hooked"):
+        Engine.is_hooked = True
         _hook(Path(os.environ["GATES"]))
     return models.toy(index, mesh)
 
@@ -32,10 +32,10 @@ def without_last_code(index, mesh):
 
 
 def _hook(gates):
-    dispatch = ServingRetriever._dispatch
-    check = ServingRetriever._check
-    compile_batch = ServingRetriever._compile
-    without_rules = ServingRetriever._without_rules
+    dispatch = Engine.dispatch
+    check = Engine.check
+    compile_batch = Engine.compile
+    prepared = Engine.prepared
 
     def wait_at(name):
         if (gates / name).exists():
@@ -43,31 +43,32 @@ def _hook(gates):
         while (gates / name).exists():
             time.sleep(0.02)
 
-    def hooked_dispatch(retriever, batch):
+    def hooked_dispatch(engine, batch):
         for ready in batch.requests:
             if str(ready.request.id).startswith("hold"):
                 wait_at(ready.request.id)
             if ready.request.id == "break":
                 raise RuntimeError(f"the model broke on {ready.tokens}")
-        return dispatch(retriever, batch)
+        return dispatch(engine, batch)
 
-    def hooked_check(retriever, fields, number=0):
-        if isinstance(fields, dict) and str(fields.get("id")).startswith("slow"):
+    def hooked_check(engine, fields, number=0, tokens=None):
+        if isinstance(fields, dict) and str(fields.get("id")).startswith("slow") and tokens is None:
             wait_at(fields["id"])
-        return check(retriever, fields, number)
+        return check(engine, fields, number, tokens)
 
-    def hooked_compile(retriever, batch):
+    def hooked_compile(engine, batch):
         wait_at("compile")
-        return compile_batch(retriever, batch)
+        return compile_batch(engine, batch)
 
-    def hooked_without_rules(retriever, request, *rest):
-        if request.id == "lagging" and request.where and not jax.process_index():
+    def hooked_prepared(engine, ready):
+        request = ready.request
+        if request.id == "lagging" and request.where and not jax.process_index() and ready.rules is None:
             time.sleep(0.05)  # so that the others are asked before its batch
         if request.id in ("lagging", "broken") and jax.process_index():
             raise ValueError("where ran for too long") if request.id == "lagging" else MemoryError(request.id)
-        return without_rules(retriever, request, *rest)
+        return prepared(engine, ready)
 
-    ServingRetriever._without_rules = hooked_without_rules
-    ServingRetriever._dispatch = hooked_dispatch
-    ServingRetriever._check = hooked_check
-    ServingRetriever._compile = hooked_compile
+    Engine.prepared = hooked_prepared
+    Engine.dispatch = hooked_dispatch
+    Engine.check = hooked_check
+    Engine.compile = hooked_compile

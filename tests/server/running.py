@@ -22,7 +22,7 @@ from tests import support
 LIMIT = 240  # seconds, for anything that must happen; a busy test machine is slow
 VOCAB = 40
 ITEMS = 400
-MODEL = ["--model=tests.server.models:toy", "--beam_size=6", "--nodetect_cluster"]
+MODEL = ["--model=tests.server.models:toy", "--beam_size=6", "--max_beam_size=12", "--nodetect_cluster"]
 
 
 def make_index(count=ITEMS, seed=0, end_token=None, shift=0, vocab_size=VOCAB):

@@ -7,6 +7,9 @@ import httpx
 import hypothesis
 import pytest
 
+import static_dist as sd
+from tests import reference
+from tests.launch.models import toy_logits
 from tests.server import running
 from tests.server.running import Server, until
 
@@ -42,6 +45,19 @@ def test_answers_name_their_version_and_nothing_compiles(server, decoded):
     assert server.metric("compilations_total", cause="request") == 0
     assert server.metric("rule_cache_hits_total") > 0 and server.metric("rule_cache_misses_total") > 0
     assert server.metric("index_items") == running.ITEMS
+
+
+def test_each_request_has_a_beam_of_its_own(tmp_path):
+    widths = [1, 7, 20, 33, 150]
+    with Server.of_index(tmp_path, "--beam_size=20", "--max_beam_size=160", "--batch_size=1") as wide:
+        wide.ready()
+        index = sd.load_index(wide.index)
+        ids = [index.ids_of(f"i{number}")[0] for number in range(running.ITEMS)]
+        for width in widths:
+            results = wide.answer(PLAIN | {"beam_size": width})["results"]
+            expected = reference.beam_search(ids, toy_logits(index.vocab_size, PLAIN["prompt"]), width)
+            assert [tuple(result["tokens"]) for result in results] == [one_id for one_id, _ in expected]
+        assert wide.metric("compilations_total", cause="request") == 0
 
 
 def test_short_answers_are_counted(server):

@@ -1,4 +1,4 @@
-"""Admission and hang-ups, with a stand-in for the retriever and the batches."""
+"""Admission and hang-ups, with a stand-in for the engine and the batches."""
 
 import asyncio
 import json
@@ -25,7 +25,7 @@ class Desk:
         self.begun = []
         self.interrupted = []
         self.let_go = threading.Event()
-        version = types.SimpleNamespace(retriever=self)
+        version = types.SimpleNamespace(engine=self)
         self.intake = _intake.Intake(
             versions=types.SimpleNamespace(current=version),
             scheduler=self,
@@ -34,7 +34,7 @@ class Desk:
             max_queue=QUEUE,
         )
 
-    def _check(self, fields, number):
+    def check(self, fields, number):
         where = fields.get("where", "")
         self.begun.append(where)
         while where.startswith("slow") and not self.let_go.wait(0.005):

@@ -13,7 +13,7 @@ from static_dist.launch.server._body import parse_body
 from static_dist.launch.server._reporting import Refusal
 from static_dist.launch.server._routes import _json
 from static_dist.launch.server._versions import is_update, with_trie_of
-from static_dist.retrieval import _REQUEST_KEYS, _ServingLimits, _ServingRetriever
+from static_dist.retrieval import Engine, Options, ServingLimits
 from tests.launch.models import toy
 from tests.server import running
 
@@ -55,8 +55,7 @@ def test_an_answer_is_strict_json():
 
 
 def test_the_description_has_the_real_keys():
-    assert sorted(_description._KEY_SCHEMAS) == sorted(_REQUEST_KEYS)
-    schema = _description.describe_api(needs_token=False)["components"]["schemas"]["Request"]
+    schema = _description.describe_api(needs_token=False) | {"$ref": "#/components/schemas/Request"}
     for request in running.mixed_requests(30):
         jsonschema.validate(request, schema)
     for request in [{}, {"prompt": [1], "text": "a"}, {"prompt": [1], "top": 3}]:
@@ -66,15 +65,15 @@ def test_the_description_has_the_real_keys():
 
 def test_a_stored_update_is_applied_as_a_change(tmp_path):
     running.make_index().save(tmp_path)
-    retriever = _ServingRetriever(tmp_path, limits=_ServingLimits(spare=8), model=toy)
-    served = retriever._index
+    engine = Engine.load(sd.load_index(tmp_path), Options.of(ServingLimits(spare=8), model=toy))
+    served = engine.index
     version = running.add_item(tmp_path, "i3", [1, 2], price=77)
     assert is_update(sd.load_index(tmp_path), served)
     updated = with_trie_of(served, sd.load_index(tmp_path))
     assert updated._digest.startswith(version) and updated.ids_of("i3") == [[1, 2]] != served.ids_of("i3")
     assert updated._fields_of(["i3"], ["price"]) == [{"price": 77}]
-    retrievers = retriever, retriever._with_index(updated)
-    old, new = (each._constraint._built.segments[0].arrays["links"] for each in retrievers)
+    engines = engine, engine.with_index(updated)
+    old, new = (each.constraint._built.segments[0].arrays["links"] for each in engines)
     assert new is old
 
     running.make_index().save(tmp_path)

@@ -64,7 +64,7 @@ def machine(monkeypatch):
 def test_the_machines_devices_are_taken_and_named(machine, platform, overrides, expected):
     machine(platform)
     mesh = sharding._build_mesh(sharding._read_config(None, **overrides))
-    assert sharding._describe_mesh(mesh) == expected
+    assert sharding.describe_mesh(mesh) == expected
 
 
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])

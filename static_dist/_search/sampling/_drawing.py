@@ -119,7 +119,7 @@ class Sampling(Strategy):
                 beams, scores=scores, _saw_nan=has_bad_options, _draws=draws, _cutoffs=None
             )
 
-        empty = super().start(constraint, batch, settings)
+        empty = super().start(constraint, batch, None)
         return constraint._layout.partition(with_draws, batch, 1)(empty, settings)
 
     def keeps_order(self, constraint: PackedConstraint, levels: range, width: int) -> bool:

@@ -6,7 +6,7 @@ Excluding an item closes one edge: the highest below which the request has nothi
 """
 
 import dataclasses
-from collections.abc import Sequence, Sized
+from collections.abc import Iterable, Sequence, Sized
 
 import numpy as np
 
@@ -28,6 +28,27 @@ from static_dist._trie._batch_rules import RuleCapacity
 
 MAX_EXCLUDE = 8192
 NO_EDGES = ChangedEdges.joined([])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RuleKinds:
+    """The kinds of rule that a search is compiled for."""
+
+    subsets: bool = False
+    filters: bool = False  # where, allow, prefix, or several subsets
+    boosts: bool = False
+    exclude: bool = False
+    max_exclude: int | None = None  # the size of the table of exclusions, if it is not to follow the batch
+
+    @classmethod
+    def union(cls, kinds: Iterable["RuleKinds"]) -> "RuleKinds":
+        distinct = set(kinds)
+        return cls(
+            subsets=any(each.subsets for each in distinct),
+            filters=any(each.filters or each.boosts for each in distinct),
+            boosts=any(each.boosts for each in distinct),
+            exclude=any(each.exclude for each in distinct),
+        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -54,6 +75,15 @@ class PreparedRules:
     @property
     def is_boosted(self) -> bool:
         return self.is_filtered and self.values[0].edge_boosts is not None
+
+    @property
+    def kinds(self) -> RuleKinds:
+        return RuleKinds(
+            subsets=self.subset_bit != 0,
+            filters=self.is_filtered,
+            boosts=self.is_boosted,
+            exclude=bool(self.exclusions),
+        )
 
     @property
     def exclusion_size(self) -> int:

@@ -1,6 +1,5 @@
 """A batch's rules: from the arguments of `restrict` to prepared requests, and from those to what the devices need."""
 
-import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 
@@ -15,35 +14,12 @@ from static_dist._trie.requests._prepared import (
     PreparedRules,
     RequestError,
     RequestRules,
+    RuleKinds,
     prepare,
 )
 
 _CAPACITIES = (128, 1024, MAX_EXCLUDE)  # of the exclusion table; few, so that few programs are compiled
 _LEADING_KEY = re.compile(r"^(exclude|where|boost|values|allow|prefix)\b")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RuleKinds:
-    """The kinds of rule that a search is compiled for."""
-
-    subsets: bool = False
-    filters: bool = False  # where, allow, prefix, or several subsets
-    boosts: bool = False
-    exclude: bool = False
-    max_exclude: int | None = None  # the size of the table of exclusions, if it is not to follow the batch
-
-    def covering(self, requests: Sequence[PreparedRules]) -> "RuleKinds":
-        """These kinds, and any more that the requests need."""
-        boosts = self.boosts or any(request.is_boosted for request in requests)
-        needed = max(request.exclusion_size for request in requests)
-        sizes = (self.max_exclude, *_CAPACITIES) if self.max_exclude else _CAPACITIES
-        return RuleKinds(
-            subsets=self.subsets or any(request.subset_bit for request in requests),
-            filters=self.filters or boosts or any(request.is_filtered for request in requests),
-            boosts=boosts,
-            exclude=self.exclude or any(request.exclusions for request in requests),
-            max_exclude=next(size for size in sizes if size >= needed),
-        )
 
 
 def prepare_batch(
@@ -96,15 +72,17 @@ def fits(requests: Sequence[PreparedRules], capacity: RuleCapacity) -> bool:
 def batch_rules(
     requests: Sequence[PreparedRules], kinds: RuleKinds, *, mask_words: int, row_levels: int
 ) -> BatchRules:
-    kinds = kinds.covering(requests)
-    assert kinds.max_exclude is not None
+    """For a search that has these kinds, and any more that the requests need."""
+    sizes = (kinds.max_exclude, *_CAPACITIES) if kinds.max_exclude else _CAPACITIES
+    max_exclude = next(size for size in sizes if size >= max(request.exclusion_size for request in requests))
+    kinds = RuleKinds.union([kinds, *(request.kinds for request in requests)])
     closed_rows = None
     closed_edges = None
     lowered = None
     if kinds.exclude:
-        closed_rows, closed_edges = _closed_tables(requests, kinds.max_exclude, mask_words)
+        closed_rows, closed_edges = _closed_tables(requests, max_exclude, mask_words)
     if kinds.exclude and kinds.boosts:
-        lowered = _lowered_table(requests, kinds.max_exclude * row_levels)
+        lowered = _lowered_table(requests, max_exclude * row_levels)
     return BatchRules(
         subset_bits=np.array([each.subset_bit for each in requests], np.int32) if kinds.subsets else None,
         closed_rows=closed_rows,

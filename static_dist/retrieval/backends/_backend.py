@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from static_dist._constraint import Constraint
+from static_dist._hub import PromptTokenizer
 from static_dist._index import Index
 from static_dist._search import ScoreResult, SearchResult
 from static_dist.grammar import Grammar
@@ -21,7 +22,7 @@ from static_dist.retrieval._reasoning import Reasoning
 class Task:
     allowed: Index | Grammar
     mesh: Mesh
-    options: Mapping[str, Any]  # from `Strategy.check`
+    options: Mapping[str, Any]  # from `SearchOptions.keywords`
     reasoning: Reasoning | None
     answer_prefix: Sequence[int]  # empty with reasoning, whose delimiter ends with it
 
@@ -54,14 +55,21 @@ class IdScores:
         return cls(**arrays)
 
 
+class Searched(NamedTuple):
+    """What the model writes under. Both are None for texts that are scored."""
+
+    constraint: Constraint | None
+    needed_codes: int | None  # the constraint's, which only the host can tell
+
+
 class Backend(Protocol):
-    def search(self, batch: Batch, constraint: Constraint) -> SearchResult:
+    def search(self, batch: Batch, searched: Searched) -> SearchResult:
         """A row for each of the batch's. It may return before the devices have finished."""
 
-    def score(self, batch: Batch, constraint: Constraint | None) -> list[IdScores]:
+    def score(self, batch: Batch, searched: Searched) -> list[IdScores]:
         """The scores of the batch's sequences, in consecutive parts. Under no constraint, those are texts."""
 
-    def compile(self, batch: Batch, constraint: Constraint | None) -> None:
+    def compile(self, batch: Batch, searched: Searched) -> None:
         """Compiles what it can of that batch's work, and runs none of it."""
 
 
@@ -76,9 +84,11 @@ class TextRoom:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LoadedModel:
     backend: Backend
+    tokenizer: PromptTokenizer | None
     code_tokens: CodeTokens
     vocab_size: int  # prompt tokens must be below this
     max_prompt_tokens: int
+    takes_empty_prompt: bool
     prompt_ending: Sequence[int]  # the answer's prefix, if the prompt is the place for it
     identity: Callable[[], dict[str, str]]  # what tells it from other models; that reads every weight
     text_room: TextRoom | None  # None if the model cannot score texts

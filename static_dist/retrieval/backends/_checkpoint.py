@@ -2,18 +2,19 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from static_dist._base import optional
 from static_dist._hub import PromptTokenizer, checkpoint_folders, fingerprint, read_settings
 from static_dist._index import Index
 from static_dist._search import NoConstraint
-from static_dist.grammar import Grammar
 from static_dist.models import Checkpoint, load_checkpoint
 from static_dist.retrieval._code_tokens import CodeTokens
-from static_dist.retrieval._request_values import MAX_PROMPT_TOKENS
+from static_dist.retrieval._options import ModelOptions
+from static_dist.retrieval._request import MAX_PROMPT_TOKENS
 from static_dist.retrieval.backends import _torch
 from static_dist.retrieval.backends._backend import Backend, LoadedModel, Task, TextRoom
 from static_dist.retrieval.backends._jax import JaxBackend
@@ -61,82 +62,84 @@ class _Shape:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Weights:
+class Weights:
     """What is read once, whatever the index."""
 
+    options: ModelOptions
+    tokenizer: PromptTokenizer | None
     shape: _Shape
     vocab_size: int
     make_backend: Callable[[Task, CodeTokens], Backend]
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class CheckpointSource:
-    name: str | os.PathLike[str]
-    backend: str
-    dtype: str
-    tokenizer: PromptTokenizer | None
-    code_tokens: CodeTokens
-    find_code_tokens: Callable[[Index | Grammar], CodeTokens]  # for another index
-
-    def load(self, task: Task) -> LoadedModel:
-        weights = self._load_torch(task) if self.backend == "torch" else self._load_jax(task)
-        return self._loaded(weights, task, self.code_tokens)
-
-    def _load_jax(self, task: Task) -> _Weights:
-        shape = _Shape.of(read_settings(checkpoint_folders(self.name)[0] / "config.json"))
-        checkpoint = load_checkpoint(
-            self.name, mesh=task.mesh, dtype=self.dtype, decoder_prefix=shape.decoder_prefix(task)
-        )
-        return _Weights(
-            shape=shape,
-            vocab_size=checkpoint.vocab_size,
-            make_backend=functools.partial(_jax_backend, checkpoint, shape),
+    def serving(self, task: Task, code_tokens: CodeTokens) -> LoadedModel:
+        code_tokens = dataclasses.replace(code_tokens, model_tokens=self.vocab_size)
+        # Codes that run past the model's last token mean wrong offsets, and then no item is spelled rightly.
+        allowed = task.allowed
+        runs_past = allowed.end_token is None and code_tokens.span > self.vocab_size
+        if runs_past and isinstance(allowed, Index) and (lack := code_tokens.lack(allowed)):
+            raise ValueError(lack)
+        return LoadedModel(
+            backend=self.make_backend(task, code_tokens),
+            tokenizer=self.tokenizer,
+            code_tokens=code_tokens,
+            vocab_size=self.vocab_size,
+            max_prompt_tokens=self.shape.max_prompt_tokens(task),
+            takes_empty_prompt=False,
+            prompt_ending=() if self.shape.has_encoder else task.answer_prefix,
+            identity=self._identity,
+            text_room=self.shape.text_room(task),
+            refit=self._refit,
         )
 
-    def _load_torch(self, task: Task) -> _Weights:
+    def _identity(self) -> dict[str, str]:
+        assert self.options.checkpoint is not None
+        files = " ".join(map(fingerprint, filter(None, checkpoint_folders(self.options.checkpoint))))
+        return {
+            "checkpoint": files,
+            "dtype": self.options.dtype or "float32",
+            "backend": self.options.backend,
+        }
+
+    def _refit(self, loaded: LoadedModel, task: Task) -> LoadedModel:
+        found = CodeTokens.of_checkpoint(task.allowed, self.options, self.tokenizer)
+        if not np.array_equal(found.table, loaded.code_tokens.table):
+            return self.serving(task, found)
+        return dataclasses.replace(
+            loaded, code_tokens=dataclasses.replace(loaded.code_tokens, missing=found.missing)
+        )
+
+
+def load_weights(options: ModelOptions, tokenizer: PromptTokenizer | None, task: Task) -> Weights:
+    name = options.checkpoint
+    assert name is not None
+    dtype = options.dtype or "float32"
+    if options.backend == "torch":
         _torch.check_mesh(task.mesh)
-        model = optional("static_dist.hf", "torch").load_model(self.name, self.dtype)
+        model = optional("static_dist.hf", "torch").load_model(name, dtype)
         config = model.config if model.config.is_encoder_decoder else model.config.get_text_config()
         shape = _Shape.of(config.to_dict())
-
-        def make_backend(task: Task, code_tokens: CodeTokens) -> Backend:
-            # With reasoning, the constraint turns codes into tokens itself.
-            options = {**task.options, **({} if task.reasoning else code_tokens.keywords())}
-            return _torch.TorchBackend(model, options, shape.decoder_prefix(task))
-
         vocab_size = len(model.get_input_embeddings().weight)
-        return _Weights(shape=shape, vocab_size=vocab_size, make_backend=make_backend)
-
-    def _loaded(self, weights: _Weights, task: Task, code_tokens: CodeTokens) -> LoadedModel:
-        def identity() -> dict[str, str]:
-            return {
-                "checkpoint": " ".join(
-                    fingerprint(folder) for folder in checkpoint_folders(self.name) if folder
-                ),
-                "dtype": self.dtype,
-                "backend": self.backend,
-            }
-
-        code_tokens = dataclasses.replace(code_tokens, model_tokens=weights.vocab_size)
-        _check_codes(task, code_tokens)
-        return LoadedModel(
-            backend=weights.make_backend(task, code_tokens),
-            code_tokens=code_tokens,
-            vocab_size=weights.vocab_size,
-            max_prompt_tokens=weights.shape.max_prompt_tokens(task),
-            prompt_ending=() if weights.shape.has_encoder else task.answer_prefix,
-            identity=identity,
-            text_room=weights.shape.text_room(task),
-            refit=functools.partial(self._refit, weights),
+        make_backend = functools.partial(_torch_backend, model, shape)
+    else:
+        shape = _Shape.of(read_settings(checkpoint_folders(name)[0] / "config.json"))
+        checkpoint = load_checkpoint(
+            name, mesh=task.mesh, dtype=dtype, decoder_prefix=shape.decoder_prefix(task)
         )
+        vocab_size = checkpoint.vocab_size
+        make_backend = functools.partial(_jax_backend, checkpoint, shape)
+    return Weights(
+        options=options,
+        tokenizer=tokenizer,
+        shape=shape,
+        vocab_size=vocab_size,
+        make_backend=make_backend,
+    )
 
-    def _refit(self, weights: _Weights, loaded: LoadedModel, task: Task) -> LoadedModel:
-        code_tokens = self.find_code_tokens(task.allowed)
-        if not code_tokens.equals(loaded.code_tokens):
-            return self._loaded(weights, task, code_tokens)
-        return dataclasses.replace(
-            loaded, code_tokens=dataclasses.replace(loaded.code_tokens, missing=code_tokens.missing)
-        )
+
+def _torch_backend(model: Any, shape: _Shape, task: Task, code_tokens: CodeTokens) -> Backend:
+    # With reasoning, the constraint turns codes into tokens itself.
+    options = {**task.options, **({} if task.reasoning else code_tokens.keywords())}
+    return _torch.TorchBackend(model, options, shape.decoder_prefix(task))
 
 
 def _jax_backend(checkpoint: Checkpoint, shape: _Shape, task: Task, code_tokens: CodeTokens) -> Backend:
@@ -147,14 +150,3 @@ def _jax_backend(checkpoint: Checkpoint, shape: _Shape, task: Task, code_tokens:
         model = checkpoint.model(NoConstraint(checkpoint.vocab_size, task.length))
     text_model = checkpoint.model(NoConstraint(checkpoint.vocab_size, shape.text_room(task).length))
     return JaxBackend(model, task.mesh, task.options, text_model)
-
-
-def _check_codes(task: Task, code_tokens: CodeTokens) -> None:
-    """Codes that run past the model's last token mean wrong offsets, and then no item is spelled rightly."""
-    is_fixed = isinstance(task.allowed, Index) and task.allowed.end_token is None
-    if (
-        is_fixed
-        and code_tokens.span > (code_tokens.model_tokens or 0)
-        and (lack := code_tokens.lack(task.allowed))
-    ):
-        raise ValueError(lack)

@@ -12,11 +12,10 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from static_dist._constraint import Constraint, check_constraint
+from static_dist._constraint import Constraint
 from static_dist._search import Model, SearchResult, score_prompts, search_prompts
-from static_dist.retrieval._batching import Batch
-from static_dist.retrieval._requests import Work
-from static_dist.retrieval.backends._backend import IdScores, scoring_options
+from static_dist.retrieval._batching import Batch, Work
+from static_dist.retrieval.backends._backend import IdScores, Searched, scoring_options
 
 # Sequences are scored in chunks, by a loop that stops after the last one in use. So one program serves any list,
 # a short list costs one chunk, and the prompt runs once a call.
@@ -44,40 +43,43 @@ class JaxBackend:
             out_shardings=self._everywhere,
         )
 
-    def search(self, batch: Batch, constraint: Constraint) -> SearchResult:
-        return self._search(**self._search_arguments(batch, constraint))
+    def search(self, batch: Batch, searched: Searched) -> SearchResult:
+        return self._search(**self._search_arguments(batch, searched))
 
-    def score(self, batch: Batch, constraint: Constraint | None) -> list[IdScores]:
+    def score(self, batch: Batch, searched: Searched) -> list[IdScores]:
         parts: list[IdScores] = []
-        for arguments in self._score_arguments(batch, constraint):
+        for arguments in self._score_arguments(batch, searched):
             jax.block_until_ready(parts[-1:])  # two programs never run at once
             parts.append(self._score(**arguments))
         return parts
 
-    def compile(self, batch: Batch, constraint: Constraint | None) -> None:
+    def compile(self, batch: Batch, searched: Searched) -> None:
         if batch.work is Work.SEARCH:
-            self._search.lower(**self._search_arguments(batch, constraint)).compile()
+            self._search.lower(**self._search_arguments(batch, searched)).compile()
         else:
-            self._score.lower(**next(self._score_arguments(batch, constraint))).compile()
+            self._score.lower(**next(self._score_arguments(batch, searched))).compile()
 
-    def _arguments(self, batch: Batch, constraint: Constraint | None) -> dict[str, Any]:
+    def _arguments(self, batch: Batch, searched: Searched) -> dict[str, Any]:
         return {
             "params": self._params,
-            "constraint": constraint,
+            "constraint": searched.constraint,
             "prompts": _spread(batch.prompts(), self._by_request),
             "lengths": _spread(batch.lengths(), self._by_request),
-            "needed_codes": None if constraint is None else check_constraint(constraint)._needed_codes(),
+            "needed_codes": searched.needed_codes,
         }
 
-    def _search_arguments(self, batch: Batch, constraint: Constraint | None) -> dict[str, Any]:
-        arguments = self._arguments(batch, constraint)
-        if batch.beam_size is None:
+    def _search_arguments(self, batch: Batch, searched: Searched) -> dict[str, Any]:
+        arguments = self._arguments(batch, searched)
+        if not batch.compiled_beam:
             return arguments | {"places": _spread(batch.numbers(), self._by_request)}
-        return arguments | {"beam_size": batch.beam_size}
+        return arguments | {
+            "beam_size": batch.compiled_beam,
+            "narrow_to": _spread(batch.beam_widths(), self._by_request),
+        }
 
-    def _score_arguments(self, batch: Batch, constraint: Constraint | None) -> Iterator[dict[str, Any]]:
+    def _score_arguments(self, batch: Batch, searched: Searched) -> Iterator[dict[str, Any]]:
         """For each call."""
-        arguments = self._arguments(batch, constraint)
+        arguments = self._arguments(batch, searched)
         sequences = batch.sequences(_SEQUENCES_A_CALL)
         for part in np.split(sequences, sequences.shape[1] // _SEQUENCES_A_CALL, axis=1):
             count = np.array((part[..., 0] >= 0).sum(1).max(), np.int32)

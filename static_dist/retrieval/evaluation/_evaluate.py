@@ -8,10 +8,14 @@ from typing import Any
 import numpy as np
 
 from static_dist._base import check_integer, progress_bar
+from static_dist._index import Index
 from static_dist._search import MAX_BEAM_SIZE
-from static_dist.retrieval._requests import ReadyRequest, Request, Work
-from static_dist.retrieval._retriever import Retriever
-from static_dist.retrieval.answers._results import Outcome
+from static_dist.retrieval._answers import Outcome
+from static_dist.retrieval._batching import ReadyRequest, Work
+from static_dist.retrieval._engine import Engine
+from static_dist.retrieval._prompts import id_array
+from static_dist.retrieval._request import Request
+from static_dist.retrieval._retriever import Retriever, check_each
 from static_dist.retrieval.evaluation._metrics import answer_metrics, estimate, ranked_items, share_found
 from static_dist.retrieval.evaluation._misses import DROPPED, REASONS, Miss, explain_misses, targets_of
 
@@ -53,16 +57,8 @@ def evaluate(
     """
     if not isinstance(retriever, Retriever):
         raise ValueError(f"evaluate takes a Retriever first, not {type(retriever).__name__}")
-    if isinstance(requests, Mapping | str) or not isinstance(requests, Iterable):
-        raise ValueError(f"evaluate takes a list of requests, not {requests!r:.60}")
-    evaluation = Evaluation.plan(retriever, k=k, search_error=search_error, explain=explain)
-    ready = []
-    for number, fields in enumerate(requests):
-        try:
-            ready.append(evaluation.check(retriever._check(fields, number)))
-        except ValueError as error:
-            raise ValueError(f"request {number}: {error}") from None
-    return evaluation.run(ready, progress=progress)
+    evaluation = Evaluation.plan(retriever.engine, k=k, search_error=search_error, explain=explain)
+    return evaluation.run(check_each("evaluate", requests, evaluation.check), progress=progress)
 
 
 def check_target(request: Request) -> None:
@@ -79,43 +75,48 @@ def check_ks(k: int | Sequence[int]) -> list[int]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Evaluation:
-    """What `evaluate` was asked for, checked against the retriever."""
+    """What `evaluate` was asked for, checked against the engine."""
 
-    retriever: Retriever
+    engine: Engine
+    index: Index
     ks: list[int]  # ascending
     search_error: bool
     explain: bool
 
     @classmethod
     def plan(
-        cls, retriever: Retriever, *, k: int | Sequence[int], search_error: bool | None, explain: bool
+        cls, engine: Engine, *, k: int | Sequence[int], search_error: bool | None, explain: bool
     ) -> "Evaluation":
-        if retriever._index is None:
+        if engine.placed is None:
             raise ValueError("evaluate compares items with targets, so it needs an index and not a grammar")
-        if search_error is not False or explain:
-            try:
-                retriever._with_search(exact=True)
-            except ValueError as error:
-                if search_error or explain:
-                    asked = "explain" if explain else "search_error"
-                    raise ValueError(f"{asked} rests on what an exact search does, and {error}") from None
-                search_error = False
+        try:
+            engine.options.check_exact()
+        except ValueError as error:
+            if search_error or explain:
+                asked = "explain" if explain else "search_error"
+                raise ValueError(f"{asked} rests on what an exact search does, and {error}") from None
+            search_error = False
         return cls(
-            retriever=retriever, ks=check_ks(k), search_error=search_error is not False, explain=explain
+            engine=engine,
+            index=engine.placed.index,
+            ks=check_ks(k),
+            search_error=search_error is not False,
+            explain=explain,
         )
 
-    def check(self, ready: ReadyRequest) -> ReadyRequest:
+    def check(self, request: object, number: int) -> ReadyRequest:
+        """The beam is widened as for the largest `k`. An exact search proves no more results than that."""
+        ready = self.engine.check(request, number)
         check_target(ready.request)
-        if ready.work is not Work.SEARCH:
-            return ready
-        if self.retriever._is_exact:
-            return self._with_k(ready)
-        beam_size = self.retriever._batcher.widening.default_k  # None when sampling
-        if beam_size is not None and beam_size < self._results_needed(ready):
-            raise ValueError(
-                f"a beam of {beam_size} gives too few results for k={self.ks[-1]}; "
-                "lower k, raise beam_size, or use exact"
+        needed = self._results_needed(ready)
+        if ready.compiled_beam and (ready.exact or needed > (ready.k or 0)):
+            ready = self.engine.batcher.with_beam(
+                dataclasses.replace(ready, request=dataclasses.replace(ready.request, k=needed))
             )
+            if ready.k != needed:
+                raise ValueError(
+                    f"a beam of {ready.k} gives too few results for k={needed}; lower k, or raise max_beam_size"
+                )
         return ready
 
     def run(self, requests: Sequence[ReadyRequest], *, progress: bool) -> Report:
@@ -123,7 +124,7 @@ class Evaluation:
         if not requests:
             raise ValueError("there are no requests to evaluate")
         missing_targets = self._count_missing_targets(requests)
-        outcomes = _gather(self.retriever._outcomes(requests), len(requests), "searching", progress)
+        outcomes = _gather(self.engine.run(requests), len(requests), "searching", progress)
         answers = [outcome.answer | {"metrics": self._metrics(outcome)} for outcome in outcomes]
         report = {
             "requests": len(requests),
@@ -137,7 +138,7 @@ class Evaluation:
             best = self._true_top(outcomes, progress)
             report["search_error"] = self._search_error(outcomes, best)
         if self.explain:
-            explained = explain_misses(self.retriever, outcomes, best, self.ks[-1])
+            explained = explain_misses(self.engine, outcomes, best, self.ks[-1])
             misses = _gather(explained, len(requests), "explaining", progress)
             answers = [answer | {"misses": own} for answer, own in zip(answers, misses, strict=True)]
             report["misses"] = _count_misses([miss for own in misses for miss in own])
@@ -147,7 +148,7 @@ class Evaluation:
         """A text among a request's candidates stands for itself, and so needs no place in the index."""
         of_items = (ready.request for ready in requests if ready.work is not Work.SCORE_TEXTS)
         targets = [target for request in of_items for target in targets_of(request).values()]
-        found = len(np.unique(self.retriever._id_array(targets)[0]))
+        found = len(np.unique(id_array(self.index, targets)[0]))
         if targets and not found:
             raise ValueError(
                 f"none of the {len(targets):,} targets is in the index, so every figure would be 0. The first is "
@@ -158,22 +159,16 @@ class Evaluation:
     def _results_needed(self, ready: ReadyRequest) -> int:
         return min(self.ks[-1], ready.request.k or self.ks[-1])
 
-    def _with_k(self, ready: ReadyRequest) -> ReadyRequest:
-        """An exact search proves a request's first `k` results, and proving fewer takes narrower beams."""
-        request = dataclasses.replace(ready.request, k=self._results_needed(ready))
-        return dataclasses.replace(ready, request=request)
-
     def _metrics(self, outcome: Outcome) -> dict[str, float]:
         return answer_metrics(outcome.answer["results"], set(targets_of(outcome.ready.request)), self.ks)
 
     def _coverage(self, outcomes: Sequence[Outcome]) -> dict[str, float]:
-        assert self.retriever._index is not None
         rankings = [
             list(ranked_items(outcome.answer["results"]))
             for outcome in outcomes
             if outcome.ready.work is not Work.SCORE_TEXTS
         ]
-        catalog_size = max(1, self.retriever._index.num_items)
+        catalog_size = max(1, self.index.num_items)
         return {
             f"coverage@{k}": len({item for ranking in rankings for item in ranking[:k]}) / catalog_size
             for k in self.ks
@@ -184,16 +179,10 @@ class Evaluation:
 
     def _true_top(self, outcomes: list[Outcome], progress: bool) -> list[Outcome]:
         """Each request's outcome from a beam that is wide enough to prove it, or else from the widest."""
-        if self.retriever._is_exact:
-            return outcomes
-        exact = self.retriever._with_search(exact=True)
-        widenings = int(exact._batcher.widening.can_widen(0))  # the first beam has been tried
-        open_requests = [
-            dataclasses.replace(self._with_k(outcome.ready), widenings=widenings)
-            for outcome in outcomes
-            if not self._is_proved(outcome)
-        ]
-        widened = _gather(exact._outcomes(open_requests), len(open_requests), "widening", progress)
+        unproved = (outcome.ready for outcome in outcomes if not self._is_proved(outcome))
+        exact = (dataclasses.replace(ready, exact=True, k=self._results_needed(ready)) for ready in unproved)
+        wider = [ready for ready in map(self.engine.batcher.widened, exact) if ready is not None]
+        widened = _gather(self.engine.run(wider), len(wider), "widening", progress)
         by_number = {outcome.ready.number: outcome for outcome in widened}
         return [by_number.get(outcome.ready.number, outcome) for outcome in outcomes]
 

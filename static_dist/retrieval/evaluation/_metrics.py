@@ -7,7 +7,7 @@ from typing import TypedDict
 
 import numpy as np
 
-from static_dist.retrieval.answers._results import Result
+from static_dist.retrieval._request import Result
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 

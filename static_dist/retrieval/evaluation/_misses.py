@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from static_dist.retrieval._request_values import ItemId
-from static_dist.retrieval._requests import Request
-from static_dist.retrieval._retriever import Retriever
-from static_dist.retrieval.answers._results import Outcome, Result, shortest
+from static_dist._trie import IndexConstraint, ItemRow
+from static_dist.retrieval._answers import Outcome, shortest
+from static_dist.retrieval._engine import Engine
+from static_dist.retrieval._prompts import id_array
+from static_dist.retrieval._request import ItemId, Request
 from static_dist.retrieval.backends._backend import IdScores
 from static_dist.retrieval.evaluation._metrics import ranked_items
 
@@ -35,11 +36,11 @@ class _Missed:
     entry_score: float  # what an item must beat to be among the first k
 
     @classmethod
-    def find(cls, retriever: Retriever, outcome: Outcome, best: Outcome, k: int) -> "_Missed":
+    def find(cls, placed: IndexConstraint, outcome: Outcome, best: Outcome, k: int) -> "_Missed":
         request = outcome.ready.request
         shown = list(ranked_items(outcome.answer["results"]))[:k]
         targets = [target for text, target in targets_of(request).items() if text not in shown]
-        owners, ids = retriever._id_array([] if request.candidate_texts else targets)
+        owners, ids = id_array(placed.index, [] if request.candidate_texts else targets)
         entry_score = _entry_score(best.answer["results"], request, k)
         return cls(outcome=outcome, targets=targets, ids=ids, owners=owners, entry_score=entry_score)
 
@@ -50,17 +51,19 @@ def targets_of(request: Request) -> dict[str, ItemId]:
 
 
 def explain_misses(
-    retriever: Retriever, outcomes: Sequence[Outcome], best: Sequence[Outcome], k: int
+    engine: Engine, outcomes: Sequence[Outcome], best: Sequence[Outcome], k: int
 ) -> Iterator[list[Miss]]:
     """The misses of each of `outcomes`. `best` has the same requests' answers from the widest search made."""
-    all_missed = [_Missed.find(retriever, *pair, k) for pair in zip(outcomes, best, strict=True)]
+    assert engine.placed is not None
+    all_missed = [_Missed.find(engine.placed, *pair, k) for pair in zip(outcomes, best, strict=True)]
     to_score = [missed for missed in all_missed if len(missed.ids)]
-    all_scores = retriever._score_ids(
+    all_scores = engine.score(
         [missed.outcome.ready for missed in to_score], [missed.ids for missed in to_score]
     )
     for missed in all_missed:
         if len(missed.ids):
-            yield list(_explain_scored(retriever, missed, next(all_scores)))
+            allowed = engine.placed.allowed_rows(engine.rules_of([missed.outcome.ready]), missed.ids)
+            yield list(_explain_scored(missed, next(all_scores), allowed))
         else:
             request = missed.outcome.ready.request
             yield [
@@ -68,7 +71,7 @@ def explain_misses(
             ]
 
 
-def _entry_score(results: Sequence[Result], request: Request, k: int) -> float:
+def _entry_score(results: Sequence[dict[str, Any]], request: Request, k: int) -> float:
     holders = list(ranked_items(results).values())
     if len(holders) >= k:
         return results[holders[k - 1]]["score"]
@@ -81,14 +84,13 @@ def _reason_without_id(request: Request, target: ItemId) -> str:
     return RANKED_LOW if str(target) in request.candidate_texts else RULED_OUT
 
 
-def _explain_scored(retriever: Retriever, missed: _Missed, scores: IdScores) -> Iterator[Miss]:
+def _explain_scored(missed: _Missed, scores: IdScores, allowed: list[list[ItemRow]]) -> Iterator[Miss]:
     ready = missed.outcome.ready
-    allowed_items = retriever._allowed_items(ready, missed.ids)
     candidates = None if ready.request.candidates is None else set(map(str, ready.request.candidate_items))
     answered = ranked_items(missed.outcome.answer["results"])
     for number, target in enumerate(missed.targets):
         rows = np.flatnonzero(missed.owners == number)
-        allowed_rows = [row for row in rows if str(target) in map(str, allowed_items[row])]
+        allowed_rows = [row for row in rows if any(str(each.item) == str(target) for each in allowed[row])]
         if not len(rows):
             yield {"target": target, "reason": NOT_IN_INDEX}
         elif not allowed_rows or (candidates is not None and str(target) not in candidates):

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from static_dist._base import write_synced
-from static_dist.retrieval._requests import DIGEST_BYTES
+from static_dist.retrieval._request import DIGEST_BYTES
 from static_dist.retrieval.files._request_file import RequestFile
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from static_dist._base import unique_keys
 from static_dist._index import Index
 from static_dist._trie import check_request_rules
-from static_dist.retrieval._requests import Request, parse_request
+from static_dist.retrieval._request import Request, parse_request
 
 MAX_LINE_CHARACTERS = 2**24
 _OTHER_FORMATS = {  # by their first bytes
@@ -83,10 +83,11 @@ def _parse_line(line: str, index: Index | None, *, need_id: bool) -> Request:
     request = parse_request(fields, index)
     if need_id and request.id is None:
         raise ValueError("the key 'id' is missing")
-    if index is not None and (formulas := request.given(("where", "boost", "values"))):
+    if index is not None and (request.where or request.boost or request.values):
+        # So that a slip is found before the model is loaded.
         check_request_rules(
-            index, None, None, **formulas
-        )  # so that a slip is found before the model is loaded
+            index, None, None, where=request.where, boost=request.boost, values=request.values
+        )
     return request
 
 

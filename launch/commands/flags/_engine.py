@@ -1,14 +1,13 @@
-"""The flags that make a `Retriever`, for the commands that answer requests."""
+"""The flags that make an `Engine`, for the commands that answer requests."""
 
 import dataclasses
-import functools
 import hashlib
 import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import jax
 from absl import flags
@@ -22,31 +21,30 @@ from static_dist.grammar import _DEFAULT_LENGTH as DEFAULT_LENGTH, _Where as Whe
 from static_dist.launch.cluster import _cluster
 from static_dist.launch.commands.flags import _flags
 from static_dist.retrieval import (
-    _BEAM_DEFAULTS as BEAM_DEFAULTS,
-    _DEFAULT_MAX_BEAM_SIZE as DEFAULT_MAX_BEAM_SIZE,
-    _SAMPLING_DEFAULTS as SAMPLING_DEFAULTS,
-    Retriever,
-    _ReadyRequest as ReadyRequest,
-    _Request as Request,
-    _RequestFile as RequestFile,
-    _untrained_model as untrained_model,
+    BEAM_DEFAULTS,
+    DEFAULT_MAX_BEAM_SIZE,
+    SAMPLING_DEFAULTS,
+    UNTRAINED,
+    Engine,
+    Options,
+    ReadyRequest,
+    Request,
+    RequestFile,
+    ServingLimits,
 )
-from static_dist.sharding import _build_mesh as build_mesh, _Config as Config, _describe_mesh as describe_mesh
+from static_dist.sharding import _build_mesh as build_mesh, _Config as Config, describe_mesh
 
-_UNTRAINED = "untrained"
 _GRAMMAR_MAKERS = {
     "regex": grammar.from_regex,
     "json_schema": grammar.from_json_schema,
     "grammar": grammar.from_lark,
 }
 _KINDS = ("index", *_GRAMMAR_MAKERS)
-_PASSED_ON = (  # to the Retriever as they are, if they are given
+_PASSED_ON = (  # to the engine as they are, if they are given
     *("checkpoint", "backend", "dtype", "tokenizer", "token_format", "batch_size"),
     *("prompt_template", "id_prefix", "id_suffix", "id_separator", "answer_prefix"),
     *("normalize", "exact", "max_beam_size", "reasoning_delimiter", "reasoning_budget"),
 )
-
-_Made = TypeVar("_Made", bound=Retriever)
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -66,7 +64,7 @@ def _define_model(values: flags.FlagValues) -> None:
     model.string(
         "model",
         "In place of --checkpoint: module:factory, for a static_dist.launch.Model. "
-        f"Or '{_UNTRAINED}', for a small transformer that ranks at random.",
+        f"Or '{UNTRAINED}', for a small transformer that ranks at random.",
     )
     backend = "What runs the checkpoint. torch takes any causal or encoder-decoder model of transformers."
     model.choice("backend", backend, "jax", enum_values=("jax", "torch"))
@@ -99,7 +97,11 @@ def _define_search(values: flags.FlagValues) -> None:
     search.switch(
         "exact", "Searches again with wider beams, where needed, until a request's k results are certain."
     )
-    search.integer("max_beam_size", "With --exact: the widest beam.", DEFAULT_MAX_BEAM_SIZE)
+    search.integer(
+        "max_beam_size",
+        "The widest beam that a request may get, by --exact, its k or its own beam_size.",
+        DEFAULT_MAX_BEAM_SIZE,
+    )
     search.choice("normalize", "What scores are normalized over.", "vocab", enum_values=get_args(Normalize))
     search.switch(
         "stop_early", "Stops calling the model once the IDs are settled; scores cover only the steps before."
@@ -164,17 +166,17 @@ def _define_devices(values: flags.FlagValues) -> None:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RetrieverFlags:
+class EngineFlags:
     """All that can be read and checked before JAX starts."""
 
     values: flags.FlagValues
     config: Config
-    keywords: dict[str, Any]  # for the Retriever
+    keywords: dict[str, Any]  # for `Options.of`
     allowed: Index | grammar.Grammar
     digest: str  # of `allowed`
 
     @classmethod
-    def read(cls, values: flags.FlagValues) -> "RetrieverFlags":
+    def read(cls, values: flags.FlagValues) -> "EngineFlags":
         config = _flags.config(values)
         if values.config is None and values.platform is None and values.local_processes is not None:
             config = dataclasses.replace(config, platform="cpu")
@@ -192,15 +194,15 @@ class RetrieverFlags:
     def index(self) -> Index | None:
         return self.allowed if isinstance(self.allowed, Index) else None
 
-    def identity(self, retriever: Retriever) -> dict[str, str]:
+    def identity(self, engine: Engine) -> dict[str, str]:
         """What fixes the answers. The mesh and the batch size do not. It reads every weight."""
-        return self._allowed_identity() | {"model": repr(self.values.model)} | retriever._identity()
+        return self._allowed_identity() | {"model": repr(self.values.model)} | engine.identity()
 
     def _allowed_identity(self) -> dict[str, str]:
         return {"index" if self.values.index else "grammar": self.digest}
 
-    def load(self, kind: Callable[..., _Made]) -> _Made:
-        """Loads the index and the model. Every process must call it. `kind` takes the arguments of `Retriever`."""
+    def load(self, limits: ServingLimits | None = None) -> Engine:
+        """Loads the index and the model. Every process must call it."""
         values = self.values
         shapes = {"config": repr(self.config), "batch size": str(values.batch_size)}
         shapes |= {name: str(self.keywords.get(name)) for name in ("rule_bytes", "device_bytes")}
@@ -209,15 +211,18 @@ class RetrieverFlags:
         tell(f"The mesh is {describe_mesh(mesh)}.")
         if not isinstance(self.allowed, Index) and not self.allowed.on_device:
             tell(f"Masks are made on the host: {self.allowed.host_reason}.")
-        if values.model == _UNTRAINED:
+        if values.model == UNTRAINED:
             tell("The model is the bundled transformer, with seeded, untrained weights.")
-        if values.model:
-            kind = functools.partial(kind, model=_import_factory(values.model))
-        return kind(self.allowed, config=mesh, **self.keywords)
+        model = (
+            _import_factory(values.model)
+            if values.model and values.model != UNTRAINED
+            else values.model or None
+        )
+        return Engine.load(self.allowed, Options.of(limits, model=model, config=mesh, **self.keywords))
 
 
 def _keywords(values: flags.FlagValues) -> dict[str, Any]:
-    """For the `Retriever`, all but `model` and `config`."""
+    """The engine's options, all but `model` and `config`."""
     if values.checkpoint is not None and values.model:
         raise flags.Error("give only one of --checkpoint and --model")
     for_beams = _flags.given(values, *BEAM_DEFAULTS)
@@ -264,11 +269,9 @@ def _read_grammar(values: flags.FlagValues, kind: str) -> tuple[grammar.Grammar,
 
 def _import_factory(name: str) -> Callable[..., Model]:
     """The function that `--model=module:factory` names."""
-    if name == _UNTRAINED:
-        return lambda sizes, _: untrained_model(sizes.length, sizes.vocab_size)
     module_name, _, attribute = name.partition(":")
     if not attribute or not all(part.isidentifier() for part in module_name.split(".")):
-        raise ValueError(f"--model must look like module:factory, or be {_UNTRAINED}, not {name!r}")
+        raise ValueError(f"--model must look like module:factory, or be {UNTRAINED}, not {name!r}")
     sys.path.insert(0, os.getcwd())
     try:
         module = importlib.import_module(module_name)

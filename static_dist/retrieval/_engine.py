@@ -1,0 +1,323 @@
+"""A placed index, a model and their compiled programs. Python, the files of `decode` and HTTP are fronts to it."""
+
+import collections
+import dataclasses
+import logging
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from static_dist import sharding
+from static_dist._base import DamagedIndexError
+from static_dist._constraint import Constraint, check_constraint
+from static_dist._hub import encode_setting, require_tokenizer
+from static_dist._index import MAX_ADDED, Index
+from static_dist._trie import IndexConstraint, PreparedRules, RuleKinds
+from static_dist.grammar import Grammar
+from static_dist.retrieval._answers import AnswerWriter, Outcome, RunningBatch
+from static_dist.retrieval._batching import Batch, Batcher, ReadyRequest, Work, compiled_beams
+from static_dist.retrieval._fit import Withheld, check_same_ids, withhold
+from static_dist.retrieval._options import ModelOptions, Options
+from static_dist.retrieval._prompts import PromptMaker, id_array, text_decoder
+from static_dist.retrieval._reasoning import Reasoning
+from static_dist.retrieval._request import Request, parse_request
+from static_dist.retrieval.backends._backend import IdScores, LoadedModel, Searched, Task
+from static_dist.retrieval.backends._jax import request_axes
+from static_dist.retrieval.backends._loading import check_same_tokenizer, find_tokenizer, load_model
+
+_SERVED_BATCH_SIZE = 16
+
+
+class Engine:
+    """Takes requests through three stages: `check`, `dispatch` and `collect`. `run` does the last two for a list.
+
+    No call changes an engine, so a server may run the stages on different threads. Another index or another model is
+    a new engine, which shares what it can with this one while this one keeps working.
+    """
+
+    def __init__(self, options: Options, task: Task, model: LoadedModel, replacing: Constraint | None = None):
+        """If the index fits the room that `replacing` has on the devices, only what differs is sent to them."""
+        self.options = options
+        self.task = task
+        self.model = model
+        self.index = task.allowed if isinstance(task.allowed, Index) else None
+        limits = options.limits
+        splits = math.prod(task.mesh.shape[axis] for axis in request_axes(task.mesh))
+        self.batcher = Batcher(
+            batch_size=options.devices.batch_size or (_SERVED_BATCH_SIZE if limits else 2 * splits),
+            row_multiple=splits,
+            max_width=model.max_prompt_tokens,
+            beams=compiled_beams(options, task.length),
+        )
+        self._decode = text_decoder(task.allowed, model)
+        limit = limits.max_prompt_tokens if limits else None
+        self._prompts = PromptMaker(
+            allowed=task.allowed, model=model, options=options.prompts, decode=self._decode, limit=limit
+        )
+        allowed, self.withheld = (
+            withhold(self.index, model.code_tokens) if self.index is not None else (task.allowed, Withheld())
+        )
+        self.constraint = self._place(allowed, replacing)
+        self.placed = self.constraint if isinstance(self.constraint, IndexConstraint) else None
+        self.needed_codes = check_constraint(self._after_reasoning(self.constraint))._needed_codes()
+        self._writer = AnswerWriter(
+            placed=self.placed, end_token=allowed.end_token, decode=self._decode, reasoning=task.reasoning
+        )
+
+    @classmethod
+    def load(
+        cls, allowed: Index | Grammar, options: Options, replacing: Constraint | None = None
+    ) -> "Engine":
+        # What is quick to check comes before the weights are loaded and the index is placed.
+        tokenizer = find_tokenizer(allowed, options.model)
+        wording = options.prompts
+        for name in wording.texts():
+            require_tokenizer(tokenizer, name)
+        prefix_text = wording.id_prefix if wording.answer_prefix is None else wording.answer_prefix
+        prefix = encode_setting(tokenizer, "answer_prefix", prefix_text)
+        reasoning = Reasoning.read(wording, prefix, tokenizer, allowed.end_token)
+        task = Task(
+            allowed=allowed,
+            options=options.search.keywords(),
+            mesh=_mesh(options),
+            reasoning=reasoning,
+            answer_prefix=() if reasoning else prefix,
+        )
+        compiled_beams(options, task.length)
+        engine = cls(options, task, load_model(options.model, tokenizer, task), replacing)
+        if engine.withheld.items:
+            logging.getLogger("static_dist").warning("%s", engine.withheld)
+        return engine
+
+    def with_index(self, index: Index) -> "Engine":
+        """With the same weights. It runs no collective, so this engine may be searching meanwhile."""
+        if self.index is None:
+            raise ValueError("only an index can be replaced, and this engine has a grammar")
+        if index.end_token != self.index.end_token:
+            raise ValueError(
+                f"the new index's end token is {index.end_token}, not {self.index.end_token}; start again for it"
+            )
+        if self.model.tokenizer is not None:
+            check_same_tokenizer(index, self.model.tokenizer.source)
+        task = dataclasses.replace(self.task, allowed=index)
+        model = self.model.refit(self.model, task)
+        if self._decode is None:  # a text means what it says, whichever item has it
+            check_same_ids(self.index, self.model.code_tokens, index, model.code_tokens)
+        return Engine(self.options, task, model, self.constraint)
+
+    def with_model(self, model: ModelOptions) -> "Engine":
+        """With the same index, which stays where it is on the devices."""
+        devices = dataclasses.replace(self.options.devices, config=self.task.mesh)
+        options = dataclasses.replace(self.options, model=model, devices=devices)
+        return Engine.load(self.task.allowed, options, self.constraint)
+
+    def _place(self, allowed: Index | Grammar, replacing: Constraint | None) -> Constraint:
+        if isinstance(allowed, Index) and isinstance(replacing, IndexConstraint):
+            try:
+                return replacing.swap(allowed)
+            except DamagedIndexError:
+                raise
+            except ValueError:  # it has outgrown the room
+                pass
+        devices = self.options.devices
+        budgets = {"rule_bytes": devices.rule_bytes, "device_bytes": devices.device_bytes}
+        room: dict[str, Any] = {name: size for name, size in budgets.items() if size is not None}
+        if isinstance(allowed, Index) and (limits := self.options.limits):
+            room |= {
+                "spare": min(MAX_ADDED, allowed._contents.num_added + limits.spare),
+                "headroom": limits.headroom,
+            }
+        return sharding.place(allowed, self.task.mesh, batch_axes=request_axes(self.task.mesh), **room)
+
+    def identity(self) -> dict[str, str]:
+        """What fixes the answer to a request, beside the index."""
+        return self.model.identity() | {
+            "token map": self.model.code_tokens.digest(),
+            "options": repr((self.task.options, self.batcher.beams, self.options.search.exact)),
+            "prompt settings": repr((self.options.prompts, self.task.answer_prefix)),
+        }
+
+    # Checking. It is thread-safe, and touches no device.
+
+    def check(self, request: object, number: int = 0, tokens: np.ndarray | None = None) -> ReadyRequest:
+        """A request that passes cannot fail its batch. `tokens` are its prompt's, if another process has made them."""
+        if not isinstance(request, Request):
+            request = parse_request(request, self.index)
+        tokens, skipped = self._prompts.tokens(request) if tokens is None else (tokens, None)
+        ready = ReadyRequest(request, tokens, number % 2**32, history_skipped=skipped, k=request.k)
+        if request.boost is not None and (obstacle := self.obstacle_to_boosts()):
+            raise ValueError(f"boost cannot go with {obstacle}")
+        ready = self.prepared(self._to_search(ready) if request.candidates is None else self._to_score(ready))
+        # A server's batch must not wait for a filter. A list may be of any length, so only the cache keeps them.
+        return ready if self.options.limits else ready.released()
+
+    def obstacle_to_boosts(self) -> str | None:
+        if self.options.limits and self.index is not None and not self.index.fields:
+            return (
+                "a served index that has no fields"  # whose programs are then quicker to compile and to run
+            )
+        if self.options.search.samples:
+            return "sampling"
+        return "length_penalty" if self.options.search.length_penalty else None
+
+    def _to_search(self, ready: ReadyRequest) -> ReadyRequest:
+        request = ready.request
+        if request.exact:
+            self.options.check_exact()
+        if not self.options.search.samples:
+            exact = self.options.search.exact if request.exact is None else request.exact
+            return self.batcher.with_beam(dataclasses.replace(ready, exact=bool(exact)))
+        if request.max_per is not None:
+            raise ValueError("max_per chooses among ranked beams, so it cannot go with sampling")
+        if request.beam_size is not None:
+            raise ValueError("beam_size is for beam search, so it cannot go with sampling")
+        samples = self.task.options["num_samples"]
+        return dataclasses.replace(ready, k=min(request.k or samples, samples))
+
+    def _to_score(self, ready: ReadyRequest) -> ReadyRequest:
+        request = ready.request
+        if self.task.reasoning is not None:
+            raise ValueError(
+                "candidates cannot go with reasoning_delimiter: a score depends on the reasoning"
+            )
+        if request.beam_size is not None:
+            raise ValueError("beam_size cannot go with candidates, all of which are scored")
+        if self.index is not None and not request.candidate_texts:
+            return ready.scoring(
+                Work.SCORE_IDS, np.unique(id_array(self.index, request.candidate_items)[1], axis=0)
+            )
+        texts = self._prompts.candidate_texts(request.candidate_texts, len(ready.tokens))
+        return ready.scoring(Work.SCORE_TEXTS, texts)
+
+    def prepared(self, ready: ReadyRequest) -> ReadyRequest:
+        """The request with its `rules`. That checks them, and is slow for a filter or a boost that is not cached."""
+        if ready.rules is not None:
+            return ready
+        rules = PreparedRules()
+        if given := ready.request.rules():
+            assert self.placed is not None  # under a grammar, no request has any
+            limits = self.options.limits
+            rules = self.placed.prepare(**given, max_exclude=limits.max_exclude if limits else None)
+        return dataclasses.replace(ready, rules=rules, rule_kinds=rules.kinds)
+
+    def count_fitting(self, requests: Sequence[ReadyRequest]) -> int:
+        """How many of the first requests can share a batch, given the devices' room for different rules."""
+        return len(requests) if self.placed is None else self.placed.count_fitting(self.rules_of(requests))
+
+    def rules_of(self, requests: Sequence[ReadyRequest]) -> list[PreparedRules]:
+        return [self.prepared(ready).rules or PreparedRules() for ready in requests]
+
+    # Running one batch. Every process of a job must dispatch the same batches in the same order.
+
+    def dispatch(self, batch: Batch) -> RunningBatch:
+        """Starts the work. With JAX, it does not wait for the result."""
+        searched = self._searched(batch)
+        work = self.model.backend.search if batch.work is Work.SEARCH else self.model.backend.score
+        return RunningBatch(batch, searched.constraint, work(batch, searched))
+
+    def compile(self, batch: Batch) -> None:
+        """Compiles the batch's program and runs nothing, so another thread may be dispatching meanwhile."""
+        # The same kinds of rules give the same program, and with none in use, none is sent to the devices.
+        requests = [dataclasses.replace(ready, rules=PreparedRules()) for ready in batch.requests]
+        batch = dataclasses.replace(batch, requests=requests)
+        self.model.backend.compile(batch, self._searched(batch))
+
+    def _searched(self, batch: Batch) -> Searched:
+        if batch.work is Work.SCORE_TEXTS:
+            return Searched(None, None)
+        constraint = self.constraint
+        if self.placed is not None and batch.rule_kinds != RuleKinds():
+            constraint = self.placed.restrict_prepared(self.rules_of(batch.row_requests()), batch.rule_kinds)
+        return Searched(self._after_reasoning(constraint), self.needed_codes)
+
+    def _after_reasoning(self, constraint: Constraint) -> Constraint:
+        reasoning = self.task.reasoning
+        return (
+            reasoning.before(constraint, self.model.code_tokens, self.model.vocab_size)
+            if reasoning
+            else constraint
+        )
+
+    def collect(self, running: RunningBatch) -> list[Outcome | ReadyRequest]:
+        """For each request, its outcome; or the request again, if it must be searched with a wider beam."""
+        return [
+            (outcome.ready.exact and not outcome.is_settled and self.batcher.widened(outcome.ready))
+            or outcome
+            for outcome in self._writer.outcomes(running, self.rules_of(running.batch.requests))
+        ]
+
+    # Running a list of requests.
+
+    def run(self, requests: Sequence[ReadyRequest], start: int = 0) -> Iterator[Outcome]:
+        """Those of `requests[start:]`, each as soon as all before it are known. The numbers must ascend."""
+        batcher = self.batcher.for_count(len(requests))
+        # Every batch gets the rules that any request uses, so that one program serves them all.
+        rule_kinds = RuleKinds.union(ready.rule_kinds for ready in requests)
+        for window in batcher.windows(requests, start):
+            due = collections.deque(
+                ready.number for ready in window if ready.number >= requests[start].number
+            )
+            batches = batcher.batches(window, rule_kinds)
+            if not any(
+                ready.exact for ready in window
+            ):  # or else the answered requests decide who shares a wider search
+                batches = [
+                    batch for batch in batches if any(ready.number >= due[0] for ready in batch.requests)
+                ]
+            known: dict[int, Outcome] = {}
+            while batches:
+                unsettled = []
+                for running in self._in_turn(batches):
+                    for each in self.collect(running):
+                        if isinstance(each, Outcome):
+                            known[each.ready.number] = dataclasses.replace(each, ready=each.ready.released())
+                        else:
+                            unsettled.append(each.released())
+                    while due and due[0] in known:
+                        yield known.pop(due.popleft())
+                batches = batcher.batches(unsettled, rule_kinds)
+
+    def score(self, requests: Sequence[ReadyRequest], ids: Sequence[np.ndarray]) -> Iterator[IdScores]:
+        """For each request in order, the scores of its own `ids` [count, length] under its rules."""
+        scored = [ready.scoring(Work.SCORE_IDS, own) for ready, own in zip(requests, ids, strict=True)]
+        batcher = self.batcher.for_count(len(scored))
+        rule_kinds = RuleKinds.union(ready.rule_kinds for ready in scored)
+        for window in batcher.windows(scored):
+            found: dict[int, IdScores] = {}
+            for running in self._in_turn(batcher.batches(window, rule_kinds)):
+                found |= dict(
+                    zip((ready.number for ready in running.batch.requests), running.scores(), strict=True)
+                )
+            yield from (found[ready.number] for ready in window)
+
+    def _in_turn(self, batches: Iterable[Batch]) -> Iterator[RunningBatch]:
+        """Each batch once the devices have finished it, and have been given the next."""
+        running = None
+        for batch in batches:
+            waiting = [self.prepared(ready) for ready in batch.requests]
+            while waiting:
+                count = self.count_fitting(waiting)
+                if running is not None:
+                    running.wait()  # two never run at once
+                following = self.dispatch(dataclasses.replace(batch, requests=waiting[:count]))
+                if running is not None:
+                    yield running
+                running = following
+                waiting = waiting[count:]
+        if running is not None:
+            yield running
+
+
+def _mesh(options: Options) -> Mesh:
+    config = options.devices.config
+    if isinstance(config, Mesh):
+        return Mesh(config.devices, config.axis_names)  # with Auto axes, which any model works under
+    mesh = sharding.load_mesh(config)
+    if config is None:
+        if options.model.backend == "torch":  # the model runs on one device, and the search beside it
+            mesh = Mesh(mesh.devices.ravel()[:1].reshape(1, 1), ("data", "index"))
+        logging.getLogger("static_dist").info("The mesh is %s.", sharding.describe_mesh(mesh))
+    return mesh

@@ -1,1 +1,0 @@
-"""From what the devices found, by searching or by scoring, to one answer a request."""

@@ -1,1 +1,0 @@
-"""From a request's text, chat, history or candidates to the model's tokens."""
