@@ -1,10 +1,11 @@
 """Connections to DuckDB. Each is in UTC, fetches no extension, and can read only the files that it was given."""
 
 import contextlib
+import contextvars
 import functools
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from static_dist._base import AbandonedError, Patience, optional
@@ -21,6 +22,7 @@ _SETTINGS = {
 _INTERRUPT_SECONDS = 0.05
 
 _lock = threading.Lock()
+_raise_if_stopped = contextvars.ContextVar[Callable[[], None]]("raise_if_stopped", default=lambda: None)
 
 
 class TooSlowError(ValueError):
@@ -61,6 +63,8 @@ def connection(subject: str, seconds: float | None = None) -> Iterator["duckdb.D
     Its errors, and running for over `seconds`, are ValueErrors about `subject`. Without `seconds`, it is not watched.
     """
     library = optional("duckdb", "tables")
+    outer = _raise_if_stopped.get()
+    outer()  # binding takes many small queries, which the time of the connection around them must cover
     with _lock:
         cursor = _shared().cursor()
     finished = threading.Event()
@@ -75,18 +79,23 @@ def connection(subject: str, seconds: float | None = None) -> Iterator["duckdb.D
             if timed_out.is_set() or patience.abandoned.is_set():
                 cursor.interrupt()  # again and again, since an interrupt between two queries is lost
 
-    watchdog = threading.Thread(target=watch, daemon=True)
-    if seconds is not None:
-        watchdog.start()
-    try:
-        yield cursor
-    except library.Error as error:
+    def raise_if_stopped() -> None:
         if patience.abandoned.is_set():
             raise AbandonedError from None
         if timed_out.is_set():
             raise TooSlowError(f"{subject} ran for more than {seconds:.3g} s; use a simpler one") from None
+
+    watchdog = threading.Thread(target=watch, daemon=True)
+    if seconds is not None:
+        watchdog.start()
+        _raise_if_stopped.set(raise_if_stopped)
+    try:
+        yield cursor
+    except library.Error as error:
+        raise_if_stopped()
         raise ValueError(f"{subject} fails: {str(error).splitlines()[0]:.300}") from None
     finally:
+        _raise_if_stopped.set(outer)
         finished.set()
         if seconds is not None:
             watchdog.join()

@@ -92,7 +92,7 @@ def bind(
     binder = _Binder(tree, types, subject, values or {})
     binder.visit(tree, keep_nan=True)
     used = {node.get("identifier") for node in walk(tree)}
-    return to_sql(tree), {name: entries for name, entries in binder.lists.items() if name in used}
+    return to_sql(tree, subject), {name: entries for name, entries in binder.lists.items() if name in used}
 
 
 def result_type(tree: Node, types: Mapping[str, str]) -> str:

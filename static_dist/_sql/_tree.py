@@ -68,11 +68,11 @@ def _is_written_as_in(node: Node, query: str) -> bool:
     return start.partition(b"(")[0].strip(b'" \n').lower() != b"contains"
 
 
-def to_sql(node: Node) -> str:
+def to_sql(node: Node, subject: str = "the expression") -> str:
     statement = {"node": _plain_clauses() | {"select_list": [node]}, "named_param_map": []}
     # DuckDB passes over the keys that we have added to nodes.
     tree = json.dumps({"error": False, "statements": [statement]}, default=lambda _: None)
-    with connection("the expression") as database:
+    with connection(subject) as database:
         [(query,)] = database.execute("SELECT json_deserialize_sql(?)", [tree]).fetchall()
     return query.removeprefix("SELECT ").rpartition(" FROM ")[0]
 

@@ -241,6 +241,12 @@ def test_an_expression_is_stopped_when_its_time_is_up(monkeypatch):
     assert values_of(index, where="stock = 1")[:3] == [-math.inf, 0, -math.inf]
 
 
+def test_the_time_to_bind_an_expression_counts_too(index, monkeypatch):
+    monkeypatch.setattr(_formula, "BASE_SECONDS", 0.01)
+    with pytest.raises(ValueError, match=r"where ran for more than 0\.01 s"):
+        values_of(index, where=nested("({0} % {0})", 8) + " > 0")
+
+
 def test_rows_keep_their_order_over_threads_blocks_and_pending_changes(monkeypatch):
     count = 600_000
     monkeypatch.setattr(_evaluate, "_BLOCK_ROWS", 400_000)
