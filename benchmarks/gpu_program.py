@@ -29,7 +29,7 @@ def compiled_text(config: str, items: float, beam_size: int = BEAM_SIZE) -> str:
     plan = sharding.plan(items, config, beam_size=beam_size, **sizes)
     table, _ = workloads.lookup_model(workloads.VOCAB_SIZE, 1)
     model = Model(params=table, prefill=lookup_prefill, step=workloads.lookup_step, vocab_size=len(table))
-    mesh = _compile.absent_mesh(sharding._read_config(config))
+    mesh = _compile.absent_mesh(sharding.read_config(config))
     return _compile.compile_search(plan, mesh, beam_size, model).as_text() or ""
 
 

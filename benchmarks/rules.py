@@ -135,7 +135,7 @@ class Searches:
         """DuckDB reads the very table that the index holds, in a connection with its default settings."""
         connection = duckdb.connect()
         connection.register(
-            "items", self.constraint.index._contents.field_table(0, ["price", "brand", "tags"])
+            "items", self.constraint.index.contents.field_table(0, ["price", "brand", "tags"])
         )
         variants = itertools.count(1)
 

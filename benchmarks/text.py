@@ -115,7 +115,7 @@ def grammars() -> report.Rows:
 def _nested_dictionaries(index: sd.Index) -> dict[int, dict]:
     """The trie that users of `prefix_allowed_tokens_fn` build."""
     trie: dict[int, dict] = {}
-    for chunk in index._contents.chunks():
+    for chunk in index.contents.chunks():
         for row in np.split(chunk.ids.flat(), chunk.ids.sizes.cumsum()[:-1]):
             node = trie
             for token in [*row.tolist(), index.end_token]:
@@ -140,7 +140,7 @@ def processor() -> report.Rows:
         return list(node) or [index.end_token]
 
     positions = np.random.default_rng(0).integers(0, index.num_items, _BATCH * _BEAMS)
-    drawn = index._contents.built.trie.ids(positions)[:, : _PROCESSOR_STEPS - 1]
+    drawn = index.contents.built.trie.ids(positions)[:, : _PROCESSOR_STEPS - 1]
     tokens = torch.from_numpy(np.pad(drawn.astype(np.int64), ((0, 0), (1, 0))))  # after a prompt of one token
     scores = torch.randn(len(tokens), index.vocab_size)
     times = collections.defaultdict(list)

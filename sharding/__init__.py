@@ -6,23 +6,23 @@ reads each shard, `_placement` sends them, and `_exchange` combines their answer
 """
 
 from static_dist.sharding._config import (
-    AXES as _AXES,
-    PLATFORMS as _PLATFORMS,
-    Config as _Config,
-    read_config as _read_config,
+    AXES,
+    PLATFORMS,
+    Config,
+    read_config,
 )
 from static_dist.sharding._mesh import (
-    build_mesh as _build_mesh,
+    build_mesh,
     describe_mesh,
     load_mesh,
-    select_platform as _select_platform,
+    select_platform,
 )
 from static_dist.sharding._place import place
 from static_dist.sharding._plan import (
     Plan,
-    check_placeable as _check_placeable,
+    check_placeable,
     plan,
-    planned_shapes as _planned_shapes,
+    planned_shapes,
 )
 
 __all__ = ["Plan", "load_mesh", "place", "plan"]

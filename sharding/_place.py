@@ -104,7 +104,7 @@ def place(
         layout = Layout() if mesh is None else _mesh_layout(mesh, (), batch_axes, beam_axes)
         return check_constraint(index)._placed(layout, Devices(mesh).put)
 
-    contents = check_index(index)._contents
+    contents = check_index(index).contents
     check_integer("copy_bytes", copy_bytes, 0)
     if not isinstance(headroom, numbers.Real) or not 0 <= headroom <= MAX_HEADROOM:
         raise ValueError(f"headroom must be a number from 0 to {MAX_HEADROOM}, not {headroom!r}")

@@ -65,13 +65,13 @@ class Placement:
 
     def send(self, index: Index, replacing: tuple[Index, DeviceIndex] | None = None) -> DeviceIndex:
         """Puts `index` on the devices. What it shares with the index that it is `replacing` is not sent again."""
-        contents = check_index(index)._contents
+        contents = check_index(index).contents
         self._check_pending(contents)
         shape = self.built_shape.fit(contents.outline)
 
-        if replacing is not None and replacing[0]._contents.built.trie is contents.built.trie:
+        if replacing is not None and replacing[0].contents.built.trie is contents.built.trie:
             old_index, old_on_devices = replacing
-            applied = old_index._contents.built
+            applied = old_index.contents.built
             built = old_on_devices._built
         else:
             applied = EditedTrie(contents.built.trie)
@@ -92,7 +92,7 @@ class Placement:
 
     def send_rules(self, index: Index, on_devices: DeviceIndex, rules: BatchRules) -> DeviceIndex:
         """`on_devices`, which holds `index` and has no rules, with those of one batch."""
-        contents = index._contents
+        contents = index.contents
         shapes = self._fitted(contents) if rules.filters or rules.boosts else []
         filter_slots = None
         boost_slots = None

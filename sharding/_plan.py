@@ -130,7 +130,7 @@ def _outline(index: Index | float, length: int | None, vocab_size: int | None) -
     if isinstance(index, Index):
         if length is not None or vocab_size is not None:
             raise ValueError("length and vocab_size go with a number of items; an index has its own")
-        return index._outline
+        return index.outline
     if isinstance(index, bool) or not isinstance(index, numbers.Real):
         raise ValueError(
             f"index must come from build_index or load_index, or be a number of items, not {index!r:.60}"

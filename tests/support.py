@@ -14,6 +14,8 @@ from jax.sharding import Mesh
 
 import static_dist as sd
 from static_dist import sharding
+from static_dist._catalog import possible_item_ids
+from static_dist._index import json_values
 from tests import reference
 
 ROOT = Path(__file__).parents[1]
@@ -160,3 +162,15 @@ def collectives(program):
         for shapes, operation in re.findall(rf" = (.*?) ({operations})(?:-start)?\(", program)
         for dtype, sizes in re.findall(r"(\w+)\[([\d,]*)\]", shapes)
     ]
+
+
+def fields_of(index, item_ids, names):
+    """Each item's values, as answers give them: those of its lowest ID if it has several, and None if it is unknown."""
+    found = {}
+    if names:
+        possible = possible_item_ids("item_ids", list(item_ids), index.contents.item_id_dtype)
+        places, table = index.contents.field_rows(possible, names)
+        columns = [json_values(table[name].combine_chunks()) for name in names]
+        for item_id, *values in zip(possible[places].tolist(), *columns, strict=True):
+            found.setdefault(str(item_id), dict(zip(names, values, strict=True)))
+    return [found.get(str(item_id)) or dict.fromkeys(names) for item_id in item_ids]

@@ -51,7 +51,7 @@ class Setup:
 
     @classmethod
     def read(cls, example: Path, folder: Path, *, history_items: int, beam_size: int) -> "Setup":
-        catalog = join_chunks(list(sd.load_index(example / "index")._contents.chunks()))
+        catalog = join_chunks(list(sd.load_index(example / "index").contents.chunks()))
         histories = (
             json.loads(line)["history"] for line in (example / "test.jsonl").read_text().splitlines()
         )

@@ -141,4 +141,4 @@ def overload(setup: Setup, port: int, sizes: Sizes) -> report.Rows:
 
 
 def _version(folder: Path) -> str:
-    return sd.load_index(folder)._digest[:16]
+    return sd.load_index(folder).loaded_as.digest[:16]

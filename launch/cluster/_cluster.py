@@ -14,7 +14,7 @@ import numpy as np
 from absl import flags
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from static_dist.sharding import _Config as Config
+from static_dist.sharding import Config
 
 LOOPBACK = "127.0.0.1"
 MAX_LOCAL_PROCESSES = 64

@@ -14,7 +14,7 @@ from absl import flags
 
 from static_dist._base import optional
 from static_dist.launch.cluster import _cluster, _supervisor
-from static_dist.sharding import _Config as Config, _select_platform as select_platform
+from static_dist.sharding import Config, select_platform
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,9 +15,9 @@ from static_dist._search import search_prompts, unconstrained_search
 from static_dist.launch.commands.flags import _flags
 from static_dist.retrieval import untrained_model
 from static_dist.sharding import (
-    _build_mesh as build_mesh,
-    _select_platform as select_platform,
+    build_mesh,
     describe_mesh,
+    select_platform,
 )
 
 _SIMULATED_SHARDS = 8

@@ -13,7 +13,7 @@ from static_dist._index import load_index
 from static_dist._search import MAX_BEAM_SIZE
 from static_dist.launch.commands.flags import _flags
 from static_dist.launch.compiling import _compile, _program
-from static_dist.sharding import _check_placeable as check_placeable
+from static_dist.sharding import check_placeable
 
 
 def define_flags(values: flags.FlagValues) -> None:

@@ -11,7 +11,6 @@ from static_dist._index import (
     ItemId,
     NewValues,
     conditions_for_files,
-    contents_of,
     load_index,
     update_index,
 )
@@ -52,11 +51,11 @@ def run(values: flags.FlagValues) -> None:
     before = index = load_index(values.index)
     if values.end_token is None:
         values.end_token = index.end_token
-    conditions = {name: condition for name, condition in contents_of(index).outline.subsets if condition}
+    conditions = {name: condition for name, condition in index.contents.outline.subsets if condition}
     add = None
     if values.add:
         add = _reading.catalog(values, values.add, conditions, like=index)
-        if contents_of(index).provenance.reading is None:
+        if index.contents.provenance.reading is None:
             print("The index has no record of how its catalog was read, so only the flags given here apply.")
     remove = _item_ids(values, values.remove, index) if values.remove else []
     join = _moves(values, "join", index)
@@ -83,19 +82,19 @@ def run(values: flags.FlagValues) -> None:
     for verb, moves in (("joined", join), ("left", leave)):
         for name, item_ids in moves.items():
             print(f"Subset {name}: {len(set(item_ids)):,} items {verb}.")
-    if (where := contents_of(index).provenance.where) and (values.add or values.set):
+    if (where := index.contents.provenance.where) and (values.add or values.set):
         print(f"Items that do not meet the build's --where={where!r} are left out.")
     print(
         f"Updated {values.index}: {len(set(remove)):,} items removed and {add.num_items if add else 0:,} added, "
         f"which leaves {index.num_items:,} (from {before.num_items:,}). "
-        f"{contents_of(index).num_added:,} additions are pending."
+        f"{index.contents.num_added:,} additions are pending."
     )
 
 
 def _erased(add: Catalog, before: Index) -> collections.Counter[str]:
     """For each field, how many of its values the added rows replace with NULL."""
     counts: collections.Counter[str] = collections.Counter()
-    contents = contents_of(before)
+    contents = before.contents
     for chunk in () if add.numbered_by_row else add:
         assert chunk.item_ids is not None and chunk.fields is not None
         for name in before.fields:
@@ -112,5 +111,5 @@ def _moves(values: flags.FlagValues, flag: str, index: Index) -> dict[str, list[
 
 
 def _item_ids(values: flags.FlagValues, paths: list[str], index: Index) -> list[ItemId]:
-    as_text = index.end_token is not None and contents_of(index).has_text_ids
+    as_text = index.end_token is not None and index.contents.has_text_ids
     return read_item_ids(paths, as_text, like=index, **_reading.layout(values))

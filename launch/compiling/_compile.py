@@ -12,13 +12,13 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from static_dist._search import Model, search_prompts
-from static_dist.models import _checkpoint_shapes as checkpoint_shapes
+from static_dist.models import checkpoint_shapes
 from static_dist.retrieval import untrained_model
 from static_dist.sharding import (
+    Config,
     Plan,
-    _build_mesh as build_mesh,
-    _Config as Config,
-    _planned_shapes as planned_shapes,
+    build_mesh,
+    planned_shapes,
 )
 
 PROMPT_TOKENS = 16

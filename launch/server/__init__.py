@@ -6,5 +6,3 @@ tells the others through `_peers` what to do; they run `_follower`. `_service` s
 """
 
 from static_dist.launch.server._service import ServerSettings, serve
-
-__all__ = ["ServerSettings", "serve"]

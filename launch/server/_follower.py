@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from static_dist._base import AbandonedError, Patience
-from static_dist._index import Index, load_index, loaded_as
+from static_dist._index import Index, load_index
 from static_dist.launch.cluster import _cluster
 from static_dist.launch.server import _peers
 from static_dist.launch.server._body import parse_body
@@ -125,12 +125,12 @@ class Follower:
         digest, keeps_trie = json.loads(message.payload)
         for _ in range(_OPEN_ATTEMPTS):
             index = load_index(self._folder.path)
-            if loaded_as(index).digest == digest:
+            if index.loaded_as.digest == digest:
                 served = served_index(self._versions[self._current])
                 self._opened = with_trie_of(served, index) if keeps_trie else index
                 return
             time.sleep(_OPEN_PAUSE_SECONDS)
-        raise ValueError(f"its folder holds version {loaded_as(index).digest[:NAME_LENGTH]}")
+        raise ValueError(f"its folder holds version {index.loaded_as.digest[:NAME_LENGTH]}")
 
     def _place(self, message: Message) -> None:
         assert self._folder is not None and self._opened is not None

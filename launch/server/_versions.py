@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 
-from static_dist._index import Index, StoredArray, StoredAs, contents_of, load_index, loaded_as, stored_as
+from static_dist._index import Index, StoredArray, StoredAs, load_index, stored_as
 from static_dist.launch.server._metrics import Metrics
 from static_dist.launch.server._peers import Kind, Peers
 from static_dist.launch.server._reporting import log
@@ -68,7 +68,7 @@ class IndexFolder:
             return
         stored = {
             (str(array.folder), name, array.entry.checksums): array
-            for name, array in contents_of(index).arrays().items()
+            for name, array in index.contents.arrays().items()
             if isinstance(array, StoredArray)
         }
         for file in stored.keys() - self._verified:
@@ -91,7 +91,7 @@ def is_update(index: Index, served: Index) -> bool:
     """
 
     def built_files(of: Index) -> object:
-        trie = contents_of(of).built.trie
+        trie = of.contents.built.trie
         stored = {name: array for name, array in trie.arrays.items() if isinstance(array, StoredArray)}
         return trie.outline, {name: (array.folder, array.entry) for name, array in stored.items()}
 
@@ -100,8 +100,8 @@ def is_update(index: Index, served: Index) -> bool:
 
 def with_trie_of(served: Index, update: Index) -> Index:
     """Holding the very same trie tells the devices and the cache of rules that what they have of it is still good."""
-    built = dataclasses.replace(contents_of(update).built, trie=contents_of(served).built.trie)
-    return Index(dataclasses.replace(contents_of(update), built=built), *loaded_as(update))
+    built = dataclasses.replace(update.contents.built, trie=served.contents.built.trie)
+    return Index(dataclasses.replace(update.contents, built=built), *update.loaded_as)
 
 
 class Watcher(threading.Thread):
@@ -142,7 +142,7 @@ class Watcher(threading.Thread):
 
     def _poll(self) -> None:
         stored = stored_as(self._folder.path)
-        if stored == loaded_as(served_index(self._versions.current.serving)):
+        if stored == served_index(self._versions.current.serving).loaded_as:
             self._tried = None
             self._report(None)
             return
@@ -167,10 +167,10 @@ class Watcher(threading.Thread):
         if keeps_trie:
             index = with_trie_of(served_index(served.serving), index)
         opening = self._peers.tell(
-            Kind.OPEN, served.number, json.dumps([loaded_as(index).digest, keeps_trie]).encode()
+            Kind.OPEN, served.number, json.dumps([index.loaded_as.digest, keeps_trie]).encode()
         )
         if problem := self._peers_problem(opening):
-            if stored_as(self._folder.path) != loaded_as(index):
+            if stored_as(self._folder.path) != index.loaded_as:
                 return  # it changed again before they had opened it
             raise ValueError(problem)
 
@@ -184,7 +184,7 @@ class Watcher(threading.Thread):
             problem = self._peers_problem(placing)
         if problem:
             raise ValueError(problem)
-        version = Version(number=number, digest=loaded_as(index).digest, serving=serving)
+        version = Version(number=number, digest=index.loaded_as.digest, serving=serving)
         for place, batch in enumerate(batches):
             self._between_batches(functools.partial(self._warm_up, version, place, batch))
 

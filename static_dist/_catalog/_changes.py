@@ -83,7 +83,7 @@ def read_changes(
     """
     given = as_fields(fields or ())
     names = {field.name.casefold() for field in given}
-    wanted = like_fields(given, like._stored_fields)
+    wanted = like_fields(given, like.stored_fields)
     options = Options(
         item_column=item_column,
         item_first=item_first,
@@ -92,7 +92,7 @@ def read_changes(
         subsets={f"c{number}": condition for number, condition in enumerate(dict.fromkeys(conditions))},
         fields=tuple(field for field in wanted if not given or field.name.casefold() in names),
         stored_fields=wanted,
-        stored=like._reading or FileLayout(),
+        stored=like.reading or FileLayout(),
     )
     changes = Changes()
     unjudged: dict[str, set[str]] = {condition: set() for condition in conditions}

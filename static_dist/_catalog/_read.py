@@ -66,7 +66,7 @@ def read_catalog(
     reading = _reading_of(like)
     wanted = as_fields(() if fields is None else fields)
     if like is not None and (wanted or fields is None):
-        wanted = like_fields(wanted, like._stored_fields)
+        wanted = like_fields(wanted, like.stored_fields)
     options = Options(
         id_columns=(id_columns,) if isinstance(id_columns, str) else tuple(id_columns),
         item_column=item_column,
@@ -123,6 +123,6 @@ def _check_skip_lines(skip_lines: int | None) -> int | None:
 
 
 def _reading_of(like: HasReading | None) -> Reading | None:
-    if like is not None and not hasattr(like, "_reading"):
+    if like is not None and not hasattr(like, "stored_fields"):
         raise ValueError(f"like must be an Index, not {type(like).__name__}")
-    return None if like is None else like._reading
+    return None if like is None else like.reading

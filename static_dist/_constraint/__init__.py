@@ -21,27 +21,3 @@ from static_dist._constraint._packed import (
     written,
 )
 from static_dist._constraint._reasoning import ReasoningConstraint, reason_first
-
-__all__ = [
-    "Candidates",
-    "Constraint",
-    "Options",
-    "PackedConstraint",
-    "Phase",
-    "Position",
-    "ReasoningConstraint",
-    "Shortcut",
-    "Sizes",
-    "State",
-    "Tails",
-    "advance_state",
-    "ask_host",
-    "beam_shape",
-    "check_constraint",
-    "first_option",
-    "intersect",
-    "levels_at",
-    "packed_masks",
-    "reason_first",
-    "written",
-]

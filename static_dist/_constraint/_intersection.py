@@ -133,5 +133,5 @@ class Intersection(PackedConstraint):
     def _confirm(self, tokens: jax.Array, lengths: jax.Array) -> jax.Array:
         return self._leader._confirm(tokens, lengths) & self._other._confirm(tokens, lengths)
 
-    def _needed_codes(self) -> int:
-        return min(self._leader._needed_codes(), self._other._needed_codes())
+    def needed_codes(self) -> int:
+        return min(self._leader.needed_codes(), self._other.needed_codes())

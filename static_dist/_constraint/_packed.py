@@ -155,7 +155,7 @@ class PackedConstraint(Constraint):
         """bool [B, K]: a last check of finished sequences [B, K, L], for what masks cannot rule out."""
         return jnp.ones(lengths.shape, bool)
 
-    def _needed_codes(self) -> int:
+    def needed_codes(self) -> int:
         """The codes that a model must have logits for. Any beyond these are never chosen if it has none."""
         return self.vocab_size
 

@@ -230,9 +230,9 @@ class ReasoningConstraint(PackedConstraint):
             counted &= codes != self._answer.end_token
         return self._answer._confirm(codes, counted.sum(-1, dtype=jnp.int32))
 
-    def _needed_codes(self) -> int:
+    def needed_codes(self) -> int:
         placing = self._answer_tokens
-        of_answer = placing.table_width or max(placing.offsets) + self._answer._needed_codes()
+        of_answer = placing.table_width or max(placing.offsets) + self._answer.needed_codes()
         return max(of_answer, self._end_token + 1, max(self._delimiter) + 1)
 
     # The answer's boosts. In the free span, every beam can still reach the best of them.

@@ -22,22 +22,3 @@ from static_dist._hub._prompts import (
     require_tokenizer,
 )
 from static_dist._hub._tokenizer import Tokenizer, load_tokenizer, matching_tokenizer, tokenizer_digest
-
-__all__ = [
-    "COMPILED_PREFIX",
-    "SMALL_FILES",
-    "PromptTokenizer",
-    "Tokenizer",
-    "adapter_base",
-    "checkpoint_folders",
-    "checkpoint_tokenizer",
-    "encode_setting",
-    "fingerprint",
-    "load_prompt_tokenizer",
-    "load_tokenizer",
-    "local_folder",
-    "matching_tokenizer",
-    "read_settings",
-    "require_tokenizer",
-    "tokenizer_digest",
-]

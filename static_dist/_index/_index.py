@@ -27,7 +27,6 @@ from static_dist._index._summary import IndexSummary, summarize, verify_checksum
 from static_dist._index.build._in_memory import build_trie
 from static_dist._index.changes import _add, _update
 from static_dist._index.changes._conditions import conditions_of
-from static_dist._index.fields._json import json_values
 from static_dist._index.store import _store
 
 CatalogLike = ArrayLike | Sequence[str] | Sequence[Sequence[int]] | ChunkSource
@@ -40,57 +39,52 @@ class Index:
     """A set of IDs, and the items that have them. Made by `build_index` or `load_index`, and never changed."""
 
     def __init__(self, contents: Contents, digest: str = "", data_folders: frozenset[str] = frozenset()):
-        self._contents = contents
-        self._digest = digest  # this and the next are as in `StoredAs`, for an index that was loaded
-        self._data_folders = data_folders
+        self.contents = contents
+        self.loaded_as = _store.StoredAs(digest, data_folders)  # what `stored_as` gave for its folder then
 
     @property
-    def _stored_as(self) -> _store.StoredAs:
-        return _store.StoredAs(self._digest, self._data_folders)
-
-    @property
-    def _reading(self) -> Reading | None:
+    def reading(self) -> Reading | None:
         """How the catalog was read; None for an index that was built from arrays, or in format version 1."""
-        return self._contents.provenance.reading
+        return self.contents.provenance.reading
 
     @property
-    def _stored_fields(self) -> Fields:
-        return self._contents.provenance.fields
+    def stored_fields(self) -> Fields:
+        return self.contents.provenance.fields
 
     @property
-    def _outline(self) -> Outline:
-        return self._contents.outline
+    def outline(self) -> Outline:
+        return self.contents.outline
 
     @property
     def length(self) -> int:
         """Tokens in an ID; with an end token, the most that there can be, that token included."""
-        return self._outline.length
+        return self.outline.length
 
     @property
     def vocab_size(self) -> int:
-        return self._outline.vocab_size
+        return self.outline.vocab_size
 
     @property
     def end_token(self) -> int | None:
-        return self._outline.end_token
+        return self.outline.end_token
 
     @property
     def num_items(self) -> int:
-        return self._contents.num_items
+        return self.contents.num_items
 
     @property
     def subsets(self) -> tuple[str, ...]:
         """The subsets' names."""
-        return tuple(name for name, _ in self._outline.subsets)
+        return tuple(name for name, _ in self.outline.subsets)
 
     @property
     def fields(self) -> dict[str, str]:
         """The type of each field, as DuckDB names it: `{"price": "DOUBLE", "tags": "VARCHAR[]"}`."""
-        return self._contents.field_types
+        return self.contents.field_types
 
     def __len__(self) -> int:
         """The number of distinct IDs."""
-        return self._contents.num_ids
+        return self.contents.num_ids
 
     def __repr__(self) -> str:
         sizes = f"{len(self):,} IDs, {self.num_items:,} items"
@@ -102,7 +96,7 @@ class Index:
         Args:
           path: a new or empty folder, or one with an index, which stays whole until this one is.
         """
-        contents = self._contents.in_current_format()
+        contents = self.contents.in_current_format()
         with _store.Writer(path) as writer:
             for name, array in contents.arrays().items():
                 writer.keep_or_copy(name, array)
@@ -116,8 +110,8 @@ class Index:
           progress: whether to show a progress bar while verifying.
         """
         if verify:
-            verify_checksums(self._contents, progress)
-        return summarize(self._contents, self._digest)
+            verify_checksums(self.contents, progress)
+        return summarize(self.contents, self.loaded_as.digest)
 
     def items(self, one_id: ArrayLike) -> list[ItemId]:
         """The item ids with this ID, in catalog order; empty if the ID is not in the index.
@@ -136,7 +130,7 @@ class Index:
           ids: integers [..., length], such as a search's `result.tokens`.
         """
         flat, shape = flatten_ids(ids, self.length, self.end_token)
-        return nested(self._contents.items(flat), shape)
+        return nested(self.contents.items(flat), shape)
 
     def ids_of(self, item_id: ItemId) -> list[list[int]]:
         """The IDs of an item, without their end token: usually one, and none if the item is not in the index.
@@ -144,34 +138,22 @@ class Index:
         Args:
           item_id: the item's id, or its number if items are numbered by row.
         """
-        return self._ids_of_batch([item_id])[0]
+        return self.ids_of_batch([item_id])[0]
 
-    def _ids_of_batch(self, item_ids: ItemIds) -> list[list[list[int]]]:
+    def ids_of_batch(self, item_ids: ItemIds) -> list[list[list[int]]]:
         """`ids_of` for each item."""
-        possible = possible_item_ids("item_id", item_ids, self._contents.item_id_dtype)
-        found = dict(zip(map(str, possible.tolist()), self._contents.ids_of(possible), strict=True))
+        possible = possible_item_ids("item_id", item_ids, self.contents.item_id_dtype)
+        found = dict(zip(map(str, possible.tolist()), self.contents.ids_of(possible), strict=True))
         given = np.asarray(item_ids).tolist() if hasattr(item_ids, "__array__") else item_ids
         return [found.get(str(item_id), []) for item_id in given]
 
-    def _history_ids(self, item_ids: ItemIds) -> list[list[int] | None]:
+    def history_ids(self, item_ids: ItemIds) -> list[list[int] | None]:
         """Each item's first ID, also if it was removed; None if the index never had the item."""
-        return self._contents.history_ids(possible_item_ids("item_id", item_ids, object))
+        return self.contents.history_ids(possible_item_ids("item_id", item_ids, object))
 
-    def _fields_of(self, item_ids: ItemIds, names: Sequence[str]) -> list[dict[str, Any]]:
-        """Each item's values, ready for JSON: those of its lowest ID if it has several, and None if it is unknown."""
-        given = np.asarray(item_ids).tolist() if hasattr(item_ids, "__array__") else list(item_ids)
-        found: dict[str, dict[str, Any]] = {}
-        if names:
-            possible = possible_item_ids("item_ids", given, self._contents.item_id_dtype)
-            places, table = self._contents.field_rows(possible, names)
-            columns = [json_values(table[name].combine_chunks()) for name in names]
-            for item_id, *values in zip(possible[places].tolist(), *columns, strict=True):
-                found.setdefault(str(item_id), dict(zip(names, values, strict=True)))
-        return [dict(found.get(str(item_id)) or dict.fromkeys(names)) for item_id in given]
-
-    def _codes_in_use(self) -> np.ndarray:
+    def codes_in_use(self) -> np.ndarray:
         """bool [length, vocab_size]: the codes that items use. A removed item's may count until compaction."""
-        return _codes.codes_table(self._contents.codes_in_use, self._outline.coding, self.length)
+        return _codes.codes_table(self.contents.codes_in_use, self.outline.coding, self.length)
 
     def update(
         self,
@@ -208,27 +190,17 @@ class Index:
             raise ValueError(
                 "fields describes added items, so it needs add; set_fields changes items that are there"
             )
-        contents = _update.removed(self._contents, remove)
+        contents = _update.removed(self.contents, remove)
         if add is not None:
             contents = _add.with_added(contents, add, item_ids, subsets, fields)
         return Index(_update.changed(contents, set_fields or {}, join=join or {}, leave=leave or {}))
 
     def compact(self) -> "Index":
         """The same items, rebuilt in memory, so that no change is pending."""
-        check_not_empty(self._contents)
-        catalog = join_chunks(list(self._contents.chunks()))
-        trie = build_trie(catalog, self._outline.coding, self._outline.dense_levels, length=self.length)
-        return Index(Contents.of(trie, self._contents.provenance, self._contents.removed_chunks()))
-
-
-def contents_of(index: Index) -> Contents:
-    """This and the next two are for the commands. They are no methods, since users are promised those."""
-    return index._contents
-
-
-def loaded_as(index: Index) -> _store.StoredAs:
-    """What `stored_as` gave for its folder when it was loaded."""
-    return index._stored_as
+        check_not_empty(self.contents)
+        catalog = join_chunks(list(self.contents.chunks()))
+        trie = build_trie(catalog, self.outline.coding, self.outline.dense_levels, length=self.length)
+        return Index(Contents.of(trie, self.contents.provenance, self.contents.removed_chunks()))
 
 
 def conditions_for_files(index: Index, without: Collection[str]) -> list[str]:
@@ -237,7 +209,7 @@ def conditions_for_files(index: Index, without: Collection[str]) -> list[str]:
     Args:
       without: the subsets that the caller looks after.
     """
-    conditions = conditions_of(index._contents)
+    conditions = conditions_of(index.contents)
     return [
         condition.sql for condition in conditions if condition.obstacle and condition.subset not in without
     ]

@@ -64,7 +64,7 @@ def make_token_map(
             f"make_token_map takes an Index, such as constraint.index, not {type(index).__name__}"
         )
     vocabulary = _vocabulary(tokenizer)
-    reading = index._reading or Reading()
+    reading = index.reading or Reading()
     if token_format is not None:
         return _by_name(index, tokenizer, vocabulary, _spelling(token_format, index))
     if reading.tokenizer is not None:
@@ -87,7 +87,7 @@ def make_token_map(
 def check_offsets(index: Index, tokenizer: _TokenizerSource, offsets: Sequence[int]) -> None:
     """Refuses offsets that the tokens' names contradict. The search would rank items by other items' scores."""
     vocabulary = _vocabulary(tokenizer)
-    reading = index._reading or Reading()
+    reading = index.reading or Reading()
     numbered = {
         token: (name, match[1], int(match[2]))
         for name, token in vocabulary.items()
@@ -97,7 +97,7 @@ def check_offsets(index: Index, tokenizer: _TokenizerSource, offsets: Sequence[i
     distances = collections.defaultdict(set)
     for token, (_, series, number) in numbered.items():
         distances[series].add(token - number)
-    for level, (offset, in_use) in enumerate(zip(offsets, index._codes_in_use(), strict=True)):
+    for level, (offset, in_use) in enumerate(zip(offsets, index.codes_in_use(), strict=True)):
         codes = [code for code in np.flatnonzero(in_use).tolist() if code != index.end_token]
         for code in codes if reading.code_formats else ():
             if vocabulary.get(name := reading.spell(level, code), offset + code) != offset + code:
@@ -165,7 +165,7 @@ def _end_token(tokenizer: _TokenizerSource) -> int:
 
 
 def _check_complete(table: np.ndarray, index: Index, name: _Spelling) -> None:
-    lacking = np.argwhere(index._codes_in_use() & (table < 0))
+    lacking = np.argwhere(index.codes_in_use() & (table < 0))
     if len(lacking):
         level, code = lacking[0].tolist()
         others = f", and {len(lacking) - 1:,} more" if len(lacking) > 1 else ""
@@ -186,7 +186,7 @@ def _check_same_tokens(
         return
     own = reading.load_tokenizer()
     assert own is not None
-    for token in np.flatnonzero(index._codes_in_use().any(0)).tolist():
+    for token in np.flatnonzero(index.codes_in_use().any(0)).tolist():
         name = own.library.id_to_token(token)
         if vocabulary.get(name or "") != token:
             raise ValueError(

@@ -198,7 +198,7 @@ def check_logits(
         )
     offset = max(placing.offsets[level] for level in levels)
     all_there = placing.table is not None or columns >= offset + constraint.vocab_size
-    if not all_there and columns < offset + (needed_codes or constraint._needed_codes()):
+    if not all_there and columns < offset + (needed_codes or constraint.needed_codes()):
         raise ValueError(
             f"{name} have {columns} columns, too few for {constraint.vocab_size} codes at offset {offset}; "
             "if some codes have no token, give a token_map with -1 for them"

@@ -31,7 +31,7 @@ def check_first_logits(
     batch = np.shape(first_logits)[:1] or (1,)
     check_logits("first_logits", first_logits, batch, constraint, placing, range(1))
     has_every_code = first_logits.shape[-1] >= placing.offsets[0] + constraint.vocab_size
-    return None if has_every_code or placing.table is not None else constraint._needed_codes()
+    return None if has_every_code or placing.table is not None else constraint.needed_codes()
 
 
 @dataclasses.dataclass(frozen=True)

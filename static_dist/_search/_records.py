@@ -82,7 +82,7 @@ class SearchResult:
     boosts: jax.Array | None = None
     token_log_probs: jax.Array | None = None
     # float32 [B, L]: the worst score, boost included, that each level kept; -inf if it had room for every beam.
-    _cutoffs: jax.Array | None = None
+    cutoffs: jax.Array | None = None
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -141,12 +141,12 @@ def best_first(constraint: PackedConstraint, beams: Beams) -> SearchResult:
         fields = result_fields(constraint, beams)
         order = jnp.argsort(fields["scores"], axis=1, stable=True, descending=True)
         fields = {name: take_beams(field, order) for name, field in fields.items()}
-        return fields if beams._cutoffs is None else fields | {"_cutoffs": beams._cutoffs.max(1)}
+        return fields if beams._cutoffs is None else fields | {"cutoffs": beams._cutoffs.max(1)}
 
     fields = constraint._layout.partition(ranked, len(beams.scores), 1)(constraint, beams)
     return SearchResult(
         **fields,
-        certain=_count_certain(fields["scores"], fields.get("_cutoffs"), beams._length_penalty),
+        certain=_count_certain(fields["scores"], fields.get("cutoffs"), beams._length_penalty),
         saw_nan=beams._saw_nan.any(1),
         model_calls=jnp.int32(UNKNOWN_CALLS),
     )

@@ -18,28 +18,3 @@ from static_dist._trie.host_tier._host_segment import HostPart, host_segments
 from static_dist._trie.host_tier._rows import HostRows
 from static_dist._trie.requests._lookup import ItemRow
 from static_dist._trie.requests._prepared import PreparedRules, RuleKinds, check_request_rules
-
-__all__ = [
-    "NO_RULE",
-    "BatchRules",
-    "DeviceIndex",
-    "DeviceTrie",
-    "EdgeValues",
-    "HostIndex",
-    "HostPart",
-    "HostRows",
-    "IndexConstraint",
-    "ItemRow",
-    "LinkKinds",
-    "LoweredBoosts",
-    "PreparedRules",
-    "RequestFilters",
-    "RuleCapacity",
-    "RuleKinds",
-    "RuleValues",
-    "Segment",
-    "bitmap_words",
-    "boost_words",
-    "check_request_rules",
-    "host_segments",
-]

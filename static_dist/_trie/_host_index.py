@@ -42,10 +42,10 @@ class HostIndex:
 
     @classmethod
     def of(cls, index: Index, placement: Placement) -> "HostIndex":
-        return cls(index, placement, RuleEvaluator.of(index._contents, placement.rule_bytes))
+        return cls(index, placement, RuleEvaluator.of(index.contents, placement.rule_bytes))
 
     def replaced_by(self, index: Index) -> "HostIndex":
-        return HostIndex(index, self.placement, self.evaluator.replaced_by(index._contents))
+        return HostIndex(index, self.placement, self.evaluator.replaced_by(index.contents))
 
     def items(self, tokens: ArrayLike) -> list[Any]:
         if self.requests is None:
@@ -54,10 +54,10 @@ class HostIndex:
         ids, shape = flatten_ids(tokens, self.index.length, self.index.end_token)
         if shape[:1] != (batch,):
             raise ValueError(f"tokens must begin with the axis [batch={batch}], not {list(shape)}")
-        found = allowed_rows(self.index._contents, self.requests, ids)
+        found = allowed_rows(self.index.contents, self.requests, ids)
         return nested([[row.item for row in rows] for rows in found], shape)
 
     @functools.cached_property
     def largest_code(self) -> int:
         """The largest code that any item uses."""
-        return int(np.flatnonzero(self.index._codes_in_use().any(axis=0)).max(initial=0))
+        return int(np.flatnonzero(self.index.codes_in_use().any(axis=0)).max(initial=0))

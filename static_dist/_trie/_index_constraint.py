@@ -193,10 +193,10 @@ class IndexConstraint(DeviceIndex):
     def allowed_rows(self, prepared: Sequence[PreparedRules], ids: ArrayLike) -> list[list[ItemRow]]:
         """`allowed_rows` for `ids` [requests, count, length], one request after another."""
         flat, _ = flatten_ids(ids, self.length, self.end_token)
-        return allowed_rows(self.index._contents, prepared, flat)
+        return allowed_rows(self.index.contents, prepared, flat)
 
     def fields_of(self, rows: Sequence[ItemRow], names: Sequence[str]) -> list[dict[str, Any]]:
-        return fields_of(self.index._contents, rows, names)
+        return fields_of(self.index.contents, rows, names)
 
     @property
     def rule_capacity(self) -> RuleCapacity:
@@ -218,10 +218,10 @@ class IndexConstraint(DeviceIndex):
         """The most edges on the path to an item, in any index that fits these shapes."""
         return max(sum(kinds.has_rows for kinds in trie.level_kinds) for trie in self._tries)
 
-    def _needed_codes(self) -> int:
+    def needed_codes(self) -> int:
         """Only the host knows which codes a catalog of text uses. Inside `jax.jit`, it may be any."""
         if self.end_token is None or self._host is None:
-            return super()._needed_codes()
+            return super().needed_codes()
         return max(self._host.largest_code, self.end_token) + 1
 
     def _on_host(self) -> HostIndex:

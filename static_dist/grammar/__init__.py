@@ -5,8 +5,8 @@ masks from llguidance on the host, and its finished outputs are checked there.
 """
 
 from static_dist.grammar._compile import (
-    DEFAULT_LENGTH as _DEFAULT_LENGTH,
-    Where as _Where,
+    DEFAULT_LENGTH,
+    Where,
     from_json_schema,
     from_lark,
     from_regex,

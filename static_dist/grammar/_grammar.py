@@ -56,7 +56,7 @@ class Grammar(PackedConstraint):
     def _layout(self) -> Layout:
         return self._placement
 
-    def _needed_codes(self) -> int:
+    def needed_codes(self) -> int:
         assert self.end_token is not None
         return self.end_token + 1
 

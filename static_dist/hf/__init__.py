@@ -8,7 +8,7 @@ import os
 
 from static_dist.hf._loading import load_model
 from static_dist.hf._processor import LogitsProcessor
-from static_dist.hf._score import _MOST_TOKENS_A_GROUP, score
+from static_dist.hf._score import MOST_TOKENS_A_GROUP, score
 from static_dist.hf._search import beam_search, sample
 
 # When JAX first uses a GPU it would take 75% of the memory, which the PyTorch model needs.

@@ -24,7 +24,7 @@ from static_dist.hf._prompts import Tokens, from_torch, read_decoder_prefix, rea
 from static_dist.hf._runner import Runner
 
 # IDs that share a call attend to one another's keys under a mask, which costs the square of their tokens.
-_MOST_TOKENS_A_GROUP = 512
+MOST_TOKENS_A_GROUP = 512
 
 
 def score(
@@ -74,7 +74,7 @@ def score(
 def _equal_groups(ids: np.ndarray) -> list[np.ndarray]:
     """`ids` [B, N, L] in groups of one shape, the last filled up with padding."""
     _, count, width = ids.shape
-    groups = -(-count // max(1, _MOST_TOKENS_A_GROUP // width))
+    groups = -(-count // max(1, MOST_TOKENS_A_GROUP // width))
     padded = np.pad(ids, ((0, 0), (0, -count % groups), (0, 0)), constant_values=-1)
     return np.split(padded, groups, axis=1)
 

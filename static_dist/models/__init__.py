@@ -6,7 +6,7 @@ a search calls. Nothing here imports PyTorch or runs code from a checkpoint.
 
 from static_dist.models._checkpoint import (
     Checkpoint,
-    checkpoint_shapes as _checkpoint_shapes,
+    checkpoint_shapes,
     load_checkpoint,
 )
 

@@ -120,7 +120,7 @@ class AnswerWriter:
                     described["log_kept"] = shortest(result.log_kept[row, found.place])
                 if self.reasoning is not None:
                     described["reasoning"] = self.reasoning.text(result.tokens[row, found.place].tolist())
-            cutoffs = None if result._cutoffs is None else result._cutoffs[row]
+            cutoffs = None if result.cutoffs is None else result.cutoffs[row]
             dropped_nothing = cutoffs is not None and bool(cutoffs.max() == -np.inf)
             proved = 0 if result.certain is None else int(result.certain[row])
             least_proved = result.scores[row, proved - 1] if proved else np.inf
@@ -160,7 +160,7 @@ class AnswerWriter:
         allowed_names = {str(row.item) for rows in allowed for row in rows}
         left_out = [item for item in request.candidate_items if str(item) not in ranked_names]
         rejected = []
-        for item, ids in zip(left_out, self.placed.index._ids_of_batch(left_out), strict=True):
+        for item, ids in zip(left_out, self.placed.index.ids_of_batch(left_out), strict=True):
             reason = "impossible" if str(item) in allowed_names else "not allowed"
             rejected.append({"candidate": item, "reason": reason if ids else "unknown"})
         return self._results(request, self._choose(ready, ranked), ready.to_score), rejected

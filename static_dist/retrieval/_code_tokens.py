@@ -38,7 +38,7 @@ class CodeTokens:
     ) -> "CodeTokens":
         token_format = options.token_format
         level_offsets = options.level_offsets
-        reading = (allowed._reading if isinstance(allowed, Index) else None) or Reading()
+        reading = (allowed.reading if isinstance(allowed, Index) else None) or Reading()
         if isinstance(allowed, Grammar) or reading.tokenizer is not None:
             if token_format is not None or level_offsets is not None:
                 raise ValueError(
@@ -99,7 +99,7 @@ class CodeTokens:
 
     def lack(self, index: Index) -> str | None:
         """What the model lacks, if it has no token for some code that an item uses."""
-        if self._spells_all or not (lacking := index._codes_in_use() & ~self.spellable).any():
+        if self._spells_all or not (lacking := index.codes_in_use() & ~self.spellable).any():
             return None
         if (token := self.table[lacking].max()) >= 0:
             return (

@@ -62,7 +62,7 @@ class Engine:
         )
         self.constraint = self._place(allowed, replacing)
         self.placed = self.constraint if isinstance(self.constraint, IndexConstraint) else None
-        self.needed_codes = check_constraint(self._after_reasoning(self.constraint))._needed_codes()
+        self.needed_codes = check_constraint(self._after_reasoning(self.constraint)).needed_codes()
         self._writer = AnswerWriter(
             placed=self.placed, end_token=allowed.end_token, decode=self._decode, reasoning=task.reasoning
         )
@@ -127,7 +127,7 @@ class Engine:
         room: dict[str, Any] = {name: size for name, size in budgets.items() if size is not None}
         if isinstance(allowed, Index) and (limits := self.options.limits):
             room |= {
-                "spare": min(MAX_ADDED, allowed._contents.num_added + limits.spare),
+                "spare": min(MAX_ADDED, allowed.contents.num_added + limits.spare),
                 "headroom": limits.headroom,
             }
         return sharding.place(allowed, self.task.mesh, batch_axes=request_axes(self.task.mesh), **room)

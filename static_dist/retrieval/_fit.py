@@ -34,14 +34,14 @@ def withhold(index: Index, code_tokens: CodeTokens) -> tuple[Index, Withheld]:
     """The index without the items that the model cannot spell."""
     if (cause := code_tokens.lack(index)) is None:
         return index, Withheld()
-    built, *added = (edited.trie for edited in index._contents.tries)
+    built, *added = (edited.trie for edited in index.contents.tries)
     most = max(1, int(_MOST_WITHHELD * built.outline.num_items))
     unspellable = _unspellable(built, code_tokens.spellable, most)
     if len(unspellable) > most:
         raise ValueError(cause)
     for trie in added:
         unspellable = unspellable + _unspellable(trie, code_tokens.spellable, trie.outline.num_items)
-    found = zip(unspellable, index._ids_of_batch(unspellable), strict=True)
+    found = zip(unspellable, index.ids_of_batch(unspellable), strict=True)
     items = frozenset(item for item, ids in found if not all(map(code_tokens.can_spell, ids)))
     rest = index.update(remove=list(items)) if items else index
     if items and not rest.num_items:
@@ -66,14 +66,12 @@ def _unspellable(trie: Trie, spellable: np.ndarray, most: int) -> list[ItemId]:
 
 def check_same_ids(old: Index, old_tokens: CodeTokens, new: Index, new_tokens: CodeTokens) -> None:
     """Refuses a new version in which many items are spelled with other tokens. It compares a sample."""
-    trie = old._contents.built.trie
+    trie = old.contents.built.trie
     count = trie.outline.num_items
     positions = np.unique(np.linspace(0, count - 1, _COMPARED_ITEMS).astype(np.int64))
     items = trie.item_ids(positions).tolist()
-    pairs = [
-        pair for pair in zip(old._ids_of_batch(items), new._ids_of_batch(items), strict=True) if all(pair)
-    ]
-    if pairs and new._contents.provenance.next_row is not None and new.length == old.length:
+    pairs = [pair for pair in zip(old.ids_of_batch(items), new.ids_of_batch(items), strict=True) if all(pair)]
+    if pairs and new.contents.provenance.next_row is not None and new.length == old.length:
         # Row numbers shift from one build to the next, so it is enough that an ID is still some item's.
         padded = [(before[0] + [old.end_token or 0] * old.length)[: old.length] for before, _ in pairs]
         for (before, after), owners in zip(pairs, new.items_batch(padded), strict=True):

@@ -77,7 +77,7 @@ class PromptMaker:
         code_tokens = self.model.code_tokens
         ids = []
         unknown: dict[ItemId, None] = {}
-        for item, codes in zip(history, self.allowed._history_ids(history), strict=True):
+        for item, codes in zip(history, self.allowed.history_ids(history), strict=True):
             if codes is not None and code_tokens.can_spell(codes):
                 ids.append(code_tokens.of(codes))
             else:
@@ -105,7 +105,7 @@ class PromptMaker:
             spelled = ["".join(names[token] for token in one_id) for one_id in ids]
             pieces = self._around(len(ids))
         elif self.decode is not None:
-            reading = self.allowed._reading if isinstance(self.allowed, Index) else None
+            reading = self.allowed.reading if isinstance(self.allowed, Index) else None
             spelled = [
                 self.decode(one_id).removeprefix(reading.text_prefix if reading else "") for one_id in ids
             ]
@@ -163,7 +163,7 @@ class PromptMaker:
 
 def id_array(index: Index, item_ids: Sequence[ItemId]) -> tuple[np.ndarray, np.ndarray]:
     """For each ID of these items, its item's place in the list; and the IDs [count, length], with end tokens."""
-    found = index._ids_of_batch(list(item_ids)) if len(item_ids) else []
+    found = index.ids_of_batch(list(item_ids)) if len(item_ids) else []
     owners = np.repeat(np.arange(len(found)), np.array([len(ids) for ids in found], int))
     padding = [index.end_token] * index.length
     rows = [(one_id + padding)[: index.length] for ids in found for one_id in ids]
@@ -172,7 +172,7 @@ def id_array(index: Index, item_ids: Sequence[ItemId]) -> tuple[np.ndarray, np.n
 
 def text_decoder(allowed: Index | Grammar, model: LoadedModel) -> Callable[[Sequence[int]], str] | None:
     """What gives an ID's text; None unless its codes are the tokenizer's own tokens."""
-    reading = allowed._reading if isinstance(allowed, Index) else None
+    reading = allowed.reading if isinstance(allowed, Index) else None
     # An index that was built from arrays does not say what they were, but texts vary in length.
     is_text = allowed.end_token is not None or (reading is not None and reading.tokenizer is not None)
     if model.tokenizer is None or not is_text or not model.code_tokens.is_identity:

@@ -352,10 +352,10 @@ def _check_names(request: Request, index: Index | None) -> None:
             raise ValueError('candidates: item ids apply to an index only; write a text as {"text": "..."}')
         return
     for name in [request.subset] if isinstance(request.subset, str) else request.subset or ():
-        index._outline.subset_bit(name)
+        index.outline.subset_bit(name)
     for key, names in (("max_per", request.max_per), ("fields", request.fields)):
         try:
-            index._contents.check_fields(list(names or ()))
+            index.contents.check_fields(list(names or ()))
         except ValueError as error:
             raise ValueError(f"{key}: {error}") from None
 

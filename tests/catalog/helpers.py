@@ -23,7 +23,7 @@ def rows(path, **options):
 def index_of(path, **options):
     """As much of an index as `like=` looks at."""
     catalog = sd.read_catalog(path, **options)
-    return types.SimpleNamespace(_reading=catalog.reading, _stored_fields=catalog._fields)
+    return types.SimpleNamespace(reading=catalog.reading, stored_fields=catalog._fields)
 
 
 def short(value):

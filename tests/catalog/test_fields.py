@@ -12,6 +12,7 @@ import pytest
 
 import static_dist as sd
 from tests.catalog.helpers import short
+from tests.support import fields_of
 
 RECORDS = [
     {
@@ -51,7 +52,7 @@ def as_parquet(columns):
 
 
 def values_of(index, item_ids):
-    return index._fields_of(item_ids, list(index.fields))
+    return fields_of(index, item_ids, list(index.fields))
 
 
 FILES = {
@@ -229,7 +230,7 @@ def test_added_files_are_read_as_the_catalog_was(write):
     with pytest.raises(ValueError, match=r"no column for the field 'stock'.*--field=stock=NULL"):
         sd.read_catalog(lacking, like=index)
     added = index.update(add=sd.read_catalog(lacking, like=index, fields={"stock": "NULL"}))
-    assert added._fields_of(["d"], ["brand", "stock"]) == [{"brand": "A", "stock": None}]
+    assert fields_of(added, ["d"], ["brand", "stock"]) == [{"brand": "A", "stock": None}]
 
 
 @pytest.mark.slow

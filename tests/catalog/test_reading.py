@@ -78,10 +78,10 @@ def test_later_files_are_read_as_the_first_was(write, first, options, second, wa
 def test_a_catalog_is_read_again_like_an_index(write):
     like = index_of(write("a.csv", "sid\n3 260\n"), level_offsets=[3, 259])
     catalog = sd.read_catalog(write("b.csv", "sid,stock\n4 261,0\n5 262,1\n"), where="stock > 0")
-    again = catalog.read_like(like._reading, {"few": "stock < 5"})
+    again = catalog.read_like(like.reading, {"few": "stock < 5"})
     assert (rows_of(again), again.numbered_by_row, again.num_rows) == ([(1, [2, 3])], True, 2)
     assert next(iter(again)).subsets == (("few", "stock < 5"),)
-    assert again.read_like(like._reading, {"few": "true"}) is again
+    assert again.read_like(like.reading, {"few": "true"}) is again
 
 
 @pytest.mark.parametrize(

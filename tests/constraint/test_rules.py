@@ -102,7 +102,7 @@ def test_scores_include_the_boost(boosted):
         first = reference.log_softmax(model.logits_after(request)(()))
         best = {code: max(boost for one, boost in boosts.items() if one[0] == code) for code in range(8)}
         ranked_by = [first[one[0]] + best[one[0]] for one in IDS]
-        np.testing.assert_allclose(result._prefix_scores[request, :, 0], ranked_by, 1e-5, 1e-5)
+        np.testing.assert_allclose(result.prefix_scores[request, :, 0], ranked_by, 1e-5, 1e-5)
 
 
 @jax.tree_util.register_dataclass

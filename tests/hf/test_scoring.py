@@ -20,7 +20,7 @@ PROMPTS = checkpoints.PROMPTS
     ("kind", "normalize"), [("llama", "vocab"), pytest.param("t5", "allowed", marks=pytest.mark.slow)]
 )
 def test_ids_in_several_groups_score_as_in_a_plain_search(tiny, monkeypatch, kind, normalize):
-    monkeypatch.setattr("static_dist.hf._score._MOST_TOKENS_A_GROUP", 5 * IDS.shape[1])
+    monkeypatch.setattr("static_dist.hf._score.MOST_TOKENS_A_GROUP", 5 * IDS.shape[1])
     model, table = tiny(kind)
     constraint = support.place(sd.build_index(IDS[1:], checkpoints.CODES), None)
     ids = torch.tensor([[*IDS.tolist(), [-1] * IDS.shape[1]]] * len(PROMPTS))

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import static_dist as sd
+from tests.support import fields_of
 
 UPDATE = ("update", "--index=index")
 SHOP = "item,sid,price,stock,age / a,1 1,5,1,1 / b,2 2,20.0,3,99 / c,3 3,,0,1"
@@ -24,14 +25,14 @@ def values(*names):
     index = sd.load_index("index")
     items = [item for item in "abcd" if index.ids_of(item)]
     return {
-        item: tuple(row.values()) for item, row in zip(items, index._fields_of(items, names), strict=True)
+        item: tuple(row.values()) for item, row in zip(items, fields_of(index, items, names), strict=True)
     }
 
 
 def members(index):
     """The items in the index, and those in its first subset."""
     ids = sorted({tuple(one_id) for item in "abcdefgh" for one_id in index.ids_of(item)})
-    found = (index._contents.items(np.array(ids).reshape(-1, 2), subset_bits=[bit]) for bit in (0, 1))
+    found = (index.contents.items(np.array(ids).reshape(-1, 2), subset_bits=[bit]) for bit in (0, 1))
     return [sorted(item for items in lists for item in items) for lists in found]
 
 
@@ -123,14 +124,14 @@ def test_the_builds_where_holds_and_what_it_leaves_out_keeps_its_id(cli, fields)
     cli(*UPDATE, "--set=new.csv", new_csv="item,price / b,7 / c,1")
     for _ in range(2):
         assert values("price") == {"b": (7,)}
-        assert sd.load_index("index")._history_ids(list("abcde")) == [[1, 1], [2, 2], [3, 3], [4, 4], None]
+        assert sd.load_index("index").history_ids(list("abcde")) == [[1, 1], [2, 2], [3, 3], [4, 4], None]
         printed = cli(*UPDATE, "--set=new.csv", new_csv="item,stock / a,5", fails=True)
         assert "--add" in printed and "--subset" in printed
         cli("compact", "--index=index")
     assert "'x' is not in the index" in cli(*UPDATE, "--set=new.csv", new_csv="item,stock / x,0", fails=True)
     cli(*UPDATE, "--add=new.csv", new_csv="item,sid,price,stock / a,5 5,1,5 / b,6 6,7,0 / c,,1,0")
     assert values("price") == {"a": (1,)}
-    assert sd.load_index("index").compact()._history_ids(list("abc")) == [[5, 5], [6, 6], [3, 3]]
+    assert sd.load_index("index").compact().history_ids(list("abc")) == [[5, 5], [6, 6], [3, 3]]
 
 
 def test_an_update_that_the_where_cannot_be_checked_on_is_refused(cli):
@@ -149,7 +150,7 @@ def test_rows_that_are_left_out_may_be_bad_and_still_take_their_numbers(cli):
     build(cli, "--where=ok = 1", "--level_offsets=10,20", "--item_column=", rows=rows)
     cli(*UPDATE, "--add=new.csv", new_csv="sid,ok / 14 24,0 / 15 25,1")
     index = sd.load_index("index")
-    assert index._history_ids(range(10)) == [[1, 1], [2, 2], *[None] * 5, [3, 3], [4, 4], [5, 5]]
+    assert index.history_ids(range(10)) == [[1, 1], [2, 2], *[None] * 5, [3, 3], [4, 4], [5, 5]]
     assert index.num_items == 3
 
 
@@ -157,7 +158,7 @@ def test_texts_that_are_left_out_keep_their_ids(cli, tokenizer_file):
     Path("a.csv").write_text("name,stock\nOslo,1\nLima,0\n,0\n")
     options = {"tokenizer": tokenizer_file, "end_token": 0}
     index = sd.build_index(sd.read_catalog("a.csv", where="stock > 0", **options), max_length=9)
-    assert index._history_ids(["Lima"]) == sd.build_index(["Lima"], **options).ids_of("Lima")
+    assert index.history_ids(["Lima"]) == sd.build_index(["Lima"], **options).ids_of("Lima")
 
 
 def test_updates_from_python_give_what_a_rebuild_would(tmp_path):

@@ -49,7 +49,7 @@ def budget_for(rows):
 def digest(ids, vocab_size=40, **options):
     with tempfile.TemporaryDirectory() as folder:
         sd.build_index(ids, vocab_size, **options).save(folder)
-        return sd.load_index(folder)._digest
+        return sd.load_index(folder).loaded_as.digest
 
 
 def build(chunks, path, run_rows=200, vocab_size=40, **options):
@@ -91,7 +91,7 @@ def test_equal_to_the_build_in_memory(drawn, runs, parts, naming, subset_count):
     ]
     with tempfile.TemporaryDirectory() as folder:
         index = build(chunks, folder, -(-len(ids) // runs), vocab_size)
-    assert index._digest == digest(ids, vocab_size, item_ids=names, subsets=subsets)
+    assert index.loaded_as.digest == digest(ids, vocab_size, item_ids=names, subsets=subsets)
 
 
 @pytest.mark.parametrize("ids", [np.zeros((2000, 3), int), np.sort(catalog("skewed", 3, 40, 2000), axis=0)])
@@ -105,7 +105,7 @@ def test_no_skew_makes_a_stretch_too_large(ids, tmp_path, monkeypatch):
         return piece
 
     monkeypatch.setattr(_merge, "merge_stretch", measured)
-    assert build([ids], tmp_path)._digest == digest(ids)
+    assert build([ids], tmp_path).loaded_as.digest == digest(ids)
     assert max(sizes) <= 200
 
 
@@ -126,8 +126,8 @@ def test_a_kill_at_any_point_leaves_the_old_index_and_a_rerun_finishes(tmp_path,
         sd.build_index([[1, 2]], 40).save(tmp_path)
         if forked(fatal) == [0]:
             break
-        assert sd.load_index(tmp_path)._digest in (old, new)
-        assert forked(-1) == [0] and sd.load_index(tmp_path)._digest == new
+        assert sd.load_index(tmp_path).loaded_as.digest in (old, new)
+        assert forked(-1) == [0] and sd.load_index(tmp_path).loaded_as.digest == new
         assert len(list(tmp_path.glob("data-*"))) == 1 and not (tmp_path / ".build").exists()
     assert fatal > 50
 
@@ -138,13 +138,13 @@ def test_a_rerun_repeats_no_finished_work_and_uses_none_that_is_stale(tmp_path, 
     sorts = []
     sort = _runs.sort_order
     monkeypatch.setattr(_runs, "sort_order", lambda ids, coding: sorts.append(1) or sort(ids, coding))
-    assert build([changed], tmp_path)._digest == digest(changed)
+    assert build([changed], tmp_path).loaded_as.digest == digest(changed)
     assert len(sorts) == 2
 
 
 def test_processes_share_one_build(tmp_path, forked):
     assert forked(-1, -1, -1) == [0, 0, 0]
-    assert sd.load_index(tmp_path)._digest == digest(IDS)
+    assert sd.load_index(tmp_path).loaded_as.digest == digest(IDS)
 
 
 def test_free_disk_is_checked_before_any_work(tmp_path, monkeypatch):
@@ -157,14 +157,14 @@ def test_free_disk_is_checked_before_any_work(tmp_path, monkeypatch):
 
 
 def test_a_bad_late_row_leaves_the_old_index(tmp_path):
-    old = build([IDS], tmp_path)._digest
+    old = build([IDS], tmp_path).loaded_as.digest
     with pytest.raises(ValueError, match="chunk 1, row 1: token 40 is outside"):
         build([IDS, [[0] * 5, [40] * 5]], tmp_path)
     with pytest.raises(ValueError, match=r"chunk 1, row 0: has 4 tokens .* earlier rows have 5"):
         build([IDS, IDS[:, :4]], tmp_path)
     with pytest.raises(ValueError, match=r"memory_limit must be at least 500\.0 MB"):
         sd.build_index_on_disk([IDS], tmp_path, vocab_size=40, memory_limit="1MB")
-    assert sd.load_index(tmp_path)._digest == old
+    assert sd.load_index(tmp_path).loaded_as.digest == old
 
 
 @settings(max_examples=20)
@@ -188,11 +188,16 @@ def test_ids_of_varying_length_equal_the_build_in_memory(seed, vocab_size, longe
         budget = _budget.Budget(capacity=120 * (60 + 5 * longest) // runs, per_row=10, per_token=10)
         patch.setattr(_budget.Budget, "within", lambda *_: budget)
         index = sd.build_index_on_disk(chunks, folder, vocab_size=vocab_size, **options)
-        assert index._digest == digest(ids, vocab_size, item_ids=names, subsets={"odd": odd}, **options)
+        assert index.loaded_as.digest == digest(
+            ids, vocab_size, item_ids=names, subsets={"odd": odd}, **options
+        )
 
         changed = sd.update_index(folder, remove=names[::7], add=ids[:3], item_ids=["x", "y", "z"])
         changed.compact().save(f"{folder}/.in-memory")
-        assert sd.compact_index(folder)._digest == sd.load_index(f"{folder}/.in-memory")._digest
+        assert (
+            sd.compact_index(folder).loaded_as.digest
+            == sd.load_index(f"{folder}/.in-memory").loaded_as.digest
+        )
 
 
 def test_an_id_past_max_length_is_named(tmp_path):
@@ -214,7 +219,7 @@ def test_runs_are_limited_by_their_bytes(tmp_path, monkeypatch):
 
     monkeypatch.setattr(_on_disk, "sort_batch", measured)
     names = [f"{row}" + "東" * (5000 if 100 <= row < 130 else 0) for row in range(len(IDS))]
-    assert build([(IDS, names)], tmp_path)._digest == digest(IDS, item_ids=names)
+    assert build([(IDS, names)], tmp_path).loaded_as.digest == digest(IDS, item_ids=names)
     assert 2 * max(held) <= budget_for(200).capacity < sum(held)
 
 
@@ -222,7 +227,7 @@ def test_a_rerun_on_a_changed_catalog_needs_no_third_try(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(_store.Writer, "commit", lambda *_: signal.raise_signal(signal.SIGINT))
         build([IDS], tmp_path)
-    assert build(iter([IDS[:-1]]), tmp_path)._digest == digest(IDS[:-1])
+    assert build(iter([IDS[:-1]]), tmp_path).loaded_as.digest == digest(IDS[:-1])
     assert not (tmp_path / ".build").exists()
 
 

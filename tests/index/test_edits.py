@@ -20,22 +20,22 @@ def test_edges_equal_those_of_a_rebuild(monkeypatch, crowded, subset_count):
     ids = rng.zipf(2.0, (80, 3)) % 3
     members = {f"s{number:02}": rng.random(80) < 0.15 for number in range(subset_count)}
     index = sd.build_index(ids, subsets=members, dense_levels=1)
-    slots = np.arange(index._outline.slots(range(3)))
-    header = slots < index._outline.coding.header_slots
+    slots = np.arange(index.outline.slots(range(3)))
+    header = slots < index.outline.coding.header_slots
 
     def rebuilt(gone):
         """The edges' words, from a build in which a first subset stands for being there at all."""
         there = ~np.isin(np.arange(80), gone)
         words = 0
         for bit, flags in enumerate([there, *members.values()]):
-            trie = sd.build_index(ids, subsets={"only": flags & there}, dense_levels=1)._contents.built.trie
+            trie = sd.build_index(ids, subsets={"only": flags & there}, dense_levels=1).contents.built.trie
             words = words | (trie.edge_entries(EDGE_SETS, slots).astype(np.uint32) >> 1) << bit
         return words[~header].tolist()
 
     order = rng.permutation(80)
     for start, stop in ((0, 10), (10, 40)):
         index = index.update(remove=order[start:stop])
-    edited = index._contents.built
+    edited = index.contents.built
     assert edited.edge_sets(slots)[~header].tolist() == rebuilt(order[:40])
 
     excluded = [order[35:75], order[60:]]

@@ -15,7 +15,7 @@ import pytest
 import static_dist as sd
 from static_dist._index.fields import _column, _edited
 from tests.index.test_disk_build import build
-from tests.support import ROOT
+from tests.support import ROOT, fields_of
 
 DAY = datetime.date(2026, 4, 1)
 NOON = datetime.datetime(2026, 4, 1, 12)
@@ -52,7 +52,7 @@ def columns(rows):
 
 def check(index, rows):
     """Every row stands at its position, beside its own ID and item id."""
-    contents = index._contents
+    contents = index.contents
     found = []
     for number, part in enumerate(contents.tries):
         positions = np.arange(part.trie.outline.num_items)
@@ -71,7 +71,7 @@ def check(index, rows):
     assert sorted(found, key=place_of) == sorted(rows, key=place_of)
     lowest = {row["item"]: row for row in sorted(rows, key=place_of)[::-1]}
     plain = ["price", "brand", "tags", "paths", "sold out"]
-    assert index._fields_of(list(lowest), plain) == [
+    assert fields_of(index, list(lowest), plain) == [
         {name: row[name] for name in plain} for row in lowest.values()
     ]
 
@@ -122,7 +122,7 @@ def test_fields_follow_a_list_of_dictionaries(seed, tmp_path, monkeypatch):
         if step == 3:
             index.compact().save(tmp_path / ".in-memory")
             index = sd.compact_index(tmp_path)
-            assert index._digest == sd.load_index(tmp_path / ".in-memory")._digest
+            assert index.loaded_as.digest == sd.load_index(tmp_path / ".in-memory").loaded_as.digest
     check(index, rows)
 
 
@@ -136,7 +136,7 @@ def test_the_build_on_disk_gives_the_same_bytes(tmp_path, run_rows, varying):
     index = build(chunks, tmp_path / "disk", run_rows, 4, **options)
     check(index, rows)
     sd.build_index([row["id"] for row in rows], 4, fields=columns(rows), **options).save(tmp_path / "memory")
-    assert index._digest == sd.load_index(tmp_path / "memory")._digest
+    assert index.loaded_as.digest == sd.load_index(tmp_path / "memory").loaded_as.digest
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_the_build_on_disk_gives_the_same_bytes(tmp_path, run_rows, varying):
 def test_values_as_callers_have_them(values, kind, expected):
     index = sd.build_index([[2], [1]], fields={"x": values})
     assert index.fields == {"x": kind}
-    assert json.loads(json.dumps(index._fields_of([0, 1, 9, "?"], ["x"]))) == [
+    assert json.loads(json.dumps(fields_of(index, [0, 1, 9, "?"], ["x"]))) == [
         {"x": x} for x in [*expected, None, None]
     ]
 
@@ -207,10 +207,10 @@ def shop():
 
 def test_new_values_take_the_type_of_their_field(shop):
     changed = shop.update(set_fields={"PRICE": {"a": 3}, "stock": {"a": 4.0}, "added": {"a": "2027-01-02"}})
-    assert changed._fields_of(["a"], ["price", "stock", "added"]) == [
+    assert fields_of(changed, ["a"], ["price", "stock", "added"]) == [
         {"price": 3, "stock": 4, "added": "2027-01-02"}
     ]
-    assert shop._fields_of(["a"], ["price"]) == [{"price": 5}]
+    assert fields_of(shop, ["a"], ["price"]) == [{"price": 5}]
 
 
 @pytest.mark.parametrize(
@@ -246,14 +246,14 @@ def test_a_change_copies_and_writes_only_what_it_touches(tmp_path):
     count = 3 * _edited._BLOCK_ROWS
     ids = np.stack(np.divmod(np.arange(count), 512), 1)
     sd.build_index(ids, fields={"price": np.arange(count) / 2, "stock": np.ones(count, int)}).save(tmp_path)
-    before = sd.load_index(tmp_path)._contents
+    before = sd.load_index(tmp_path).contents
     files = set(tmp_path.rglob("*.bin"))
-    after = sd.update_index(tmp_path, set_fields={"price": {count - 1: -1}})._contents
+    after = sd.update_index(tmp_path, set_fields={"price": {count - 1: -1}}).contents
     assert sum(path.stat().st_size for path in set(tmp_path.rglob("*.bin")) - files) < 100
     assert after.num_added == 0
     assert after.field_version(0, "stock") == before.field_version(0, "stock")
     assert after.field_version(0, "price") != before.field_version(0, "price")
-    assert after.field_version(0, "price") == sd.load_index(tmp_path)._contents.field_version(0, "price")
+    assert after.field_version(0, "price") == sd.load_index(tmp_path).contents.field_version(0, "price")
     stored = after.built.trie.arrays["field0.values"]
     assert not stored._verified.any()
     untouched, copied = after.field_table(0, ["price"])["price"].chunks
@@ -265,7 +265,7 @@ def test_a_damaged_field_is_found(tmp_path, shop):
     shop.save(tmp_path)
     [path] = tmp_path.glob("*/field0.values.bin")
     path.write_bytes(bytes(16))
-    for read in (lambda index: index._fields_of(["a"], ["price"]), lambda index: index.summary(verify=True)):
+    for read in (lambda index: fields_of(index, ["a"], ["price"]), lambda index: index.summary(verify=True)):
         with pytest.raises(sd.DamagedIndexError, match=r"field0\.values"):
             read(sd.load_index(tmp_path))
 
@@ -282,7 +282,7 @@ def test_a_subset_follows_the_fields_in_its_condition(tmp_path):
         set_fields={"price": {"a": None, "b": 9}, "stock": {"d": 2}},
         leave={"deal": ["c"]},
     )
-    assert index._contents.items(np.array([[1, 1], [2, 2], [3, 3], [4, 4]]), subset_bits=[1]) == [
+    assert index.contents.items(np.array([[1, 1], [2, 2], [3, 3], [4, 4]]), subset_bits=[1]) == [
         [],
         ["b"],
         [],

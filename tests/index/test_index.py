@@ -94,14 +94,12 @@ def test_the_codes_in_use_are_those_of_the_catalog(drawn, varying):
     expected = np.zeros((index.length, index.vocab_size), bool)
     expected[np.arange(ids.shape[1]), ids] = True
     pending = index.update(add=ids)
-    assert (pending._codes_in_use() == expected).all() and (
-        pending.compact()._codes_in_use() == expected
-    ).all()
+    assert (pending.codes_in_use() == expected).all() and (pending.compact().codes_in_use() == expected).all()
 
 
 def test_the_codes_in_use_stay_small_for_long_ids_over_a_large_vocabulary():
     index = sd.build_index([list(range(1, 1001))], 150_000, end_token=0)
-    assert index._contents.codes_in_use.nbytes == 8 * 1001
+    assert index.contents.codes_in_use.nbytes == 8 * 1001
 
 
 def test_the_ids_of_an_item():
@@ -110,8 +108,8 @@ def test_the_ids_of_an_item():
         []
     ] * 3
     changed = index.update(remove=[8], add=[[5, 6], [2]], item_ids=[7, 2**63])
-    assert changed._ids_of_batch(np.array([8, 7, 2**63], np.uint64)) == [[], [[5, 6]], [[2]]]
-    assert sd.build_index([[1], [2]], item_ids=["5", "05"])._ids_of_batch([5, "05"]) == [[[1]], [[2]]]
+    assert changed.ids_of_batch(np.array([8, 7, 2**63], np.uint64)) == [[], [[5, 6]], [[2]]]
+    assert sd.build_index([[1], [2]], item_ids=["5", "05"]).ids_of_batch([5, "05"]) == [[[1]], [[2]]]
 
 
 def test_strings_build_as_their_codes_do():

@@ -25,6 +25,7 @@ from hypothesis.stateful import (
 import static_dist as sd
 from static_dist import sharding
 from static_dist.launch import _cli
+from tests.support import fields_of
 
 WORDS = ["<end>", "a", "b", "c", "<unk>", "the"]  # the tokenizer's vocabulary, in order
 OFFSETS = [10, 20, 30]
@@ -380,15 +381,15 @@ class Lifecycle(RuleBasedStateMachine):
             by_id[one_id].append(item_id)
         assert (index.num_items, len(index)) == (len(self.items), len(by_id))
         assert all(sorted(index.items(one_id)) == sorted(items) for one_id, items in by_id.items())
-        assert index._ids_of_batch(list(self.items)) == [[list(one_id)] for one_id, _ in self.items.values()]
+        assert index.ids_of_batch(list(self.items)) == [[list(one_id)] for one_id, _ in self.items.values()]
         assert index.summary().subset_sizes == {"fresh": sum(fresh for _, fresh in self.items.values())}
         if self.style.has_fields:
             assert index.fields == {"age": "BIGINT", "price": "DOUBLE", "tags": "VARCHAR[]"}
-            assert index._fields_of(list(self.items), list(index.fields)) == [
+            assert fields_of(index, list(self.items), list(index.fields)) == [
                 self.values[item] for item in self.items
             ]
-        assert index._history_ids(list(self.last_ids)) == list(self.last_ids.values())
-        in_use = index._codes_in_use()
+        assert index.history_ids(list(self.last_ids)) == list(self.last_ids.values())
+        in_use = index.codes_in_use()
         assert all(in_use[np.arange(len(one_id)), one_id].all() for one_id in by_id)
 
 

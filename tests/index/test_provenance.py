@@ -71,7 +71,7 @@ def test_offsets_and_conditions_outlast_a_compaction_and_apply_from_python(cli, 
     assert index.items([3, 3]) == [2, 3] and index.summary().subset_sizes == {"fresh": 3}
     with pytest.raises(ValueError, match="level_offsets"):
         sd.update_index("index", add=sd.read_catalog("new.csv", level_offsets=[0, 2]), remove=[0])
-    assert sd.load_index("index")._digest == index._digest
+    assert sd.load_index("index").loaded_as.digest == index.loaded_as.digest
 
 
 def test_texts_are_added_with_the_builds_tokenizer_and_prefix(cli, tokenizer_file):
@@ -116,12 +116,12 @@ def test_version_1_is_migrated_by_the_first_write_and_loses_nothing(stored, tmp_
     assert (old.summary().format_version, manifest(path)["version"]) == (1, 3)
     before, after = (dataclasses.asdict(index.summary(verify=True)) for index in (old, new))
     assert {key for key in before if before[key] != after[key]} == {"format_version", "digest", "disk_bytes"}
-    arrays = new._contents.arrays()
-    assert all(np.array_equal(array[:], arrays[name][:]) for name, array in old._contents.arrays().items())
-    assert (new._codes_in_use() == old.compact()._codes_in_use()).all()
+    arrays = new.contents.arrays()
+    assert all(np.array_equal(array[:], arrays[name][:]) for name, array in old.contents.arrays().items())
+    assert (new.codes_in_use() == old.compact().codes_in_use()).all()
     record = json.loads(stored.with_suffix(".json").read_text())
-    assert new._contents.provenance.next_row == old._contents.provenance.next_row
-    assert new._contents.id_range == old._contents.id_range
+    assert new.contents.provenance.next_row == old.contents.provenance.next_row
+    assert new.contents.id_range == old.contents.id_range
     assert all(row["item"] in new.items(row["id"]) for row in record["catalog"])
 
 
@@ -129,9 +129,9 @@ def test_other_token_names_make_another_version(cli):
     digests = []
     for rows in ("<a_1><b_2>", "<x_1><y_2>", "1 2", "<a_1><b_2>"):
         cli(*BUILD, old_csv=f"item,sid / x,{rows}")
-        digests.append(sd.load_index("index")._digest)
+        digests.append(sd.load_index("index").loaded_as.digest)
     cli(*BUILD, "--level_offsets=10", old_csv="item,sid / x,<a_11><b_12>")
-    assert digests[0] == digests[3] and len({*digests, sd.load_index("index")._digest}) == 4
+    assert digests[0] == digests[3] and len({*digests, sd.load_index("index").loaded_as.digest}) == 4
 
 
 def test_version_1_says_what_it_cannot_know(cli):

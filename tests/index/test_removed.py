@@ -45,13 +45,13 @@ def test_each_item_has_its_last_id_whatever_happened_since(tmp_path, monkeypatch
         else:
             index.save(tmp_path)
             index = sd.load_index(tmp_path) if step == "save" else sd.compact_index(tmp_path)
-        assert index._history_ids(everyone) == [last.get(item) for item in everyone]
+        assert index.history_ids(everyone) == [last.get(item) for item in everyone]
         assert {item for item in everyone if index.ids_of(item)} == present
-    assert len(index.compact()._contents.removed) <= 2 * len(last.keys() - present)
+    assert len(index.compact().contents.removed) <= 2 * len(last.keys() - present)
 
 
 def test_an_item_that_came_and_went_is_folded_in_by_a_compaction(tmp_path):
     sd.build_index([[1]], 4).update(add=[[2]]).update(remove=[1]).save(tmp_path)
     index = sd.compact_index(tmp_path)
-    assert index._history_ids([0, "1", 2, "x"]) == [[1], [2], None, None]
-    assert not any(name.startswith("change_") for name in index._contents.arrays())
+    assert index.history_ids([0, "1", 2, "x"]) == [[1], [2], None, None]
+    assert not any(name.startswith("change_") for name in index.contents.arrays())

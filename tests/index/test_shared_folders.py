@@ -77,10 +77,12 @@ def test_the_time_can_be_set(tmp_path, monkeypatch):
 def test_the_manifest_tells_every_write_from_the_last(tmp_path):
     sd.build_index(IDS).save(tmp_path)
     first = stored_as(tmp_path)
-    assert first == sd.load_index(tmp_path)._stored_as
+    assert first == sd.load_index(tmp_path).loaded_as
     sd.build_index(IDS).save(tmp_path)
     assert stored_as(tmp_path) != first and stored_as(tmp_path).digest == first.digest
-    assert sd.update_index(tmp_path, remove=[0])._digest == stored_as(tmp_path).digest != first.digest
+    assert (
+        sd.update_index(tmp_path, remove=[0]).loaded_as.digest == stored_as(tmp_path).digest != first.digest
+    )
 
 
 def test_every_write_locks_as_nfs_requires(tmp_path, monkeypatch):

@@ -108,7 +108,7 @@ def test_a_rerun_of_compact_leaves_what_one_run_would(tmp_path, monkeypatch, aft
             killed_compaction(path, monkeypatch, after_commit=after_commit)
         if added:
             sd.update_index(path, add=added)
-        results.append((sd.compact_index(path)._digest, files_in(path)))
+        results.append((sd.compact_index(path).loaded_as.digest, files_in(path)))
     assert results[0] == results[1]
 
 
@@ -120,8 +120,8 @@ def test_a_compaction_that_reads_a_window_at_a_time_gives_the_same_bytes(tmp_pat
     index = sd.update_index(tmp_path / "index", remove=names[1:9], add=IDS[200:], item_ids=names[200:])
     index.compact().save(tmp_path / "in memory")
     compacted = sd.compact_index(tmp_path / "index")
-    assert compacted._digest == sd.load_index(tmp_path / "in memory")._digest
-    assert compacted._ids_of_batch(names[9:]) == IDS[9:, None].tolist()
+    assert compacted.loaded_as.digest == sd.load_index(tmp_path / "in memory").loaded_as.digest
+    assert compacted.ids_of_batch(names[9:]) == IDS[9:, None].tolist()
 
 
 @pytest.mark.slow

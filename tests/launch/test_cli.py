@@ -22,6 +22,7 @@ from static_dist.launch.cluster import _start
 from static_dist.retrieval import RequestFile, untrained_model
 from tests import reference, support
 from tests.launch.conftest import DECODE, IDS, UNTRAINED
+from tests.support import fields_of
 
 
 def test_help_lists_each_commands_flags(cli):
@@ -75,7 +76,7 @@ def test_many_files_make_one_index_and_inspect_describes_it(cli):
     for number, part in enumerate(np.array_split(IDS, 3)):
         np.save(f"part-{number}.npy", part)
     cli("build --catalog=part-*.npy --output=built --vocab_size=40")
-    assert sd.load_index("built")._digest == sd.load_index("index")._digest
+    assert sd.load_index("built").loaded_as.digest == sd.load_index("index").loaded_as.digest
     report = cli("inspect --index=built")
     assert f"{len(reference.items_by_id(IDS))} distinct" in report and "verified" in report
 
@@ -318,12 +319,12 @@ def test_fields_and_subsets_change_from_a_file(cli, shop):
     assert "Set price for 2 items, 1" in shop("SKU,price,\n009,9,\n007,,\n", "--set=new.csv --empty=clear")
     shop("sku,tags,region\n008,c|d,eu\n")
     index = sd.load_index("shop")
-    assert index._fields_of(["007", "008", "009"], ["price", "tags"]) == [
+    assert fields_of(index, ["007", "008", "009"], ["price", "tags"]) == [
         {"price": None, "tags": ["a", "b"]},
         {"price": 30, "tags": ["c", "d"]},
         {"price": 9, "tags": ["b"]},
     ]
-    assert index._contents.items(np.array([[1, 1], [2, 2]]), subset_bits=[1]) == [[], ["009"]]
+    assert index.contents.items(np.array([[1, 1], [2, 2]]), subset_bits=[1]) == [[], ["009"]]
     printed = cli("inspect --index=shop")
     assert "tags: VARCHAR[] from string_split(tags, '|')" in printed and "eu: 3 items" in printed
     assert "0 added, 0 removed, 3 with new subsets, 3 new values of fields" in printed
@@ -331,7 +332,7 @@ def test_fields_and_subsets_change_from_a_file(cli, shop):
 
 @pytest.mark.slow
 def test_a_file_that_cannot_be_applied_changes_nothing(cli, shop, tmp_path):
-    digest = sd.load_index("shop")._digest
+    digest = sd.load_index("shop").loaded_as.digest
     for content, message in [
         (
             "sku,price,stok\n007,1,1\n",
@@ -347,9 +348,9 @@ def test_a_file_that_cannot_be_applied_changes_nothing(cli, shop, tmp_path):
     assert "unknown field 'cost'" in shop("sku,cost\n007,1\n", "--set=new.csv --fields=cost", fails=True)
     shop("sku,price\n")
     shop("")
-    assert sd.load_index("shop")._digest == digest
+    assert sd.load_index("shop").loaded_as.digest == digest
     shop("sku,cost,stock,note\n008,1,5,x\n", "--set=new.csv --field=price=cost")
-    assert sd.load_index("shop")._fields_of(["008"], ["price", "stock"]) == [{"price": 1, "stock": 0}]
+    assert fields_of(sd.load_index("shop"), ["008"], ["price", "stock"]) == [{"price": 1, "stock": 0}]
     assert sd.load_index("shop").summary().subset_sizes == {"deal": 1, "eu": 2}
 
 

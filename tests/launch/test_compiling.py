@@ -59,7 +59,7 @@ def test_a_checkpoints_shapes_are_those_of_its_loaded_weights(tmp_path):
         jax.tree.map(
             lambda weight: (weight.shape, weight.dtype, weight.sharding), load(tmp_path, **options).params
         )
-        for load in (models._checkpoint_shapes, models.load_checkpoint)
+        for load in (models.checkpoint_shapes, models.load_checkpoint)
     ]
     assert described[0] == described[1]
 

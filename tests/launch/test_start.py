@@ -11,7 +11,7 @@ from absl import flags
 
 from static_dist import sharding
 from static_dist.launch.cluster import _cluster, _start, _supervisor
-from static_dist.launch.commands.flags import _retriever
+from static_dist.launch.commands.flags import _engine
 from static_dist.sharding import _mesh
 
 BY_HAND = ["--num_processes=2", "--process_id=1"]
@@ -34,9 +34,9 @@ def start_worker(monkeypatch):
 
     def start(config, *arguments):
         values = flags.FlagValues()
-        _retriever.define_flags(values)
+        _engine.define_flags(values)
         values(["decode", *arguments])
-        job = _start.Job(sharding._read_config(config), lambda: None)
+        job = _start.Job(sharding.read_config(config), lambda: None)
         member = _cluster.members(values, job.config)[0]
         monkeypatch.setattr(_supervisor, "assigned_member", lambda: member)
         with pytest.raises(SystemExit):
@@ -81,13 +81,13 @@ class Chip:
 def test_a_config_of_two_slices_refuses_one(chips):
     devices = [Chip(number, number // 4) for number in range(chips)]
     with pytest.raises(ValueError, match=f"has 2 slices, but the job's {chips} devices are in 1.*MEGASCALE"):
-        sharding._build_mesh(sharding._read_config("tpu-v6e-2x16"), devices)
+        sharding.build_mesh(sharding.read_config("tpu-v6e-2x16"), devices)
 
 
 def test_a_config_of_two_slices_takes_two_or_simulated_devices():
-    _mesh._check_slices(sharding._read_config("tpu-v6e-2x16"), [Chip(n, n // 4, n // 16) for n in range(32)])
-    simulated = sharding._read_config("tpu-v6e-2x16", platform="cpu", index=4)
-    assert dict(sharding._build_mesh(simulated, jax.devices("cpu")).shape) == {"data": 2, "index": 4}
+    _mesh._check_slices(sharding.read_config("tpu-v6e-2x16"), [Chip(n, n // 4, n // 16) for n in range(32)])
+    simulated = sharding.read_config("tpu-v6e-2x16", platform="cpu", index=4)
+    assert dict(sharding.build_mesh(simulated, jax.devices("cpu")).shape) == {"data": 2, "index": 4}
 
 
 def test_each_process_has_one_place_in_a_gather_whatever_the_order_of_the_devices(monkeypatch):

@@ -56,7 +56,7 @@ def test_shapes_alone_match_the_loaded_weights(folder):
         jax.tree.map(
             lambda weight: (weight.shape, weight.dtype, weight.sharding), load(folder, mesh=mesh).params
         )
-        for load in (models.load_checkpoint, models._checkpoint_shapes)
+        for load in (models.load_checkpoint, models.checkpoint_shapes)
     )
     assert loaded == shapes
 

@@ -31,7 +31,7 @@ def index():
 
 
 def values_of(index, **rule):
-    contents = index._contents
+    contents = index.contents
     checked = Rule.checked(contents, **rule)
     [values] = RuleEvaluator.of(contents, None).values(checked, checked.digest())
     return values.items.at(np.arange(contents.outline.num_items)).tolist()

@@ -23,7 +23,7 @@ def test_an_edge_has_the_largest_value_that_is_left_below_it(seed, monkeypatch):
     ids = catalog(["uniform", "skewed", "one prefix"][seed % 3], length, vocab_size, 700, seed)
     scores = np.where(rng.random(700) < rng.choice([0.004, 0.1, 0.9]), rng.integers(0, 9, 700), -np.inf)
     dense_levels = int(rng.integers(min(length, 2) + 1))
-    contents = sd.build_index(ids, vocab_size, fields={"score": scores}, dense_levels=dense_levels)._contents
+    contents = sd.build_index(ids, vocab_size, fields={"score": scores}, dense_levels=dense_levels).contents
     trie = contents.built.trie
     rule = Rule.checked(contents, **({"boost": "score"} if seed % 2 else {"where": "isfinite(score)"}))
     [values] = RuleEvaluator.of(contents, None).values(rule, rule.digest())

@@ -166,7 +166,7 @@ def test_prefix_scores_tell_which_ids_a_search_drops(length_penalty):
     searched = model.search(constraint, beam_size=2, length_penalty=length_penalty)
     rows = [row + [-1] * (5 - len(row)) for row in VARYING]
     result = scored(model, constraint, rows, length_penalty=length_penalty)
-    survives = (result._prefix_scores >= searched._cutoffs[:, None] - 1e-5).all(-1)
+    survives = (result.prefix_scores >= searched.cutoffs[:, None] - 1e-5).all(-1)
     for request in range(8):
         expected = reference.varying_search(VARYING, END, model.logits_after(request), 2, length_penalty)
         assert survives[request].tolist() == [tuple(row) in dict(expected) for row in VARYING]

@@ -27,7 +27,7 @@ def on_one_device(kind):
 @pytest.mark.parametrize("kind", ["skewed", *slow("uniform", "one prefix", "few")])
 def test_every_mesh_gives_the_reference_to_the_bit(kind, shape):
     index, model, expected = on_one_device(kind)
-    csr = index._outline.levels[1:]
+    csr = index.outline.levels[1:]
     assert kind == "few" or any(level.mask_rows for level in csr), "the catalog should have wide rows"
     constraint = place(index, shape)
     compiled = model.compiled(constraint, beam_size=6)

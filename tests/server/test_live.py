@@ -17,6 +17,7 @@ from tests import reference
 from tests.launch.models import toy_logits
 from tests.server import running
 from tests.server.running import Server, until
+from tests.support import fields_of
 
 pytestmark = pytest.mark.slow
 
@@ -36,9 +37,9 @@ def server(request, tmp_path_factory):
 def best_cheap_items(index):
     """By a plain beam search, over the items that cost less than 60."""
     names = [f"{kind}{number}" for kind in "in" for number in range(3000 if kind == "i" else 20)]
-    prices = [fields["price"] for fields in index._fields_of(names, ["price"])]
+    prices = [fields["price"] for fields in fields_of(index, names, ["price"])]
     cheap = [name for name, price in zip(names, prices, strict=True) if price is not None and price < 60]
-    ids = np.array([ids[0] for ids in index._ids_of_batch(cheap)])
+    ids = np.array([ids[0] for ids in index.ids_of_batch(cheap)])
     found = reference.beam_search(ids, toy_logits(running.VOCAB, PROMPT), [6] * index.length)
     return [(list(one_id), sorted(set(index.items(one_id)) & set(cheap))) for one_id, _ in found]
 

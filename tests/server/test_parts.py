@@ -16,6 +16,7 @@ from static_dist.launch.server._versions import is_update, with_trie_of
 from static_dist.retrieval import Engine, Options, ServingLimits
 from tests.launch.models import toy
 from tests.server import running
+from tests.support import fields_of
 
 
 @pytest.mark.parametrize(
@@ -70,8 +71,10 @@ def test_a_stored_update_is_applied_as_a_change(tmp_path):
     version = running.add_item(tmp_path, "i3", [1, 2], price=77)
     assert is_update(sd.load_index(tmp_path), served)
     updated = with_trie_of(served, sd.load_index(tmp_path))
-    assert updated._digest.startswith(version) and updated.ids_of("i3") == [[1, 2]] != served.ids_of("i3")
-    assert updated._fields_of(["i3"], ["price"]) == [{"price": 77}]
+    assert updated.loaded_as.digest.startswith(version) and updated.ids_of("i3") == [[1, 2]] != served.ids_of(
+        "i3"
+    )
+    assert fields_of(updated, ["i3"], ["price"]) == [{"price": 77}]
     engines = engine, engine.with_index(updated)
     old, new = (each.constraint._built.segments[0].arrays["links"] for each in engines)
     assert new is old

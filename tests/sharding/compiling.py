@@ -69,7 +69,7 @@ def check_launcher_collectives(config):
 
 
 def _launcher_collectives(config):
-    devices = list(_compile.absent_mesh(sharding._read_config(config)).devices.flat)
+    devices = list(_compile.absent_mesh(sharding.read_config(config)).devices.flat)
     devices.sort(key=lambda device: device.id)
     programs = [trace_launcher_collective(devices, *array).lower().compile() for array in LAUNCHER_ARRAYS]
     return [_program.count(program.as_text()).collectives for program in programs]

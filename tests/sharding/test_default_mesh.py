@@ -63,7 +63,7 @@ def machine(monkeypatch):
 )
 def test_the_machines_devices_are_taken_and_named(machine, platform, overrides, expected):
     machine(platform)
-    mesh = sharding._build_mesh(sharding._read_config(None, **overrides))
+    mesh = sharding.build_mesh(sharding.read_config(None, **overrides))
     assert sharding.describe_mesh(mesh) == expected
 
 
@@ -75,7 +75,7 @@ def test_a_cpu_config_keeps_jax_from_the_accelerators(machine, platform):
 
 def test_a_tpu_is_known_before_jax_starts_so_that_its_hosts_can_join(machine):
     machine("tpu")
-    assert sharding._read_config(None).platform == "tpu"
+    assert sharding.read_config(None).platform == "tpu"
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a machine with no accelerator")

@@ -88,10 +88,10 @@ def test_the_fewest_shards(tmp_path):
     assert plan(fewest).device_bytes <= 4e9 < plan(fewest - 1).device_bytes
     assert plan(1, memory_budget=1000).fewest_shards is None
     assert plan(1, memory_budget="1000GB").fewest_shards == 4  # for the sake of int32
-    sharding._check_placeable(plan(4))
+    sharding.check_placeable(plan(4))
     for shards in (1, 2, 3):
         with pytest.raises(ValueError, match="needs 4 shards or more"):
-            sharding._check_placeable(plan(shards))
+            sharding.check_placeable(plan(shards))
 
 
 def test_a_model_axis_takes_no_requests_and_no_share_of_the_index(tmp_path):

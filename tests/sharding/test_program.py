@@ -70,7 +70,7 @@ def test_the_program_holds_no_index_data(count):
     compiled = PathModel(64, batch=2).compiled(place(index, None), beam_size=4)
     sizes = constant_sizes(compiled.as_text())
     assert sizes and max(sizes) <= 64
-    assert compiled.memory_analysis().argument_size_in_bytes >= index._outline.device_bytes()
+    assert compiled.memory_analysis().argument_size_in_bytes >= index.outline.device_bytes()
 
 
 def weights():

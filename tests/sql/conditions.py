@@ -45,7 +45,7 @@ _ORDERINGS = {
 
 def passing(index, **rule):
     """The items that a request's rule allows, found on the host."""
-    contents = index._contents
+    contents = index.contents
     checked = Rule.checked(contents, **rule)
     found = RuleEvaluator.of(contents, None).values(checked, checked.digest())
     item_ids = []

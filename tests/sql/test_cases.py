@@ -16,6 +16,7 @@ from static_dist._catalog import read_changes
 from static_dist._catalog.rows import _fields
 from static_dist._index import conditions_for_files
 from tests.sql.conditions import passing
+from tests.support import fields_of
 
 slow = pytest.mark.slow
 
@@ -218,7 +219,7 @@ def test_advice_works_when_pasted(tmp_path, cells, where, readings):
         fields = {"x": flag.removeprefix("--field=x=")}
         subsets = {} if wanted is cells else {"first": where}
         index = sd.build_index(sd.read_catalog(path, fields=fields, subsets=subsets))
-        assert [row["x"] for row in index._fields_of(list("abc"[: len(cells)]), ["x"])] == wanted
+        assert [row["x"] for row in fields_of(index, list("abc"[: len(cells)]), ["x"])] == wanted
         if subsets:
             assert passing(index, subset="first") == passing(index, where=where) == ["a"]
 

@@ -28,7 +28,7 @@ def rule_values(index, boosts):
     """The filter and the boost that give each item its entry of `boosts`."""
     filters = []
     largest = []
-    for edited in index._contents.tries:
+    for edited in index.contents.tries:
         outline = edited.trie.outline
         values = np.full(-(-outline.slots(range(outline.length)) // 32) * 32, -np.inf, np.float32)
         for slot, _, _, items in edges_of(edited.trie):
@@ -41,7 +41,7 @@ def rule_values(index, boosts):
 
 def lowered_edges(index, before, after, capacity=512):
     columns = [np.zeros((len(before), capacity), dtype) for dtype in (np.uint64, np.int32, np.float32)]
-    edges = [edge for edited in index._contents.tries for edge in edges_of(edited.trie)]
+    edges = [edge for edited in index.contents.tries for edge in edges_of(edited.trie)]
     for request, (old, new) in enumerate(zip(before, after, strict=True)):
         changed = [
             (row, rank, new[items].max())

@@ -80,7 +80,7 @@ def test_numbering_from_high_offsets(origin):
     """Slots, pooled tokens and items are all numbered across the boundary."""
     ids, model = catalog("skewed", 16, 40, 600), PathModel(40, batch=2)
     index = sd.Index(Contents.of(build_trie(Chunk.of(ids), Coding(40), None, origin)))
-    assert index._outline.pool_tokens > 300
+    assert index.outline.pool_tokens > 300
     constraint = place(index, (1, 4))
     check_walk(constraint, ids, paths_through(ids, 40))
     expected = reference.items_by_id(ids, range(origin, origin + len(ids)))

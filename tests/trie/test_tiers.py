@@ -101,7 +101,7 @@ def test_placing_reads_only_the_top_and_a_damaged_block_is_found_when_it_is_read
     links.write_bytes(damaged)
     index = sd.load_index(tmp_path)
     constraint = sharding.place(index, device_bytes="3kB")
-    assert index._contents.built.trie.arrays["links"]._verified.sum() == 1
+    assert index.contents.built.trie.arrays["links"]._verified.sum() == 1
     in_order = ids[np.lexsort(ids.T[::-1])]
     with pytest.raises(Exception, match=r"links\.bin fails its checksum"):
         jax.block_until_ready(constraint.sequence_masks(in_order[-2000:]))

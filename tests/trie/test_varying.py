@@ -49,7 +49,7 @@ def test_memory_does_not_follow_the_longest_id():
         used = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert index.items(ids[-1]) == [len(ids) - 1]
-        return used, index._outline.device_bytes()
+        return used, index.outline.device_bytes()
 
     ids = np.random.default_rng(0).integers(1, 50_257, (60_000, 3)).tolist()
     (short, held), (long, grown) = peak(ids), peak([*ids, [7] * 1000])

@@ -15,9 +15,9 @@ from absl import flags
 from static_dist import grammar
 from static_dist._base import parse_size
 from static_dist._hub import load_tokenizer, tokenizer_digest
-from static_dist._index import Index, load_index, loaded_as
+from static_dist._index import Index, load_index
 from static_dist._search import Model, Normalize
-from static_dist.grammar import _DEFAULT_LENGTH as DEFAULT_LENGTH, _Where as Where
+from static_dist.grammar import DEFAULT_LENGTH, Where
 from static_dist.launch.cluster import _cluster
 from static_dist.launch.commands.flags import _flags
 from static_dist.retrieval import (
@@ -32,7 +32,7 @@ from static_dist.retrieval import (
     RequestFile,
     ServingLimits,
 )
-from static_dist.sharding import _build_mesh as build_mesh, _Config as Config, describe_mesh
+from static_dist.sharding import Config, build_mesh, describe_mesh
 
 _GRAMMAR_MAKERS = {
     "regex": grammar.from_regex,
@@ -249,7 +249,7 @@ def _read_allowed(values: flags.FlagValues) -> tuple[Index | grammar.Grammar, st
     if stray := list(_flags.given(values, "max_length", "grammar_path", "end_token")):
         raise flags.Error(f"--{stray[0]} does not apply to --index")
     index = load_index(values.index)
-    return index, loaded_as(index).digest
+    return index, index.loaded_as.digest
 
 
 def _read_grammar(values: flags.FlagValues, kind: str) -> tuple[grammar.Grammar, str]:

@@ -7,10 +7,10 @@ from typing import Any
 from absl import flags
 
 from static_dist.sharding import (
-    _AXES as AXES,
-    _PLATFORMS as PLATFORMS,
-    _Config as Config,
-    _read_config as read_config,
+    AXES,
+    PLATFORMS,
+    Config,
+    read_config,
 )
 
 _MAIN = "Main flags"

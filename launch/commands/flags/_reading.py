@@ -6,7 +6,7 @@ from typing import Any
 from absl import flags
 
 from static_dist._catalog import Catalog, read_catalog
-from static_dist._index import Index, contents_of
+from static_dist._index import Index
 from static_dist.launch.commands.flags._flags import Topic
 
 FORMATS = "Parquet, CSV, TSV, JSON Lines, JSON, .npy or lines of text, compressed or not; or a glob. May be repeated."
@@ -71,7 +71,7 @@ def catalog(
     `rules` are the conditions of the subsets that apply unless --subset gives another of the same name. `like` is
     an index that the rows will be added to.
     """
-    stored = contents_of(like).provenance.reading if like is not None else None
+    stored = like.contents.provenance.reading if like is not None else None
     # To `read_catalog`, an empty prefix is one that was left out.
     if stored and stored.text_prefix and values["text_prefix"].present and not values.text_prefix:
         raise ValueError(

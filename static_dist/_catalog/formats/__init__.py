@@ -10,19 +10,3 @@ from static_dist._catalog.formats._files import CatalogFile, Paths, find_files
 from static_dist._catalog.formats._options import FileLayout, Options, Rows, rows_of_entries
 from static_dist._catalog.formats._readers import changes_in, item_ids_in, missing_keys_in, read_file
 from static_dist._catalog.formats.fields._changes import Cell, NewValues
-
-__all__ = [
-    "CatalogFile",
-    "Cell",
-    "FileLayout",
-    "NewValues",
-    "Options",
-    "Paths",
-    "Rows",
-    "changes_in",
-    "find_files",
-    "item_ids_in",
-    "missing_keys_in",
-    "read_file",
-    "rows_of_entries",
-]

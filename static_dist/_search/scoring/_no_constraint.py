@@ -41,7 +41,7 @@ class NoConstraint(PackedConstraint):
     def _finished(self, state: jax.Array) -> jax.Array:
         return ~self._dead(state)
 
-    def _needed_codes(self) -> int:
+    def needed_codes(self) -> int:
         return 1
 
 

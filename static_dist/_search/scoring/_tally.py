@@ -46,8 +46,8 @@ class ScoreResult:
     saw_nan: jax.Array
     model_calls: jax.Array
     boosts: jax.Array | None = None
-    # float32 [B, N, L]: what a search ranks the ID by at each level, to compare with `SearchResult._cutoffs`.
-    _prefix_scores: jax.Array
+    # float32 [B, N, L]: what a search ranks the ID by at each level, to compare with `SearchResult.cutoffs`.
+    prefix_scores: jax.Array
 
 
 @jax.tree_util.register_dataclass
@@ -233,5 +233,5 @@ def _totals(scoring: Scoring, tally: Tally) -> dict[str, jax.Array]:
         totals = totals + fields["boosts"]
         prefixes += ids.boosts
     fields["scores"] = jnp.where(ids.allowed, totals, -jnp.inf)
-    fields["_prefix_scores"] = jnp.where(ids.prefix_allowed, prefixes, -jnp.inf)
+    fields["prefix_scores"] = jnp.where(ids.prefix_allowed, prefixes, -jnp.inf)
     return fields

@@ -135,7 +135,7 @@ def check_request_rules(index: Index, subset: object, exclude: object, **rule: o
 
     It evaluates nothing, so it misses what depends on the items' fields, such as a boost of NaN.
     """
-    contents = index._contents
+    contents = index.contents
     request = RequestRules.checked(contents, exclude, MAX_EXCLUDE, subset=subset, **rule)
     if request.exclude is None or not request.rule.is_stored:
         return

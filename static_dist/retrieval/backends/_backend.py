@@ -49,7 +49,7 @@ class IdScores:
             "scores": result.scores,
             "allowed": result.allowed,
             "model_scores": result.model_scores,
-            "prefix_scores": result._prefix_scores,
+            "prefix_scores": result.prefix_scores,
             "saw_nan": result.saw_nan[:, None].repeat(result.scores.shape[1], axis=1),
         }
         return cls(**arrays)

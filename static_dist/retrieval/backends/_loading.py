@@ -66,7 +66,7 @@ def _are_copies(one: PromptTokenizer, other: PromptTokenizer) -> bool:
 
 
 def check_same_tokenizer(allowed: Index | Grammar, tokenizer: PathName) -> None:
-    if isinstance(allowed, Index) and (allowed._reading or Reading()).tokenizer is not None:
+    if isinstance(allowed, Index) and (allowed.reading or Reading()).tokenizer is not None:
         make_token_map(allowed, tokenizer)  # which refuses an index that another tokenizer made
 
 

@@ -39,7 +39,7 @@ class TorchBackend:
     def score(self, batch: Batch, searched: Searched) -> list[IdScores]:
         hf = optional("static_dist.hf", "torch")
         # `hf.score` splits the sequences into equal groups. Whole groups keep their shape the same for any list.
-        group = max(1, hf._MOST_TOKENS_A_GROUP // batch.requests[0].to_score.shape[1])
+        group = max(1, hf.MOST_TOKENS_A_GROUP // batch.requests[0].to_score.shape[1])
         result = hf.score(
             self._model,
             searched.constraint,

@@ -2,8 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Sequence
-from typing import TypedDict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -20,12 +20,12 @@ class Estimate(TypedDict):
     high: float
 
 
-def items_of(result: Result) -> list[str]:
+def items_of(result: Mapping[str, Any]) -> list[str]:
     """A text among a request's candidates is in no index, and stands for itself."""
     return list(map(str, result["items"])) if "items" in result else [result["text"]]
 
 
-def ranked_items(results: Iterable[Result]) -> dict[str, int]:
+def ranked_items(results: Iterable[Mapping[str, Any]]) -> dict[str, int]:
     """Each item once, best first, with the number of the first result that holds it."""
     first_result: dict[str, int] = {}
     for number, result in enumerate(results):
@@ -34,7 +34,9 @@ def ranked_items(results: Iterable[Result]) -> dict[str, int]:
     return first_result
 
 
-def answer_metrics(results: Sequence[Result], targets: set[str], ks: Sequence[int]) -> dict[str, float]:
+def answer_metrics(
+    results: Sequence[Mapping[str, Any]], targets: set[str], ks: Sequence[int]
+) -> dict[str, float]:
     """Each item takes a place, except in `id_recall`, where all the items of an ID take one together."""
     ranks = [rank for rank, item in enumerate(ranked_items(results), 1) if item in targets]
     items_by_id = list({tuple(result["tokens"]): items_of(result) for result in results}.values())
@@ -56,7 +58,7 @@ def _discounted_gain(ranks: Iterable[int]) -> float:
     return sum(1 / math.log2(rank + 1) for rank in ranks)
 
 
-def share_found(results: Sequence[Result], best: Sequence[Result], k: int) -> float:
+def share_found(results: Sequence[Mapping[str, Any]], best: Sequence[Result], k: int) -> float:
     """How many of the first `k` items of `best` are among the first `k` of `results`. Of no items, all are."""
     wanted = list(ranked_items(best))[:k]
     return len(set(wanted).intersection(list(ranked_items(results))[:k])) / len(wanted) if wanted else 1.0
