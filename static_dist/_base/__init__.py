@@ -1,6 +1,6 @@
 """What every layer needs: errors, limits, checks of arguments, packed bits, progress bars and layouts."""
 
-from static_dist._base._bits import (
+from static_dist._base._arrays import (
     U32,
     WORD_BITS,
     bit_at,
@@ -14,9 +14,13 @@ from static_dist._base._bits import (
     pack_flags,
     shifted_bits,
     single_bit,
+    spans,
     unpack_bits,
 )
 from static_dist._base._checks import (
+    MAX_LENGTH,
+    MAX_VOCAB_SIZE,
+    DamagedIndexError,
     RowName,
     as_item_ids,
     as_table,
@@ -26,18 +30,14 @@ from static_dist._base._checks import (
     check_subset_names,
     check_tokens,
     check_vocab_size,
+    format_size,
     is_integer,
+    parse_size,
     per_level,
     row_number,
+    unique_keys,
 )
-from static_dist._base._errors import DamagedIndexError
-from static_dist._base._extras import optional
-from static_dist._base._files import unique_keys, write_synced
 from static_dist._base._layout import Layout, Read, flatten_beams
-from static_dist._base._limits import MAX_LENGTH, MAX_VOCAB_SIZE
-from static_dist._base._patience import AbandonedError, Patience
-from static_dist._base._progress import progress_bar
+from static_dist._base._process import AbandonedError, Patience, optional, progress_bar, write_synced
 from static_dist._base._pytrees import ArraysAndSettings, Setting, static
-from static_dist._base._ranges import spans
-from static_dist._base._sizes import format_size, parse_size
 from static_dist._base._token_layout import TokenLayout

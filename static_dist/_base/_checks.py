@@ -1,15 +1,38 @@
-"""Checks on what users pass in, with errors that name the row and the cause."""
+"""Limits, and checks on what users pass in, with errors that name the row and the cause."""
 
 import numbers
+import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from static_dist._base._limits import MAX_LENGTH, MAX_SUBSETS, MAX_VOCAB_SIZE
-
+MAX_VOCAB_SIZE = 2**21
+MAX_LENGTH = 1024
+MAX_SUBSETS = 31
 RowName = Callable[[int], str]
+_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+class DamagedIndexError(ValueError):
+    """A file of a stored index is missing, cut short or changed.
+
+    Blocks are verified when they are first read, so any call that reads an index can raise this.
+
+    Args:
+      path: the damaged file.
+      cause: what is wrong with it.
+    """
+
+    def __init__(self, path: Path, cause: str):
+        super().__init__(path, cause)  # pickle makes the error again from these
+        self.path = path
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"the index is damaged: {self.path} {self.cause}; copy it again or rebuild it"
 
 
 def row_number(row: int) -> str:
@@ -142,3 +165,28 @@ def per_level(name: str, value: object, length: int, low: int, high: int | None 
             f"{name} must be one integer, or one for each of the {length} levels, not {len(values)}"
         )
     return tuple(check_integer(name, each, low, high) for each in values)
+
+
+def parse_size(name: str, size: int | str) -> int:
+    """A count of bytes as people write it."""
+    if not isinstance(size, str):
+        return check_integer(name, size, 1)
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(i?)b?", size.strip().lower())
+    if not match:
+        raise ValueError(f"{name} must be a size such as 2GB or 512MiB, not {size!r}")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]])
+
+
+def format_size(size: float) -> str:
+    power = min(4, (len(str(int(size))) - 1) // 3)
+    return f"{size / 1000**power:.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """For `object_pairs_hook`: `json` would keep the last of two equal keys in silence."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key!r:.60} is there twice")
+        found[key] = value
+    return found

@@ -1,14 +1,21 @@
-"""Rows of bits, packed in uint32 words with the first bit lowest."""
+"""What NumPy and JAX lack: many ranges at once, and rows of bits in uint32 words, with the first bit lowest."""
 
 import einops
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 WORD_BITS = 32
 U32 = jnp.uint32
 _DISTANCES = (1, 2, 4, 8, 16)
 _MOST_WORDS_FOR_PRODUCT = 128
+
+
+def spans(begins: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """`arange(begin, end)` for each pair, joined."""
+    sizes = ends - begins
+    return np.arange(sizes.sum()) + np.repeat(ends - np.cumsum(sizes), sizes)
 
 
 def mask_words(vocab_size: int) -> int:
