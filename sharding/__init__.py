@@ -8,7 +8,7 @@ reads each shard, `_placement` sends them, and `_exchange` combines their answer
 from static_dist.sharding._config import (
     AXES,
     PLATFORMS,
-    Config,
+    MeshConfig,
     read_config,
 )
 from static_dist.sharding._mesh import (

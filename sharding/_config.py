@@ -20,7 +20,7 @@ MAX_CPU_DEVICES = 256
 
 
 @dataclasses.dataclass(frozen=True)
-class Config:
+class MeshConfig:
     """The keys of a config file, or what stands for them where there is none."""
 
     platform: str | None  # None, which no file can say, is the one that JAX chooses when it starts
@@ -58,7 +58,7 @@ class Config:
             return self.fixed_devices
         return self.slices * math.prod(map(int, self.topology.partition(":")[2].split("x")))
 
-    def on(self, platform: str, processes: int) -> "Config":
+    def on(self, platform: str, processes: int) -> "MeshConfig":
         """This config, once JAX has started on `platform`. A lone process has no use for further CPU devices."""
         grows = self.takes_all and (platform != "cpu" or processes > 1) and -1 not in self.mesh.values()
         mesh = {"data": -1} | self.mesh if grows else self.mesh
@@ -85,20 +85,22 @@ def has_config_axes(names: tuple[str, ...]) -> bool:
 
 def read_config(
     config: str | os.PathLike[str] | None, *, platform: str | None = None, **axes: int | None
-) -> Config:
+) -> MeshConfig:
     """The config in a file, the bundled one of that name, or this machine's, under the overrides that are not None."""
     sizes = {axis: size for axis, size in axes.items() if size is not None}
     if config is None:
         # The hosts of a TPU slice must join before JAX starts. Importing JAX has set this if there are TPU chips.
         has_tpus = (jax.config.values["jax_platforms"] or "").startswith("tpu")
-        return Config(platform or ("tpu" if has_tpus else None), sizes, takes_all=True)
+        return MeshConfig(platform or ("tpu" if has_tpus else None), sizes, takes_all=True)
     try:
         values = yaml.load(_find(config).read_bytes(), _Loader)
         _check_keys(values, ("platform", "mesh", "topology", "slices"), "the config")
         if missing := [key for key in ("platform", "mesh") if values.get(key) is None]:
             raise ValueError(f"the key {missing[0]!r} is missing")
         _check_keys(values["mesh"], AXES, "mesh")
-        return Config(**values | {"mesh": values["mesh"] | sizes, "platform": platform or values["platform"]})
+        return MeshConfig(
+            **values | {"mesh": values["mesh"] | sizes, "platform": platform or values["platform"]}
+        )
     except (ValueError, yaml.YAMLError) as error:
         raise ValueError(f"config {config}: {' '.join(str(error).split())}") from None
 

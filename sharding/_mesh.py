@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
-from static_dist.sharding._config import MAX_CPU_DEVICES, Config, read_config
+from static_dist.sharding._config import MAX_CPU_DEVICES, MeshConfig, read_config
 
 
 def load_mesh(config: str | os.PathLike[str] | None = None) -> Mesh:
@@ -27,7 +27,7 @@ def load_mesh(config: str | os.PathLike[str] | None = None) -> Mesh:
     return build_mesh(read_config(config))
 
 
-def build_mesh(config: Config, devices: Sequence[jax.Device] | None = None) -> Mesh:
+def build_mesh(config: MeshConfig, devices: Sequence[jax.Device] | None = None) -> Mesh:
     """By default, the devices are those of the config's platform."""
     if devices is None:
         devices = select_platform(config, jax.process_count() if jax.distributed.is_initialized() else 1)
@@ -56,7 +56,7 @@ def describe_mesh(mesh: Mesh) -> str:
     return f"{axes}, on {mesh.size} {kind} device{'s' if mesh.size > 1 else ''}"
 
 
-def _check_slices(config: Config, devices: Sequence[jax.Device]) -> None:
+def _check_slices(config: MeshConfig, devices: Sequence[jax.Device]) -> None:
     """Slices that were not told of each other would each run the whole job."""
     found = _count_slices(devices)
     if config.platform == "tpu" and found < config.slices:
@@ -71,7 +71,7 @@ def _count_slices(devices: Sequence[jax.Device]) -> int:
     return len({getattr(device, "slice_index", 0) for device in devices})
 
 
-def select_platform(config: Config, processes: int) -> Sequence[jax.Device]:
+def select_platform(config: MeshConfig, processes: int) -> Sequence[jax.Device]:
     """Starts JAX on the config's platform. `processes` share the simulated devices of a CPU config."""
     if config.platform in ("cpu", None):
         with contextlib.suppress(RuntimeError):  # JAX has started, so the devices that it has must do

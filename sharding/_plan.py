@@ -12,7 +12,7 @@ from static_dist._base import MAX_LENGTH, check_integer, check_vocab_size, parse
 from static_dist._index import LINK_BYTES, Index, Outline, Packing
 from static_dist._search import MAX_BEAM_SIZE
 from static_dist._trie import DeviceIndex, HostPart, LinkKinds
-from static_dist.sharding._config import Config, read_config
+from static_dist.sharding._config import MeshConfig, read_config
 from static_dist.sharding._estimate import expected_outline
 from static_dist.sharding._exchange import MeshLayout
 from static_dist.sharding._place import place_shapes
@@ -72,7 +72,7 @@ def planned_shapes(planned: Plan, mesh: Mesh) -> tuple[DeviceIndex, MeshLayout]:
 
 def plan(
     index: Index | float,
-    config: str | os.PathLike[str] | Config,
+    config: str | os.PathLike[str] | MeshConfig,
     *,
     length: int | None = None,
     vocab_size: int | None = None,
@@ -95,7 +95,7 @@ def plan(
       device_bytes: as in `place`: keeps only the top levels on the devices, and the rest on the host.
     """
     outline = _outline(index, length, vocab_size)
-    if not isinstance(config, Config):
+    if not isinstance(config, MeshConfig):
         config = read_config(config)
     beam_size = check_integer("beam_size", beam_size, 1, MAX_BEAM_SIZE)
     budget = parse_size("memory_budget", memory_budget)

@@ -14,7 +14,7 @@ import numpy as np
 from absl import flags
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from static_dist.sharding import Config
+from static_dist.sharding import MeshConfig
 
 LOOPBACK = "127.0.0.1"
 MAX_LOCAL_PROCESSES = 64
@@ -39,7 +39,7 @@ class Member:
         return (self.coordinator or "").rpartition(":")[0] in (LOOPBACK, "localhost")
 
 
-def members(values: flags.FlagValues, config: Config) -> list[Member]:
+def members(values: flags.FlagValues, config: MeshConfig) -> list[Member]:
     """The workers to start on this host; none if this process is the whole job."""
     by_hand = [values.coordinator, values.num_processes, values.process_id]
     any_by_hand = any(value is not None for value in by_hand)
@@ -58,7 +58,7 @@ def members(values: flags.FlagValues, config: Config) -> list[Member]:
     return [Member(detect=None)] if values.detect_cluster and config.platform == "tpu" else []
 
 
-def _local_members(count: int, config: Config) -> list[Member]:
+def _local_members(count: int, config: MeshConfig) -> list[Member]:
     if config.platform != "cpu":
         raise ValueError(f"--local_processes needs a CPU config, not one for {config.platform}")
     if not 1 <= count <= MAX_LOCAL_PROCESSES:

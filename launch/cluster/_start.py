@@ -14,14 +14,14 @@ from absl import flags
 
 from static_dist._base import optional
 from static_dist.launch.cluster import _cluster, _supervisor
-from static_dist.sharding import Config, select_platform
+from static_dist.sharding import MeshConfig, select_platform
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
     """What a command has ready before JAX starts."""
 
-    config: Config
+    config: MeshConfig
     work: Callable[
         [], str | None
     ]  # returns the closing message, or None in a process that has nothing to say

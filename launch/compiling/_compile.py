@@ -15,7 +15,7 @@ from static_dist._search import Model, search_prompts
 from static_dist.models import checkpoint_shapes
 from static_dist.retrieval import untrained_model
 from static_dist.sharding import (
-    Config,
+    MeshConfig,
     Plan,
     build_mesh,
     planned_shapes,
@@ -62,7 +62,7 @@ gpu_device_info {
 """
 
 
-def absent_mesh(config: Config) -> Mesh:
+def absent_mesh(config: MeshConfig) -> Mesh:
     """The config's mesh, of devices that only the compiler knows. JAX itself is kept to the CPU."""
     if config.platform == "gpu":
         return build_mesh(config, _absent_gpus(config))
@@ -73,14 +73,14 @@ def absent_mesh(config: Config) -> Mesh:
     )
 
 
-def describe_absent(config: Config) -> str:
+def describe_absent(config: MeshConfig) -> str:
     """The hardware that `absent_mesh` stands for."""
     if config.platform == "gpu":
         return f"{config.planned_devices} × H100"
     return f"{config.slices} × {config.topology}"
 
 
-def _absent_tpus(config: Config, topology: str) -> list[jax.Device]:
+def _absent_tpus(config: MeshConfig, topology: str) -> list[jax.Device]:
     if importlib.util.find_spec("libtpu") is None:
         raise ValueError(
             "--compile needs the TPU compiler: install the 'tpu' extra, in an environment of its own"
@@ -95,7 +95,7 @@ def _absent_tpus(config: Config, topology: str) -> list[jax.Device]:
         raise ValueError(f"the compiler does not know the topology {topology}: {error}") from None
 
 
-def _absent_gpus(config: Config) -> list[jax.Device]:
+def _absent_gpus(config: MeshConfig) -> list[jax.Device]:
     jax.config.update("jax_platforms", "cpu")  # which also keeps the plugin from looking for a driver
     gpus_a_host = min(config.planned_devices, _GPUS_A_HOST)
     hosts = math.ceil(config.planned_devices / gpus_a_host)

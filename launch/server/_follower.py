@@ -13,7 +13,7 @@ from static_dist._index import Index, load_index
 from static_dist.launch.cluster import _cluster
 from static_dist.launch.server import _peers
 from static_dist.launch.server._body import parse_body
-from static_dist.launch.server._peers import Kind, Message
+from static_dist.launch.server._peers import Kind, PeerMessage
 from static_dist.launch.server._reporting import Refusal
 from static_dist.launch.server._versions import (
     NAME_LENGTH,
@@ -37,7 +37,7 @@ class Follower:
         self._warm_up_batches: list[Batch] = []
         self._folder = folder
         self._opened: Index | None = None
-        self._in_order: queue.SimpleQueue[Message | Exception] = queue.SimpleQueue()
+        self._in_order: queue.SimpleQueue[PeerMessage | Exception] = queue.SimpleQueue()
         self._checking = ThreadPoolExecutor(_CHECKING_THREADS, "check")
         self._checks: dict[bytes, Patience] = {}  # those that are queued or running, by number
         self._placing = ThreadPoolExecutor(1, "index")
@@ -53,7 +53,7 @@ class Follower:
                 return
             self._follow(message)
 
-    def _follow(self, message: Message) -> None:
+    def _follow(self, message: PeerMessage) -> None:
         if message.kind is Kind.ROLL_CALL:
             in_use = json.loads(message.payload)
             for version in list(self._versions):
@@ -93,7 +93,7 @@ class Follower:
         except Exception as error:
             self._in_order.put(error)
 
-    def _reply_after(self, work: Callable[[Message], None], message: Message) -> None:
+    def _reply_after(self, work: Callable[[PeerMessage], None], message: PeerMessage) -> None:
         """The reply is what went wrong, or None."""
         try:
             work(message)
@@ -102,7 +102,7 @@ class Follower:
         else:
             _peers.reply(message)
 
-    def _check(self, message: Message, number: bytes, body: bytes) -> None:
+    def _check(self, message: PeerMessage, number: bytes, body: bytes) -> None:
         """Puts the request's rules in the cache, for when its batch comes. The reply is its refusal, or None."""
         patience = self._checks[number]
         problem = None
@@ -115,7 +115,7 @@ class Follower:
         del self._checks[number]
         _peers.reply(message, problem)
 
-    def _open(self, message: Message) -> None:
+    def _open(self, message: PeerMessage) -> None:
         """The message's version is the one that is served. Any newer one here was given up."""
         assert self._folder is not None
         self._current = message.version
@@ -132,7 +132,7 @@ class Follower:
             time.sleep(_OPEN_PAUSE_SECONDS)
         raise ValueError(f"its folder holds version {index.loaded_as.digest[:NAME_LENGTH]}")
 
-    def _place(self, message: Message) -> None:
+    def _place(self, message: PeerMessage) -> None:
         assert self._folder is not None and self._opened is not None
         self._folder.verify(self._opened)
         serving, self._warm_up_batches = place_and_compile(self._versions[self._current], self._opened)

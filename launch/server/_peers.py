@@ -37,7 +37,7 @@ class Kind(enum.StrEnum):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Message:
+class PeerMessage:
     kind: Kind
     version: int
     payload: bytes
@@ -86,7 +86,7 @@ class Peers:
         _store().key_value_delete(f"{_MESSAGES}/{finished_round}/")
 
 
-def messages() -> Iterator[Message]:
+def messages() -> Iterator[PeerMessage]:
     """The other processes' side: what process 0 sends, up to and including `STOP`."""
     current_round = 0
     read = 0
@@ -94,7 +94,7 @@ def messages() -> Iterator[Message]:
         place = f"{current_round}/{read}"
         data = _store().blocking_key_value_get_bytes(f"{_MESSAGES}/{place}", _NO_TIMEOUT_MS)
         kind, version, payload = data.split(b" ", 2)
-        message = Message(kind=Kind(kind.decode()), version=int(version), payload=payload, place=place)
+        message = PeerMessage(kind=Kind(kind.decode()), version=int(version), payload=payload, place=place)
         yield message
         read += 1
         if message.kind is Kind.ROLL_CALL:
@@ -104,7 +104,7 @@ def messages() -> Iterator[Message]:
             return
 
 
-def reply(message: Message, value: object = None) -> None:
+def reply(message: PeerMessage, value: object = None) -> None:
     _store().key_value_set(f"{_REPLIES}/{message.place}/{jax.process_index()}", json.dumps(value))
 
 

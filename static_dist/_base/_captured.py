@@ -27,7 +27,7 @@ _Part = tuple[object, bool]
 
 def captured(function: object) -> list[object]:
     """The arrays, scalars and functions that `function` may read, in a fixed order."""
-    walk = _Walk(function)
+    walk = _Captures(function)
     while True:  # a function that is met late may name an attribute of an object that was met early
         known = len(walk.names), len(walk.assigned)
         values = list(walk.values())
@@ -35,7 +35,7 @@ def captured(function: object) -> list[object]:
             return values
 
 
-class _Walk:
+class _Captures:
     def __init__(self, function: object):
         self._function = function
         self._package = _package(inspect.unwrap(getattr(function, "func", function)))  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ from static_dist._catalog._reading import Reading
 from static_dist._catalog._settings import Conversion
 from static_dist._catalog._source import ChunkSource
 from static_dist._catalog._survey import Survey
-from static_dist._catalog.formats import CatalogFile, Options, Rows, missing_keys_in, read_file
+from static_dist._catalog.formats import CatalogFile, ReadOptions, Rows, missing_keys_in, read_file
 from static_dist._catalog.rows._chunks import Chunk
 from static_dist._catalog.rows._fields import Fields, like_fields
 from static_dist._catalog.rows._item_ids import as_integers
@@ -37,7 +37,7 @@ class Catalog(ChunkSource):
     def __init__(
         self,
         files: list[CatalogFile],
-        options: Options,
+        options: ReadOptions,
         conversion: Conversion,
         *,
         drop_padding: bool,
@@ -134,7 +134,7 @@ class Catalog(ChunkSource):
             return self
         return Catalog(self._files, options, conversion, drop_padding=self._drop_padding, progress=False)
 
-    def _read(self, options: Options) -> Iterator[tuple[Rows, bool]]:
+    def _read(self, options: ReadOptions) -> Iterator[tuple[Rows, bool]]:
         """The rows as the index will have them, and whether their file gave them item ids."""
         start = 0
         for file in self._files:

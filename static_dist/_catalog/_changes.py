@@ -12,8 +12,8 @@ from static_dist._catalog.formats import (
     Cell,
     FileLayout,
     NewValues,
-    Options,
     Paths,
+    ReadOptions,
     changes_in,
     find_files,
 )
@@ -84,7 +84,7 @@ def read_changes(
     given = as_fields(fields or ())
     names = {field.name.casefold() for field in given}
     wanted = like_fields(given, like.stored_fields)
-    options = Options(
+    options = ReadOptions(
         item_column=item_column,
         item_first=item_first,
         header=header,

@@ -7,7 +7,7 @@ from static_dist._base import check_integer, check_subset_names
 from static_dist._catalog._catalog import Catalog
 from static_dist._catalog._reading import HasReading, Reading
 from static_dist._catalog._settings import Settings
-from static_dist._catalog.formats import FileLayout, Options, Paths, find_files, item_ids_in
+from static_dist._catalog.formats import FileLayout, Paths, ReadOptions, find_files, item_ids_in
 from static_dist._catalog.rows._fields import as_fields, like_fields
 
 
@@ -67,7 +67,7 @@ def read_catalog(
     wanted = as_fields(() if fields is None else fields)
     if like is not None and (wanted or fields is None):
         wanted = like_fields(wanted, like.stored_fields)
-    options = Options(
+    options = ReadOptions(
         id_columns=(id_columns,) if isinstance(id_columns, str) else tuple(id_columns),
         item_column=item_column,
         item_first=item_first,
@@ -107,7 +107,7 @@ def read_item_ids(
     With `as_text`, a file that is not named as a table holds one item id a line, commas and all.
     """
     reading = _reading_of(like)
-    options = Options(
+    options = ReadOptions(
         item_column=item_column,
         item_first=item_first,
         header=header,

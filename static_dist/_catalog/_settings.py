@@ -10,7 +10,7 @@ import numpy as np
 from static_dist._base import MAX_VOCAB_SIZE, check_end_token, check_integer, is_integer
 from static_dist._catalog._reading import Reading, tokenizer_source
 from static_dist._catalog._text import TextEncoder
-from static_dist._catalog.formats import FileLayout, Options
+from static_dist._catalog.formats import FileLayout, ReadOptions
 from static_dist._catalog.rows._chunks import Chunk
 from static_dist._catalog.rows._ragged import Ragged
 from static_dist._hub import Tokenizer, load_tokenizer, matching_tokenizer, tokenizer_digest
@@ -117,7 +117,7 @@ class Conversion:
     tokenizer: Tokenizer | None
     like: Reading | None
 
-    def completed(self, options: Options) -> Options:
+    def completed(self, options: ReadOptions) -> ReadOptions:
         """The caller's options for the readers, with what follows from the settings."""
         settings = self.settings
         stored = self.like or FileLayout()

@@ -12,7 +12,7 @@ from static_dist._catalog._reading import Reading
 from static_dist._catalog._settings import Conversion, Settings
 from static_dist._catalog._source import ChunkSource
 from static_dist._catalog._survey import Survey
-from static_dist._catalog.formats import Options, rows_of_entries
+from static_dist._catalog.formats import ReadOptions, rows_of_entries
 from static_dist._catalog.rows._chunks import Chunk
 from static_dist._catalog.rows._fields import Fields
 
@@ -56,7 +56,7 @@ class _Strings(ChunkSource):
     ):
         self._arguments = (entries, item_ids, subsets)
         self._conversion = conversion
-        options = conversion.completed(Options())
+        options = conversion.completed(ReadOptions())
         if item_ids is not None:  # which count even if the index's own rows were numbered
             options = dataclasses.replace(options, item_column=None)
         rows = rows_of_entries(entries, item_ids, row_number, options, source="caller")

@@ -44,7 +44,7 @@ def check_constraint(constraint: object) -> PackedConstraint:
             "combine the two with intersect instead"
         )
     layout = common_layout(built_in)
-    return Adapter(ArraysAndSettings.of(constraint), _checked_sizes(constraint), layout)
+    return UserConstraint(ArraysAndSettings.of(constraint), _checked_sizes(constraint), layout)
 
 
 def common_layout(constraints: list[PackedConstraint]) -> Layout:
@@ -73,7 +73,7 @@ def _checked_sizes(constraint: Constraint) -> Sizes:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _State:
+class _UserState:
     going: jax.Array  # bool [B, K]: neither finished nor dead
     finished: jax.Array  # bool [B, K]
     taken: jax.Array  # int32 [B, K]: tokens so far
@@ -82,7 +82,7 @@ class _State:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Adapter(PackedConstraint):
+class UserConstraint(PackedConstraint):
     """Keeps track of finished and dead beams, so that the user's methods need not."""
 
     _wrapped: ArraysAndSettings
@@ -112,23 +112,23 @@ class Adapter(PackedConstraint):
             self, _wrapped=wrapped, _placement=layout, _true_on_mesh=put(np.array(True))
         )
 
-    def _start(self, batch: int, beams: int) -> _State:
+    def _start(self, batch: int, beams: int) -> _UserState:
         users = jax.tree.map(jnp.asarray, self._user.start(batch, beams))
         if any(leaf.shape[:2] != (batch, beams) for leaf in jax.tree.leaves(users)):
             raise self._error("start", f"arrays [batch={batch}, beams={beams}, ...]", describe(users))
         going = jnp.full((batch, beams), True if self._true_on_mesh is None else self._true_on_mesh)
-        return _State(going=going, finished=~going, taken=jnp.zeros(going.shape, jnp.int32), users=users)
+        return _UserState(going=going, finished=~going, taken=jnp.zeros(going.shape, jnp.int32), users=users)
 
-    def _finished(self, state: _State) -> jax.Array:
+    def _finished(self, state: _UserState) -> jax.Array:
         return state.finished
 
-    def _dead(self, state: _State) -> jax.Array:
+    def _dead(self, state: _UserState) -> jax.Array:
         return ~state.going & ~state.finished
 
-    def _keep(self, state: _State, live: jax.Array) -> _State:
+    def _keep(self, state: _UserState, live: jax.Array) -> _UserState:
         return dataclasses.replace(state, going=state.going & live, finished=state.finished & live)
 
-    def _masks(self, state: _State, levels: range) -> jax.Array:
+    def _masks(self, state: _UserState, levels: range) -> jax.Array:
         def masks_at(position: Position) -> jax.Array:
             allowed = jnp.asarray(self._user.mask(state.users, position=position))
             shape = (*state.going.shape, self.vocab_size)
@@ -144,14 +144,14 @@ class Adapter(PackedConstraint):
         masks = choose_state(state.taken == self.length - 1, masks & end, masks)
         return choose_state(state.finished, end, masks)
 
-    def _follow(self, state: _State, tokens: jax.Array, levels: range) -> _State:
+    def _follow(self, state: _UserState, tokens: jax.Array, levels: range) -> _UserState:
         allowed = bit_at(self._masks(state, levels), tokens[..., None])[..., 0]
         return self._keep(self._advance(state, jnp.where(allowed, tokens, 0), levels), allowed)
 
-    def _take(self, state: _State, tokens: jax.Array, options: Options, levels: range) -> _State:
+    def _take(self, state: _UserState, tokens: jax.Array, options: Options, levels: range) -> _UserState:
         return self._advance(state, tokens, levels)
 
-    def _advance(self, state: _State, tokens: jax.Array, levels: range) -> _State:
+    def _advance(self, state: _UserState, tokens: jax.Array, levels: range) -> _UserState:
         def advance_at(position: Position) -> State:
             after = jax.tree.map(jnp.asarray, self._user.advance(state.users, tokens, position=position))
             if describe(after) != describe(state.users):
@@ -162,7 +162,7 @@ class Adapter(PackedConstraint):
 
         taken = jnp.where(state.going, state.taken + 1, state.taken)
         ends = taken == self.length if self.end_token is None else tokens == self.end_token
-        return _State(
+        return _UserState(
             going=state.going & ~ends,
             finished=state.finished | (state.going & ends),
             taken=taken,
@@ -173,7 +173,7 @@ class Adapter(PackedConstraint):
     def _knows_settled(self) -> bool:
         return type(self._user).is_settled is not Constraint.is_settled
 
-    def _settled(self, state: _State) -> jax.Array:
+    def _settled(self, state: _UserState) -> jax.Array:
         if not self._knows_settled:
             return ~state.going
         settled = jnp.asarray(self._user.is_settled(state.users))
@@ -181,7 +181,7 @@ class Adapter(PackedConstraint):
             raise self._error("is_settled", describe(state.going), describe(settled))
         return ~state.going | settled
 
-    def _options(self, state: _State, levels: range) -> Options:
+    def _options(self, state: _UserState, levels: range) -> Options:
         return self._only_option(state, levels) if self._on_tails else self._masks(state, levels)
 
     def _branches(self, levels: range) -> bool:
@@ -197,7 +197,7 @@ class Adapter(PackedConstraint):
 
 
 def _at_each_position(
-    function: Callable[[Position], Any], state: _State, levels: range, otherwise: Any
+    function: Callable[[Position], Any], state: _UserState, levels: range, otherwise: Any
 ) -> Any:
     """`function(position)` for each beam that is going, at the position where it stands.
 

@@ -101,7 +101,7 @@ def _end_token(answer: Constraint, placing: TokenLayout, given: int | None) -> i
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _State:
+class _ReasoningState:
     matched: jax.Array  # int32 [B, K]: tokens of the delimiter so far; -1 if dead
     taken: jax.Array  # int32 [B, K]: tokens in the free span or, once the delimiter is whole, in the answer
     answer: State
@@ -142,20 +142,22 @@ class ReasoningConstraint(PackedConstraint):
     def _batch_size(self) -> int | None:
         return self._answer._batch_size
 
-    def _start(self, batch: int, beams: int) -> _State:
+    def _start(self, batch: int, beams: int) -> _ReasoningState:
         zeros = jnp.zeros((batch, beams), jnp.int32)
-        return _State(matched=zeros, taken=zeros, answer=self._answer._start(batch, beams))
+        return _ReasoningState(matched=zeros, taken=zeros, answer=self._answer._start(batch, beams))
 
-    def _finished(self, state: _State) -> jax.Array:
+    def _finished(self, state: _ReasoningState) -> jax.Array:
         return self._answer._finished(state.answer)
 
-    def _dead(self, state: _State) -> jax.Array:
+    def _dead(self, state: _ReasoningState) -> jax.Array:
         return state.matched < 0
 
-    def _keep(self, state: _State, live: jax.Array) -> _State:
-        return _State(jnp.where(live, state.matched, -1), state.taken, self._answer._keep(state.answer, live))
+    def _keep(self, state: _ReasoningState, live: jax.Array) -> _ReasoningState:
+        return _ReasoningState(
+            jnp.where(live, state.matched, -1), state.taken, self._answer._keep(state.answer, live)
+        )
 
-    def _answering(self, state: _State) -> jax.Array:
+    def _answering(self, state: _ReasoningState) -> jax.Array:
         return state.matched == len(self._delimiter)
 
     def _overlaps(self, matched: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -170,17 +172,17 @@ class ReasoningConstraint(PackedConstraint):
         reached = jnp.array(table, jnp.int32).take(matched, 0, mode="clip")
         return jnp.broadcast_to(jnp.array(marks, jnp.int32), reached.shape), reached
 
-    def _masks(self, state: _State, levels: range) -> jax.Array:
+    def _masks(self, state: _ReasoningState, levels: range) -> jax.Array:
         return self._whole_masks(self._answer._masks(state.answer, self._answer_levels), state)
 
-    def _whole_masks(self, of_answer: jax.Array, state: _State) -> jax.Array:
+    def _whole_masks(self, of_answer: jax.Array, state: _ReasoningState) -> jax.Array:
         masks = self._in_model_tokens(of_answer, state.taken)
         if not self._all_answering:
             masks = choose_state(self._answering(state), masks, self._free_masks(state))
         masks = jnp.where(self._dead(state)[..., None], 0, masks)
         return choose_state(self._finished(state), self._end_mask(state), masks)
 
-    def _free_masks(self, state: _State) -> jax.Array:
+    def _free_masks(self, state: _ReasoningState) -> jax.Array:
         """Any token but the end token; once the budget is used, only those that go on with the delimiter."""
         words = mask_words(self.vocab_size)
         tokens = np.arange(words * WORD_BITS)
@@ -204,19 +206,19 @@ class ReasoningConstraint(PackedConstraint):
             moved = choose_state(offset == each, moved_bits(masks, each, words), moved)
         return moved
 
-    def _follow(self, state: _State, tokens: jax.Array, levels: range) -> _State:
+    def _follow(self, state: _ReasoningState, tokens: jax.Array, levels: range) -> _ReasoningState:
         answering = self._answering(state)
         marks, reached = self._overlaps(state.matched)
         matched = jnp.where(tokens[..., None] == marks, reached, 0).max(-1)
         in_vocab = (tokens >= 0) & (tokens < self.vocab_size) & (tokens != self.end_token)
         free_allows = ~self._dead(state) & in_vocab & (state.taken - matched < self._budget)
-        in_free = _State(
+        in_free = _ReasoningState(
             matched, jnp.where(matched == len(self._delimiter), 0, state.taken + 1), state.answer
         )
 
         codes = self._answer_tokens.codes(tokens, state.taken, self._answer_levels)
         answer = self._answer._follow(state.answer, codes, self._answer_levels)
-        in_answer = _State(state.matched, state.taken + 1, answer)
+        in_answer = _ReasoningState(state.matched, state.taken + 1, answer)
 
         finished = self._finished(state)
         allowed = jnp.where(answering, ~self._answer._dead(answer), free_allows)
@@ -241,10 +243,10 @@ class ReasoningConstraint(PackedConstraint):
     def _is_boosted(self) -> bool:
         return self._answer._is_boosted
 
-    def _boost(self, state: _State) -> jax.Array:
+    def _boost(self, state: _ReasoningState) -> jax.Array:
         return self._answer._boost(state.answer)
 
-    def _option_boosts(self, state: _State, options: Options, levels: range) -> jax.Array:
+    def _option_boosts(self, state: _ReasoningState, options: Options, levels: range) -> jax.Array:
         answer = self._answer
         unchanged = self._boost(state)[..., None]
         if not answer._branches(self._answer_levels):
@@ -275,7 +277,7 @@ class ReasoningConstraint(PackedConstraint):
 
     # The answer's shortcuts, which apply once every beam has left the free span.
 
-    def _options(self, state: _State, levels: range) -> Options:
+    def _options(self, state: _ReasoningState, levels: range) -> Options:
         if not self._all_answering:
             return self._masks(state, levels)
         options = self._answer._options(state.answer, self._answer_levels)
@@ -283,16 +285,16 @@ class ReasoningConstraint(PackedConstraint):
             return self._whole_candidates(options, state)
         return self._whole_masks(options, state)
 
-    def _only_option(self, state: _State, levels: range) -> Candidates:
+    def _only_option(self, state: _ReasoningState, levels: range) -> Candidates:
         return self._whole_candidates(self._answer._only_option(state.answer, self._answer_levels), state)
 
-    def _whole_candidates(self, of_answer: Candidates, state: _State) -> Candidates:
+    def _whole_candidates(self, of_answer: Candidates, state: _ReasoningState) -> Candidates:
         tokens = self._listed_tokens(of_answer, state)
         if self._answer_tokens.table is not None:  # a map need not keep the codes' order
             tokens = jnp.sort(tokens)
         return Candidates(tokens, tokens < self.vocab_size)
 
-    def _listed_tokens(self, of_answer: Candidates, state: _State) -> jax.Array:
+    def _listed_tokens(self, of_answer: Candidates, state: _ReasoningState) -> jax.Array:
         """The model's token for each of the answer's candidates, or `vocab_size` if it is not live."""
         taken = jnp.broadcast_to(state.taken[..., None], of_answer.tokens.shape)
         tokens = self._answer_tokens.tokens(of_answer.tokens, taken, self._answer_levels)
@@ -300,10 +302,10 @@ class ReasoningConstraint(PackedConstraint):
         first = lax.broadcasted_iota(jnp.int32, tokens.shape, 2) == 0
         return choose_state(self._finished(state), jnp.where(first, self._end_token, self.vocab_size), tokens)
 
-    def _past_free_span(self, state: _State) -> jax.Array:
+    def _past_free_span(self, state: _ReasoningState) -> jax.Array:
         return self._answering(state) | self._dead(state)
 
-    def _settled(self, state: _State) -> jax.Array:
+    def _settled(self, state: _ReasoningState) -> jax.Array:
         return self._past_free_span(state) & self._answer._settled(state.answer)
 
     def _branches(self, levels: range) -> bool:
@@ -315,7 +317,7 @@ class ReasoningConstraint(PackedConstraint):
         return dataclasses.replace(self, _answer=answer, _answer_levels=levels, _all_answering=True)
 
     def _phases(self, levels: range) -> list[Phase]:
-        def all_past(phase: Phase, state: _State) -> jax.Array:
+        def all_past(phase: Phase, state: _ReasoningState) -> jax.Array:
             past = ((state.taken >= phase.levels.stop) | self._ended(state)).all()
             if phase.until is not None:
                 past |= phase.until(state.answer)

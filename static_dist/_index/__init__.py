@@ -1,33 +1,31 @@
 """The index on the host.
 
-`_format` defines how the trie is encoded, and `_edge_arrays` lists its arrays. `build/` makes it in memory or on
+`_format` defines how the trie is encoded, and lists its arrays. `build/` makes it in memory or on
 disk, `store/` keeps it in a folder, and `changes/` adds and removes items. `fields/` holds the items'
 values. `Index` joins the built trie with the changes made since, and with the record of how it was made.
 """
 
 from static_dist._index._contents import Contents, ItemId
-from static_dist._index._edge_arrays import (
-    DEVICE_ARRAYS,
-    EDGE_SETS,
-    LINKS,
-    TOKENS,
-    EdgeArray,
-    Packing,
-)
 from static_dist._index._format import (
     ADDRESS_BITS,
     COUNT_BITS,
+    DEVICE_ARRAYS,
+    EDGE_SETS,
     KIND_SHIFT,
     LINK_BYTES,
+    LINKS,
     LIST,
     MASK,
     MAX_ADDED,
     ONE_ID_BIT,
     POOL,
     TAIL_BIT,
+    TOKENS,
     Coding,
+    EdgeArray,
     Level,
     Outline,
+    Packing,
     added_dense_levels,
     choose_dense_levels,
     unpack_links,

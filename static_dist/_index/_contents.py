@@ -15,8 +15,7 @@ from numpy.typing import ArrayLike
 from static_dist._base import spans
 from static_dist._catalog import Chunk, arrow, find_field, possible_item_ids
 from static_dist._index import _codes, _format, _item_table
-from static_dist._index._edge_arrays import LINKS
-from static_dist._index._format import Outline
+from static_dist._index._format import LINKS, Outline
 from static_dist._index._host_trie import Trie
 from static_dist._index._provenance import LAST_ROW, VERSION, IdRange, Provenance, joined_range
 from static_dist._index.build._in_memory import build_trie

@@ -1,6 +1,6 @@
 """The trie on the host, walked by ID or by item.
 
-An item's position is its place in ID order. Beside `pool` and the arrays of `_edge_arrays`, `_item_table` and
+An item's position is its place in ID order. Beside `pool` and the arrays of `_format`, `_item_table` and
 `_codes`, a trie holds:
   rows         for each position, the item's row in the catalog
   positions    for each row, the item's position
@@ -14,8 +14,7 @@ import numpy as np
 
 from static_dist._base import WORD_BITS
 from static_dist._index import _format, _item_table
-from static_dist._index._edge_arrays import FIRST, LINKS, TOKENS, EdgeArray, Reduction
-from static_dist._index._format import Outline
+from static_dist._index._format import FIRST, LINKS, TOKENS, EdgeArray, Outline, Reduction
 from static_dist._index._provenance import IdRange
 from static_dist._index.store._arrays import Array, search
 

@@ -17,7 +17,7 @@ from static_dist.grammar._regular._language import HostOnlyError
 from static_dist.grammar._regular._states import ROOT
 from static_dist.grammar._regular._token_table import NEVER, token_table
 from static_dist.grammar._schema import SchemaSource
-from static_dist.grammar._sources import LarkSource, PatternSource, Source
+from static_dist.grammar._sources import GrammarSource, LarkSource, PatternSource
 
 DEFAULT_LENGTH = 256
 MAX_LENGTH = 2**15
@@ -107,7 +107,7 @@ def _check_text(name: str, text: object, limit: int) -> None:
 
 
 def _compile(
-    kind: type[Source],
+    kind: type[GrammarSource],
     text: str,
     tokenizer: TokenizerSource,
     *,
@@ -129,7 +129,7 @@ def _compile(
 
 @functools.lru_cache(32)
 def _compile_once(
-    kind: type[Source], text: str, tokenizer: Tokenizer, max_length: int, path: Where
+    kind: type[GrammarSource], text: str, tokenizer: Tokenizer, max_length: int, path: Where
 ) -> Grammar:
     sizes = Sizes(vocab_size=tokenizer.vocab_size, length=max_length + 1, end_token=tokenizer.end_token)
     source = kind(text, tokenizer)
@@ -148,7 +148,7 @@ def _compile_once(
     return DeviceGrammar(sizes, _table=table)
 
 
-def _for_host(source: Source, sizes: Sizes, reason: str) -> HostGrammar:
+def _for_host(source: GrammarSource, sizes: Sizes, reason: str) -> HostGrammar:
     matcher = source.matcher()
     if not matcher.can_start():
         raise ValueError(_NOTHING_ALLOWED)

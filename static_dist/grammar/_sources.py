@@ -20,7 +20,7 @@ from static_dist.grammar._regular._language import (
 _LARK_PIECE = re.compile(r'"(?:\\.|[^"\\\n])*+"|//.*|#.*|/(?:\\.|[^/\\])++/|(?P<token><[^<>\s]++>)')
 
 
-class Source(Protocol):
+class GrammarSource(Protocol):
     def __init__(self, text: str, tokenizer: Tokenizer): ...
 
     def language(self) -> Language:

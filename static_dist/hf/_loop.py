@@ -40,7 +40,7 @@ def _finish(strategy: Strategy, constraint: PackedConstraint, beams: Beams) -> S
     return strategy.finish(constraint, beams)
 
 
-class Search:
+class PythonSearch:
     """One search, with one of `strategies` for each level."""
 
     def __init__(

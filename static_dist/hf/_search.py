@@ -20,7 +20,7 @@ from static_dist._search import (
     sampling_strategy,
 )
 from static_dist.hf._columns import Others
-from static_dist.hf._loop import Search
+from static_dist.hf._loop import PythonSearch
 from static_dist.hf._model import TorchModel
 from static_dist.hf._prompts import Tokens, from_torch, read_decoder_prefix, read_prompts
 from static_dist.hf._runner import Runner
@@ -159,4 +159,4 @@ def _run(
     beams = max(strategy.width for strategy in strategies)
     with model.evaluating():
         runner = Runner(model, prompts, prefix, constraint, layout, others=others, beams=beams)
-        return Search(runner, constraint, strategies, stop_early=stop_early, settings=settings).run()
+        return PythonSearch(runner, constraint, strategies, stop_early=stop_early, settings=settings).run()

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from static_dist.models._config import USE_PYTORCH, Config, read_json
-from static_dist.models._weights import Share, Stored, WeightFiles, stored_tensors
+from static_dist.models._weights import Share, StoredTensor, WeightFiles, stored_tensors
 
 # The settings that are implemented, or that matter only in training. Any other must be off.
 _KNOWN_SETTINGS = (
@@ -57,7 +57,7 @@ class Adapter:
             name.removeprefix("base_model.model."): each for name, each in stored_tensors([file]).items()
         }
         self.changes: dict[str, _Change] = {}
-        self.replacements: dict[str, Stored] = {}
+        self.replacements: dict[str, StoredTensor] = {}
         for name, stored in tensors.items():
             if ".original_module." in name:  # what a trained copy took the place of
                 continue

@@ -60,7 +60,7 @@ class Joined:
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """A tensor in a file."""
 
     path: Path
@@ -74,13 +74,13 @@ class Stored:
             return file.get_slice(self.name)[index]
 
 
-def stored_tensors(paths: Iterable[Path]) -> dict[str, Stored]:
+def stored_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
     tensors = {}
     for path in paths:
         with _open(path) as file:
             for name in file.keys():  # noqa: SIM118 (the file is no mapping)
                 tensor = file.get_slice(name)
-                stored = Stored(path, name, tuple(tensor.get_shape()), tensor.get_dtype())
+                stored = StoredTensor(path, name, tuple(tensor.get_shape()), tensor.get_dtype())
                 tensors[re.sub(COMPILED_PREFIX, "", name)] = stored
     return tensors
 

@@ -82,7 +82,7 @@ def test_index_stays_within_a_node_when_it_can(shape, nodes_a_copy):
 
 
 def test_the_model_axis_gets_the_fastest_links():
-    shape = _config.Config("gpu", {"model": 8, "index": 2, "data": -1}).shape(32)
+    shape = _config.MeshConfig("gpu", {"model": 8, "index": 2, "data": -1}).shape(32)
     assert list(shape.items()) == [("data", 2), ("index", 2), ("model", 8)]
     devices = [FakeGpu(number, number, number % 4) for number in range(32)]
     groups = _mesh.arrange(devices, list(shape.values())).reshape(4, 8)

@@ -32,7 +32,7 @@ from static_dist.retrieval import (
     RequestFile,
     ServingLimits,
 )
-from static_dist.sharding import Config, build_mesh, describe_mesh
+from static_dist.sharding import MeshConfig, build_mesh, describe_mesh
 
 _GRAMMAR_MAKERS = {
     "regex": grammar.from_regex,
@@ -170,7 +170,7 @@ class EngineFlags:
     """All that can be read and checked before JAX starts."""
 
     values: flags.FlagValues
-    config: Config
+    config: MeshConfig
     keywords: dict[str, Any]  # for `Options.of`
     allowed: Index | grammar.Grammar
     digest: str  # of `allowed`

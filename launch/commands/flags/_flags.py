@@ -9,7 +9,7 @@ from absl import flags
 from static_dist.sharding import (
     AXES,
     PLATFORMS,
-    Config,
+    MeshConfig,
     read_config,
 )
 
@@ -67,7 +67,7 @@ def define_dtype(topic: Topic) -> None:
     topic.choice("dtype", "Of the checkpoint's weights.", "float32", enum_values=("float32", "bfloat16"))
 
 
-def config(values: flags.FlagValues) -> Config:
+def config(values: flags.FlagValues) -> MeshConfig:
     sizes = {axis: values[f"mesh_{axis}"].value for axis in AXES}
     return read_config(values.config, platform=values.platform, **sizes)
 

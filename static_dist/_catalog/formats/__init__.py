@@ -7,6 +7,6 @@ Python. Tables go through DuckDB: `_table` and `_csv` open one, `_columns` and `
 """
 
 from static_dist._catalog.formats._files import CatalogFile, Paths, find_files
-from static_dist._catalog.formats._options import FileLayout, Options, Rows, rows_of_entries
+from static_dist._catalog.formats._options import FileLayout, ReadOptions, Rows, rows_of_entries
 from static_dist._catalog.formats._readers import changes_in, item_ids_in, missing_keys_in, read_file
 from static_dist._catalog.formats.fields._changes import Cell, NewValues

@@ -6,7 +6,7 @@ import re
 import string
 
 from static_dist._catalog.formats import _csv, _item_column
-from static_dist._catalog.formats._options import Options
+from static_dist._catalog.formats._options import ReadOptions
 from static_dist._catalog.formats._table import Sample, Table
 from static_dist._catalog.rows import _id_text
 
@@ -18,14 +18,14 @@ _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?/\d\d?/\d{4}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Choice:
+class ChosenColumns:
     ids: tuple[str, ...]
     item: str | None
     is_text: bool  # `ids` is one column, for the tokenizer
     numbers_rows: bool  # the caller asked for row numbers
 
 
-def choose(table: Table, options: Options) -> Choice:
+def choose(table: Table, options: ReadOptions) -> ChosenColumns:
     """The caller's columns; else the index's, if the table has them; else the only likely ones."""
     ids = tuple(table.column(name) for name in options.id_columns) or _stored_ids(table, options)
     item = _item_column.given(table, options)
@@ -46,7 +46,7 @@ def choose(table: Table, options: Options) -> Choice:
         _item_column.refuse_possible_keys(table, ids, options, text)
     if item:
         _item_column.refuse_floats(table, item)
-    return Choice(ids=ids, item=item or None, is_text=is_text, numbers_rows=numbers_rows)
+    return ChosenColumns(ids=ids, item=item or None, is_text=is_text, numbers_rows=numbers_rows)
 
 
 def names_id(column: str) -> bool:
@@ -78,7 +78,7 @@ def id_columns(table: Table, item: str | None) -> tuple[str, ...]:
     )
 
 
-def _stored_ids(table: Table, options: Options) -> tuple[str, ...]:
+def _stored_ids(table: Table, options: ReadOptions) -> tuple[str, ...]:
     stored = options.stored
     found = tuple(filter(None, (table.find(name) for name in stored.id_columns)))
     if len(found) < len(stored.id_columns) or not table.shares_names(options.stored):
@@ -93,7 +93,7 @@ def _packed_column(table: Table, item: str | None) -> tuple[str, ...]:
     return tuple(likely) if len(likely) == 1 else ()
 
 
-def _holds_numbers(table: Table, ids: tuple[str, ...], options: Options) -> bool:
+def _holds_numbers(table: Table, ids: tuple[str, ...], options: ReadOptions) -> bool:
     """Whether rows for an index of texts come as tokens already."""
     if ids and not options.id_columns:
         return False
@@ -105,7 +105,7 @@ def _holds_numbers(table: Table, ids: tuple[str, ...], options: Options) -> bool
     )
 
 
-def _text_column(table: Table, given: tuple[str, ...], item: str | None, options: Options) -> str:
+def _text_column(table: Table, given: tuple[str, ...], item: str | None, options: ReadOptions) -> str:
     """The column to tokenize: texts, or lists of token strings."""
     if given:
         choices = list(given)
@@ -142,7 +142,7 @@ def _is_plain_text(table: Table, column: str) -> bool:
     )
 
 
-def _spells_known_tokens(values: list[str], options: Options) -> bool:
+def _spells_known_tokens(values: list[str], options: ReadOptions) -> bool:
     tags = _id_text.numbered_tags(values[0]) if values else []
     return bool(tags) and options.encoder is not None and all(map(options.encoder.has_token, tags))
 

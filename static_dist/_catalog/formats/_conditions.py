@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 
 from static_dist import _sql
-from static_dist._catalog.formats._options import Options
+from static_dist._catalog.formats._options import ReadOptions
 from static_dist._catalog.formats._table import Table
 from static_dist._catalog.formats.fields import _typing, _unreadable
 from static_dist._catalog.rows._fields import NO_VALUES, TEXT, Field, settled_type, stands_for_column
@@ -39,7 +39,7 @@ class Scope:
     Without `whole_file`, the table is some rows of a file, and nothing is remembered of it.
     """
 
-    def __init__(self, table: Table, options: Options, whole_file: bool):
+    def __init__(self, table: Table, options: ReadOptions, whole_file: bool):
         self._table = table
         self._whole_file = whole_file
         self._is_sample = not whole_file or bool(options.stored.columns)  # other rows may have other types

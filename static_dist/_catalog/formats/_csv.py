@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from static_dist._base import optional
 from static_dist._catalog.formats._files import CatalogFile, OpenFile
-from static_dist._catalog.formats._options import Options
+from static_dist._catalog.formats._options import ReadOptions
 from static_dist._catalog.rows import _id_text
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def _emptied(line: str) -> str:
     return line if line.strip(" \t\n") else "\n"
 
 
-def find_dialect(connection: "duckdb.DuckDBPyConnection", file: OpenFile, options: Options) -> Dialect:
+def find_dialect(connection: "duckdb.DuckDBPyConnection", file: OpenFile, options: ReadOptions) -> Dialect:
     """DuckDB's reading of the whole file, corrected where it would lose rows."""
     tidied = False
     tolerant = False
@@ -138,7 +138,7 @@ def _check_skipped(file: OpenFile, found: Dialect) -> None:
             )
 
 
-def _known_header(file: OpenFile, found: Dialect, options: Options) -> bool | None:
+def _known_header(file: OpenFile, found: Dialect, options: ReadOptions) -> bool | None:
     """Whether the first row is a header, if we know better than DuckDB, which goes by the columns' types."""
     stored = options.stored
     if not found.header:

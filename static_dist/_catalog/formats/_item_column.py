@@ -3,7 +3,7 @@
 import re
 
 from static_dist._catalog.formats import _conditions
-from static_dist._catalog.formats._options import Options
+from static_dist._catalog.formats._options import ReadOptions
 from static_dist._catalog.formats._table import Table
 
 _ITEM_NAMES = [re.compile(pattern, re.IGNORECASE) for pattern in (r"item([ _-]?id)?", r"id")]
@@ -33,7 +33,7 @@ def names_items(column: str) -> bool:
     return any(pattern.fullmatch(column) for pattern in (*_ITEM_NAMES, _KEY_NAME, _SHORT_KEY_NAME))
 
 
-def given(table: Table, options: Options) -> str | None:
+def given(table: Table, options: ReadOptions) -> str | None:
     """The item column that the caller or the index names: "" for row numbers, and None if that is open."""
     if options.item_column is not None:
         return options.item_column and table.column(options.item_column)
@@ -45,7 +45,7 @@ def given(table: Table, options: Options) -> str | None:
     return stored and table.find(stored)
 
 
-def detect(table: Table, ids: tuple[str, ...], options: Options, take_only_other: bool) -> str | None:
+def detect(table: Table, ids: tuple[str, ...], options: ReadOptions, take_only_other: bool) -> str | None:
     """None if there is no likely one. With `take_only_other`, being the only column beside the ID is enough."""
     others = _open_columns(table, ids, options)
     keys = [name for name in others if is_key(table.sample[name])]
@@ -68,7 +68,7 @@ def detect(table: Table, ids: tuple[str, ...], options: Options, take_only_other
     return None
 
 
-def refuse_possible_keys(table: Table, ids: tuple[str, ...], options: Options, text: str | None) -> None:
+def refuse_possible_keys(table: Table, ids: tuple[str, ...], options: ReadOptions, text: str | None) -> None:
     """For a table in which `detect` found nothing, before its rows are numbered, or are named by their `text`."""
     in_conditions = _conditions.columns_used(table, options.conditions) | _in_fields(table, options)
     others = _open_columns(table, ids, options)
@@ -109,7 +109,7 @@ def is_key(values: list[str]) -> bool:
     return distinct and not any(re.search(r"\s|^-?\d*\.\d+$", value.strip()) for value in values)
 
 
-def _in_fields(table: Table, options: Options) -> set[str]:
+def _in_fields(table: Table, options: ReadOptions) -> set[str]:
     """The columns that fields are made from."""
     computed = [
         field.expression for field in options.fields if field.expression and not table.find(field.expression)
@@ -118,7 +118,7 @@ def _in_fields(table: Table, options: Options) -> set[str]:
     return _conditions.columns_used(table, computed) | set(filter(None, plain))
 
 
-def _open_columns(table: Table, ids: tuple[str, ...], options: Options) -> list[str]:
+def _open_columns(table: Table, ids: tuple[str, ...], options: ReadOptions) -> list[str]:
     """The columns beside the ID, without those that an index's own catalog had and did not take item ids from."""
     stored = options.stored
     was_passed_over = ids and stored.item_column is None and table.shares_names(options.stored)

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from static_dist._base import RowName, unique_keys
 from static_dist._catalog.formats import _table
 from static_dist._catalog.formats._files import OpenFile
-from static_dist._catalog.formats._options import Options, Rows, as_text, rows_of_entries
+from static_dist._catalog.formats._options import ReadOptions, Rows, as_text, rows_of_entries
 from static_dist._catalog.rows import _id_text
 from static_dist._catalog.rows._item_ids import check_unicode
 
@@ -29,7 +29,7 @@ class Entries:
     name: RowName
     keys_are_items: bool | None = None
 
-    def read(self, options: Options) -> Iterator[Rows]:
+    def read(self, options: ReadOptions) -> Iterator[Rows]:
         entries = self.entries
         if options.packed:
             entries = [[entry] if isinstance(entry, int) else entry for entry in entries]
@@ -48,12 +48,14 @@ class Records:
     key_column: str | None = None
     keys_are_items: bool | None = None
 
-    def open_table(self, file: OpenFile, options: Options) -> contextlib.AbstractContextManager[_table.Table]:
+    def open_table(
+        self, file: OpenFile, options: ReadOptions
+    ) -> contextlib.AbstractContextManager[_table.Table]:
         with file.copy.open("w", encoding="ascii") as copy:
             copy.writelines(json.dumps(record) + "\n" for record in self.records)
         return _table.open_records(file, self.name, options)
 
-    def with_key_column(self, options: Options) -> Options:
+    def with_key_column(self, options: ReadOptions) -> ReadOptions:
         if self.key_column is None:
             return options
         if not self.keys_are_items:
@@ -83,7 +85,7 @@ def table_format(file: OpenFile) -> Literal["json", "jsonl"] | None:
     return None
 
 
-def load(file: OpenFile, options: Options) -> Entries | Records:
+def load(file: OpenFile, options: ReadOptions) -> Entries | Records:
     path = file.path
     try:
         value = json.loads(file.plain.read_bytes(), object_pairs_hook=unique_keys)
@@ -114,7 +116,7 @@ def load(file: OpenFile, options: Options) -> Entries | Records:
     return Entries(entries=keys, item_ids=members, name=name, keys_are_items=False)
 
 
-def _keys_are_items(sample: dict[str, Any], path: Path, options: Options) -> bool:
+def _keys_are_items(sample: dict[str, Any], path: Path, options: ReadOptions) -> bool:
     """Whether a map goes from items to IDs, and not from IDs to items."""
     if options.item_first is not None:
         return options.item_first

@@ -9,7 +9,7 @@ import numpy as np
 
 from static_dist._catalog.formats import _columns, _item_column
 from static_dist._catalog.formats._files import OpenFile
-from static_dist._catalog.formats._options import BATCH_BYTES, BATCH_ROWS, Options, Rows, rows_of_entries
+from static_dist._catalog.formats._options import BATCH_BYTES, BATCH_ROWS, ReadOptions, Rows, rows_of_entries
 from static_dist._catalog.rows import _id_text
 from static_dist._catalog.rows._chunks import name_among
 
@@ -22,7 +22,7 @@ _PIECES = "|\u2581"  # starts a text that is cut into SentencePiece tokens alrea
 _SAY_WHICH = "Set item_first to true if it is (--item_first), or to false if it is not (--noitem_first)"
 
 
-def read_lines(file: OpenFile, options: Options) -> Iterator[Rows]:
+def read_lines(file: OpenFile, options: ReadOptions) -> Iterator[Rows]:
     """Without an encoder, this is for files of which `holds_items_and_ids` is true."""
     item_first = options.encoder is None or _texts_start_with_items(file, options)
     header = _header(file, options)
@@ -47,7 +47,7 @@ def read_lines(file: OpenFile, options: Options) -> Iterator[Rows]:
         yield dataclasses.replace(rows, layout=layout, untyped=item_first)
 
 
-def item_ids(file: OpenFile, options: Options, as_text: bool) -> list[int | str]:
+def item_ids(file: OpenFile, options: ReadOptions, as_text: bool) -> list[int | str]:
     """With `as_text`, a whole line may be an item id."""
     declared = options.stored.item_first if options.item_first is None else options.item_first
     item_first = not as_text or (
@@ -57,12 +57,12 @@ def item_ids(file: OpenFile, options: Options, as_text: bool) -> list[int | str]
     return [_split(text)[0] if item_first else text for _, text in lines]
 
 
-def has_columns(file: OpenFile, options: Options) -> bool:
+def has_columns(file: OpenFile, options: ReadOptions) -> bool:
     """Whether the lines are the rows of a table, with tabs between the cells."""
     return _most("\t" in text for text in _sample(file, options))
 
 
-def holds_items_and_ids(file: OpenFile, options: Options) -> bool:
+def holds_items_and_ids(file: OpenFile, options: ReadOptions) -> bool:
     """Whether the lines are such as `B001 <a_1><b_2>`, and not those of a CSV file."""
     if options.item_first is False:
         return False
@@ -91,7 +91,7 @@ def holds_items_and_ids(file: OpenFile, options: Options) -> bool:
     return False
 
 
-def _texts_start_with_items(file: OpenFile, options: Options) -> bool:
+def _texts_start_with_items(file: OpenFile, options: ReadOptions) -> bool:
     declared = options.stored.item_first if options.item_first is None else options.item_first
     if declared is not None:
         return declared
@@ -124,7 +124,7 @@ def _tokens_follow_words(texts: list[str]) -> bool:
     return 2 * len(words) > len(pairs) and _most(spelled)
 
 
-def _header(file: OpenFile, options: Options) -> str | None:
+def _header(file: OpenFile, options: ReadOptions) -> str | None:
     """The line that is a header, if there is one."""
     with file.plain.open(encoding="utf-8-sig", errors="replace") as stream:
         lines = iter(lambda: stream.readline(_LONGEST_LINE), "")
@@ -138,7 +138,7 @@ def _header(file: OpenFile, options: Options) -> str | None:
     return first if names_columns and options.encoder is None else None
 
 
-def _lines(file: OpenFile, options: Options, has_header: bool) -> Iterator[tuple[int, str]]:
+def _lines(file: OpenFile, options: ReadOptions, has_header: bool) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number, and without the spaces around it."""
     with file.plain.open(encoding="utf-8-sig") as stream:
         numbered = enumerate(iter(lambda: stream.readline(_LONGEST_LINE), ""), 1)
@@ -154,7 +154,7 @@ def _lines(file: OpenFile, options: Options, has_header: bool) -> Iterator[tuple
             raise ValueError(f"{file.path} is not UTF-8 text") from None
 
 
-def _sample(file: OpenFile, options: Options) -> list[str]:
+def _sample(file: OpenFile, options: ReadOptions) -> list[str]:
     """The first rows, to guess from. A file that is not text gives some nonsense, and its reader refuses it."""
     skipped = (options.skip_lines or 0) + (_header(file, options) is not None)
     with file.plain.open(encoding="utf-8-sig", errors="replace") as stream:

@@ -46,7 +46,7 @@ class FileLayout:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
+class ReadOptions:
     """The fields without a comment are as in `read_catalog`."""
 
     id_columns: tuple[str, ...] = ()
@@ -89,7 +89,7 @@ class Rows:
 
 
 def rows_of_entries(
-    entries: Sequence[object], item_ids: object, name: RowName, options: Options, source: str
+    entries: Sequence[object], item_ids: object, name: RowName, options: ReadOptions, source: str
 ) -> Rows:
     """Rows from Python values: lists of numbers, IDs in text, lists of token strings, or texts to tokenize.
 

@@ -10,7 +10,7 @@ import numpy as np
 from static_dist._base import as_table
 from static_dist._catalog.formats import _json, _lines, _table, _table_rows
 from static_dist._catalog.formats._files import CatalogFile, OpenFile
-from static_dist._catalog.formats._options import FileLayout, Options, Rows
+from static_dist._catalog.formats._options import FileLayout, ReadOptions, Rows
 from static_dist._catalog.formats.fields._changes import Cell, NewValues
 from static_dist._catalog.rows._chunks import Chunk, join_chunks
 from static_dist._catalog.rows._fields import field_columns
@@ -22,7 +22,7 @@ _LONGEST_USUAL_ID = 32  # in tokens
 _Kind = Literal["npy", "lines", "json value", "parquet", "csv", "json", "jsonl"]  # the last four are tables
 
 
-def read_file(original: CatalogFile, options: Options, first_row: int) -> Iterator[Rows]:
+def read_file(original: CatalogFile, options: ReadOptions, first_row: int) -> Iterator[Rows]:
     """`first_row` is the number of the file's first row in the whole catalog."""
     with original.opened() as file:
         kind = _kind(file, options, as_text=options.encoder is not None)
@@ -42,7 +42,7 @@ def read_file(original: CatalogFile, options: Options, first_row: int) -> Iterat
                     yield dataclasses.replace(rows, layout=layout)
 
 
-def item_ids_in(original: CatalogFile, options: Options, as_text: bool) -> list[int | str]:
+def item_ids_in(original: CatalogFile, options: ReadOptions, as_text: bool) -> list[int | str]:
     """The item ids in a catalog file, or in a file that holds nothing else."""
     with original.opened() as file:
         kind = _kind(file, options, as_text)
@@ -58,7 +58,7 @@ def item_ids_in(original: CatalogFile, options: Options, as_text: bool) -> list[
             return _table_rows.item_ids(table, found.with_key_column(options), as_text)
 
 
-def changes_in(original: CatalogFile, options: Options, chosen: bool) -> NewValues | None:
+def changes_in(original: CatalogFile, options: ReadOptions, chosen: bool) -> NewValues | None:
     """The item ids in a table, with those of the fields and subsets in `options` that it has the columns for."""
     with original.opened() as file:
         if not file.head:
@@ -69,7 +69,7 @@ def changes_in(original: CatalogFile, options: Options, chosen: bool) -> NewValu
             return _table_rows.changes(table, options, chosen)
 
 
-def missing_keys_in(original: CatalogFile, options: Options) -> Iterator[tuple[str, Chunk]]:
+def missing_keys_in(original: CatalogFile, options: ReadOptions) -> Iterator[tuple[str, Chunk]]:
     """For each field, the item ids of the JSON records that lack a key which it is made from."""
     with original.opened() as file:
         kind = _kind(file, options, as_text=options.encoder is not None)
@@ -84,7 +84,9 @@ def missing_keys_in(original: CatalogFile, options: Options) -> Iterator[tuple[s
 
 
 @contextlib.contextmanager
-def _as_table(file: OpenFile, kind: _Kind, options: Options) -> Iterator[tuple[_table.Table, Options]]:
+def _as_table(
+    file: OpenFile, kind: _Kind, options: ReadOptions
+) -> Iterator[tuple[_table.Table, ReadOptions]]:
     """For a file that must have columns. In a JSON map, the options come to name the keys as one."""
     if kind == "npy" or kind == "lines":
         raise _no_columns(file, options)
@@ -98,7 +100,7 @@ def _as_table(file: OpenFile, kind: _Kind, options: Options) -> Iterator[tuple[_
             yield table, found.with_key_column(options)
 
 
-def _no_columns(file: OpenFile, options: Options) -> ValueError:
+def _no_columns(file: OpenFile, options: ReadOptions) -> ValueError:
     names = ", ".join(field.name for field in options.fields)
     return ValueError(
         f"{file.path} has no columns, so it cannot give fields{f' ({names})' if names else ''}; "
@@ -106,7 +108,7 @@ def _no_columns(file: OpenFile, options: Options) -> ValueError:
     )
 
 
-def _kind(file: OpenFile, options: Options, as_text: bool) -> _Kind:
+def _kind(file: OpenFile, options: ReadOptions, as_text: bool) -> _Kind:
     """With `as_text`, a file that is not named as a table holds one text a line, unless the options say otherwise."""
     if file.format == "json" or (file.format == "text" and not as_text and file.head.startswith(b"{")):
         return _json.table_format(file) or "json value"
@@ -128,7 +130,7 @@ def _kind(file: OpenFile, options: Options, as_text: bool) -> _Kind:
 
 
 def _with_conditions(
-    parts: Iterator[Rows], file: OpenFile, options: Options, first_row: int
+    parts: Iterator[Rows], file: OpenFile, options: ReadOptions, first_row: int
 ) -> Iterator[Rows]:
     """Applies the options that a table's reader applies by itself."""
     if options.id_columns or options.item_column:
@@ -167,7 +169,7 @@ def _map_npy(file: OpenFile) -> np.ndarray:
         raise ValueError(f"{file.path}: cannot be read as a .npy array: {error}") from None
 
 
-def _read_npy(file: OpenFile, options: Options) -> Iterator[Rows]:
+def _read_npy(file: OpenFile, options: ReadOptions) -> Iterator[Rows]:
     if not options.takes_numbers:
         raise ValueError(f"{file.path} holds tokens already: leave out tokenizer")
 

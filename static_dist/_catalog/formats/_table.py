@@ -13,7 +13,7 @@ from static_dist import _sql
 from static_dist._base import RowName, optional
 from static_dist._catalog.formats import _csv
 from static_dist._catalog.formats._files import OpenFile
-from static_dist._catalog.formats._options import FileLayout, Options
+from static_dist._catalog.formats._options import FileLayout, ReadOptions
 from static_dist._sql import quoted
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class Table:
 
 
 @contextlib.contextmanager
-def open_table(file: OpenFile, kind: TableFormat, options: Options) -> Iterator[Table]:
+def open_table(file: OpenFile, kind: TableFormat, options: ReadOptions) -> Iterator[Table]:
     with _connect(file) as connection:
         name: RowName = functools.partial(_row_number, file.path)
         dialect = None
@@ -116,7 +116,7 @@ def open_table(file: OpenFile, kind: TableFormat, options: Options) -> Iterator[
 
 
 @contextlib.contextmanager
-def open_records(file: OpenFile, name: RowName, options: Options) -> Iterator[Table]:
+def open_records(file: OpenFile, name: RowName, options: ReadOptions) -> Iterator[Table]:
     """The JSON Lines that were written to the file's copy."""
     with _connect(file) as connection:
         relation, types = _read_json(connection, file, file.copy, options, by_line=True)
@@ -151,7 +151,9 @@ def _connect(file: OpenFile) -> Iterator["duckdb.DuckDBPyConnection"]:
             raise ValueError(" ".join([f"{file.path}: {' '.join(cause.split()):.400}", *hints])) from None
 
 
-def _find_dialect(connection: "duckdb.DuckDBPyConnection", file: OpenFile, options: Options) -> _csv.Dialect:
+def _find_dialect(
+    connection: "duckdb.DuckDBPyConnection", file: OpenFile, options: ReadOptions
+) -> _csv.Dialect:
     """While it guesses, DuckDB keeps as much of the file as it may. What it needs grows only with the columns."""
     with file.plain.open("rb") as lines:
         widest = max(len(re.findall(rb"[,;|\t]", lines.readline(2**20))) for _ in range(20))
@@ -181,7 +183,7 @@ def _read_csv(
 
 
 def _read_json(
-    connection: "duckdb.DuckDBPyConnection", file: OpenFile, path: Path, options: Options, by_line: bool
+    connection: "duckdb.DuckDBPyConnection", file: OpenFile, path: Path, options: ReadOptions, by_line: bool
 ) -> tuple["duckdb.DuckDBPyRelation", dict[str, str]]:
     """The rows, in which strings stay strings, and the types that DuckDB guesses from all of them."""
     layout: Literal["newline_delimited", "array"] = "newline_delimited" if by_line else "array"

@@ -9,7 +9,7 @@ import numpy as np
 from static_dist._base import optional
 from static_dist._catalog.formats import _cells, _columns, _conditions, _item_column, _left_out, _table
 from static_dist._catalog.formats._files import OpenFile
-from static_dist._catalog.formats._options import BATCH_BYTES, BATCH_ROWS, FileLayout, Options, Rows
+from static_dist._catalog.formats._options import BATCH_BYTES, BATCH_ROWS, FileLayout, ReadOptions, Rows
 from static_dist._catalog.formats._table import Table
 from static_dist._catalog.formats.fields import _changes
 from static_dist._catalog.formats.fields._selection import Selection
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _VECTOR_ROWS = 2048  # the fewest that DuckDB works on at once
 
 
-def read_rows(table: Table, options: Options) -> Iterator[Rows]:
+def read_rows(table: Table, options: ReadOptions) -> Iterator[Rows]:
     if not any(table.sample.values()):
         return
     choice = _columns.choose(table, options)
@@ -76,7 +76,7 @@ def read_rows(table: Table, options: Options) -> Iterator[Rows]:
         )
 
 
-def apply_conditions(rows: Rows, file: OpenFile, options: Options, first_row: int) -> Rows:
+def apply_conditions(rows: Rows, file: OpenFile, options: ReadOptions, first_row: int) -> Rows:
     """For a file that is no table, conditions see the columns `item` and `id`."""
     arrow = optional("pyarrow", "tables")
     chunk = rows.chunk
@@ -96,7 +96,7 @@ def apply_conditions(rows: Rows, file: OpenFile, options: Options, first_row: in
 
 
 def item_ids_in_file(
-    file: OpenFile, kind: _table.TableFormat, options: Options, as_text: bool
+    file: OpenFile, kind: _table.TableFormat, options: ReadOptions, as_text: bool
 ) -> list[int | str]:
     """As `item_ids`. A CSV file of one column has no header, unless its first line names the item ids."""
     with _table.open_table(file, kind, options) as table:
@@ -112,13 +112,13 @@ def item_ids_in_file(
         return item_ids(table, options, as_text)
 
 
-def item_ids(table: Table, options: Options, as_text: bool) -> list[int | str]:
+def item_ids(table: Table, options: ReadOptions, as_text: bool) -> list[int | str]:
     """With `as_text`, the texts that an index was built from may be its item ids."""
-    chunks = _items(table, _column_of_items(table, options, as_text), Options())
+    chunks = _items(table, _column_of_items(table, options, as_text), ReadOptions())
     return [item_id for chunk in chunks for item_id in np.asarray(chunk.item_ids).tolist()]
 
 
-def changes(table: Table, options: Options, chosen: bool) -> _changes.NewValues | None:
+def changes(table: Table, options: ReadOptions, chosen: bool) -> _changes.NewValues | None:
     """With the fields and subsets that `_changes.narrowed` keeps. None if the table has no rows."""
     if not any(table.sample.values()):
         return None
@@ -129,14 +129,14 @@ def changes(table: Table, options: Options, chosen: bool) -> _changes.NewValues 
     return _changes.NewValues(join_chunks(list(_items(table, item, options))), options.fields, cells)
 
 
-def cells(table: Table, options: Options) -> _changes.NewValues:
+def cells(table: Table, options: ReadOptions) -> _changes.NewValues:
     """As `changes`, without any values, for a table that has been read as a catalog."""
     item = _column_of_items(table, options, as_text=True)
-    rows = join_chunks(list(_items(table, item, Options())))
+    rows = join_chunks(list(_items(table, item, ReadOptions())))
     return _changes.NewValues(rows, options.fields, _changes.cells_in(table, table.types))
 
 
-def _column_of_items(table: Table, options: Options, as_text: bool) -> str:
+def _column_of_items(table: Table, options: ReadOptions, as_text: bool) -> str:
     item = _item_column.given(table, options)
     if not item:
         ids = _columns.id_columns(table, None) if len(table.types) > 1 and not table.has_header else ()
@@ -151,7 +151,7 @@ def _column_of_items(table: Table, options: Options, as_text: bool) -> str:
     return item
 
 
-def _items(table: Table, item: str, options: Options) -> Iterator[Chunk]:
+def _items(table: Table, item: str, options: ReadOptions) -> Iterator[Chunk]:
     """The rows of a table that need not have IDs."""
     fields = Selection.of(table, options.fields)
     selected = {"item": _cells.select_item(table, item)} | fields.columns
@@ -169,7 +169,7 @@ def _items(table: Table, item: str, options: Options) -> Iterator[Chunk]:
 def _batches(
     table: Table,
     selected: dict[str, str],
-    options: Options,
+    options: ReadOptions,
     computed: Mapping[str, str],
     whole_file: bool = True,
 ) -> Iterator["pyarrow.RecordBatch"]:
@@ -236,11 +236,11 @@ def _joined(batches: list["pyarrow.RecordBatch"]) -> "pyarrow.RecordBatch":
     return optional("pyarrow", "tables").Table.from_batches(batches).combine_chunks().to_batches()[0]
 
 
-def _meets_where(verdicts: "pyarrow.RecordBatch", options: Options) -> np.ndarray:
+def _meets_where(verdicts: "pyarrow.RecordBatch", options: ReadOptions) -> np.ndarray:
     return np.ones(len(verdicts), bool) if options.where is None else _cells.flags(verdicts["condition0"])
 
 
-def _in_subsets(chunk: Chunk, verdicts: "pyarrow.RecordBatch", options: Options) -> Chunk:
+def _in_subsets(chunk: Chunk, verdicts: "pyarrow.RecordBatch", options: ReadOptions) -> Chunk:
     numbered = enumerate(options.subsets, 0 if options.where is None else 1)
     members = {name: _cells.flags(verdicts[f"condition{number}"]) for number, name in numbered}
     return chunk.within(members, options.subsets) if members else chunk

@@ -9,8 +9,7 @@ import numpy as np
 
 from static_dist._catalog import Subsets
 from static_dist._index import _format
-from static_dist._index._edge_arrays import REDUCTIONS, Reduction
-from static_dist._index._format import Coding, Level, Outline
+from static_dist._index._format import REDUCTIONS, Coding, Level, Outline, Reduction
 from static_dist._index.store._arrays import Sliceable
 
 _BLOCK = 2**18
@@ -41,7 +40,7 @@ def assemble(
     """
     if dense_levels is None:
         dense_levels = _format.choose_dense_levels(coding, length, num_items)
-    rows = [_Rows(pieces, level, coding, dense=level < dense_levels) for level in range(length + 1)]
+    rows = [_LevelRows(pieces, level, coding, dense=level < dense_levels) for level in range(length + 1)]
     reducers = {
         name: _Reducer(reduction, item_values[reduction.item_array], origin)
         for name, reduction in REDUCTIONS.items()
@@ -70,7 +69,7 @@ def assemble(
     )
 
 
-class Joined:
+class JoinedArray:
     """One array of every piece, end to end, each with its own shift added."""
 
     def __init__(self, pieces: Sequence[Mapping[str, Sliceable]], name: str, shifts: Sequence[int] = ()):
@@ -93,17 +92,17 @@ class Joined:
         return np.concatenate(found)
 
 
-class _Rows:
+class _LevelRows:
     """The rows of one level. A row may begin in one piece and end in a later one."""
 
     def __init__(self, pieces: Sequence[Mapping[str, Sliceable]], level: int, coding: Coding, dense: bool):
         self.coding = coding
         self.dense = dense
-        self.tokens = Joined(pieces, f"tokens.{level}")
-        self.links = Joined(pieces, f"links.{level}")
-        self.first = Joined(pieces, f"first.{level}")
-        self.pool = Joined(pieces, f"pool.{level}")
-        self._starts = Joined(pieces, f"starts.{level}", self.tokens.offsets)
+        self.tokens = JoinedArray(pieces, f"tokens.{level}")
+        self.links = JoinedArray(pieces, f"links.{level}")
+        self.first = JoinedArray(pieces, f"first.{level}")
+        self.pool = JoinedArray(pieces, f"pool.{level}")
+        self._starts = JoinedArray(pieces, f"starts.{level}", self.tokens.offsets)
         self.count = self._starts.size
 
     def bounds(self, row: int, count: int) -> np.ndarray:
@@ -155,8 +154,8 @@ class _Reducer:
 
 
 def _write_level(
-    here: _Rows,
-    below: _Rows,
+    here: _LevelRows,
+    below: _LevelRows,
     append: Append,
     *,
     address: int,
@@ -213,7 +212,7 @@ def _write_level(
 
 
 def _lay_out(
-    rows: _Rows,
+    rows: _LevelRows,
     widths: np.ndarray,
     masked: np.ndarray,
     tokens: np.ndarray,

@@ -10,8 +10,7 @@ import numpy as np
 
 from static_dist._catalog import Chunk, Ids, Ragged, arrow, check_id_tokens
 from static_dist._index import _item_table
-from static_dist._index._edge_arrays import item_values
-from static_dist._index._format import Coding
+from static_dist._index._format import Coding, item_values
 from static_dist._index.build._budget import Budget
 from static_dist._index.fields import _column
 
@@ -23,7 +22,7 @@ _BLOCK_TOKENS = 2**19
 
 
 @dataclasses.dataclass(frozen=True)
-class Batch:
+class RowBatch:
     """Consecutive rows, in their smallest types. They are copies, so a producer may reuse its buffers."""
 
     ids: Ids  # if Ragged, its tokens are just those of its rows, in order
@@ -32,7 +31,7 @@ class Batch:
     fields: "pyarrow.Table | None" = None
 
     @classmethod
-    def of(cls, chunk: Chunk, coding: Coding) -> "Batch":
+    def of(cls, chunk: Chunk, coding: Coding) -> "RowBatch":
         ids: Ids
         if isinstance(chunk.ids, Ragged):
             tokens = flat_tokens(chunk.ids).astype(coding.dtype)
@@ -43,7 +42,7 @@ class Batch:
         return cls(ids, _item_table.encode(chunk.item_ids), item_values(chunk), fields)
 
     @classmethod
-    def joined(cls, parts: Sequence["Batch"]) -> "Batch":
+    def joined(cls, parts: Sequence["RowBatch"]) -> "RowBatch":
         return cls(
             join_ids([part.ids for part in parts]),
             _item_table.join_encoded([part.item_ids for part in parts]),
@@ -64,16 +63,18 @@ class Batch:
         return digest.hexdigest()[:32]
 
 
-def batches(chunks: Iterable[Chunk], coding: Coding, budget: Budget, length: int | None) -> Iterator[Batch]:
+def batches(
+    chunks: Iterable[Chunk], coding: Coding, budget: Budget, length: int | None
+) -> Iterator[RowBatch]:
     """Where a batch ends depends on the rows alone, so a rerun and other processes find the same batches.
 
     `length` is the most tokens that an ID may have, with its end token.
     """
-    parts: list[Batch] = []
+    parts: list[RowBatch] = []
     room = budget.capacity
 
-    def flush() -> Batch:
-        batch = Batch.joined(parts)
+    def flush() -> RowBatch:
+        batch = RowBatch.joined(parts)
         parts.clear()
         return batch
 
@@ -86,7 +87,7 @@ def batches(chunks: Iterable[Chunk], coding: Coding, budget: Budget, length: int
                 room = budget.capacity
                 continue
             count = max(1, count)
-            parts.append(Batch.of(block.part(range(count)), coding))
+            parts.append(RowBatch.of(block.part(range(count)), coding))
             room -= int(costs[:count].sum())
             block = block.part(range(count, len(costs)))
             costs = costs[count:]

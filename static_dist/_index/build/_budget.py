@@ -7,8 +7,7 @@ import numpy as np
 from static_dist._base import format_size, parse_size
 from static_dist._catalog import Chunk, Ids, Ragged
 from static_dist._index import _item_table
-from static_dist._index._edge_arrays import item_values, position_dtype
-from static_dist._index._format import LINK_BYTES, Coding
+from static_dist._index._format import LINK_BYTES, Coding, item_values, position_dtype
 from static_dist._index.fields import _column
 
 MIN_MEMORY = 500_000_000

@@ -6,8 +6,7 @@ import numpy as np
 
 from static_dist._catalog import Chunk, Ids, Ragged
 from static_dist._index import _codes, _item_table
-from static_dist._index._edge_arrays import item_values, position_dtype
-from static_dist._index._format import Coding
+from static_dist._index._format import Coding, item_values, position_dtype
 from static_dist._index._host_trie import Trie
 from static_dist._index.build._assemble import assemble
 from static_dist._index.build._edges import find_edges

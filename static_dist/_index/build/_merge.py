@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from static_dist._index._edge_arrays import REDUCTIONS
-from static_dist._index._format import Coding
+from static_dist._index._format import REDUCTIONS, Coding
 from static_dist._index.build._batches import join_ids
 from static_dist._index.build._budget import Budget
 from static_dist._index.build._edges import find_edges, id_at

@@ -19,12 +19,11 @@ from static_dist._base import (
 )
 from static_dist._catalog import Chunk, ChunkSource, Subsets, as_chunks, item_id_dtype
 from static_dist._index import _codes, _item_table
-from static_dist._index._edge_arrays import REDUCTIONS, position_dtype
-from static_dist._index._format import Coding
+from static_dist._index._format import REDUCTIONS, Coding, position_dtype
 from static_dist._index._index import Index, check_max_length, load_index
 from static_dist._index._provenance import IdRange, Provenance, joined_range
 from static_dist._index.build import _merge
-from static_dist._index.build._assemble import Joined, assemble
+from static_dist._index.build._assemble import JoinedArray, assemble
 from static_dist._index.build._batches import batches
 from static_dist._index.build._budget import MAX_STRETCHES, Budget, disk_bytes
 from static_dist._index.build._fields import write_fields
@@ -273,7 +272,7 @@ def _copy_positions(runs: Sequence[Files], pieces: Sequence[Files], writer: _sto
 
 
 def _copy_item_ids(runs: Sequence[Files], count: int, writer: _store.Writer) -> IdRange | None:
-    for block in _item_table.lookup_blocks(Joined(runs, "item_hashes").read, count):
+    for block in _item_table.lookup_blocks(JoinedArray(runs, "item_hashes").read, count):
         writer.append("item_lookup", block)
     if "item_ids" in runs[0]:
         dtype = item_id_dtype(run["item_ids"][:] for run in runs)

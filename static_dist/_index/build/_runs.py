@@ -10,7 +10,7 @@ import numpy as np
 from static_dist._catalog import Ids, Ragged
 from static_dist._index import _codes, _item_table
 from static_dist._index._format import Coding
-from static_dist._index.build._batches import Batch, flat_tokens, ragged
+from static_dist._index.build._batches import RowBatch, flat_tokens, ragged
 from static_dist._index.build._budget import Budget
 from static_dist._index.build._fields import FIELD_BYTES
 from static_dist._index.build._scratch import ArrayFile
@@ -18,7 +18,7 @@ from static_dist._index.build._sort import sort_order
 from static_dist._index.fields import _column
 
 
-def sort_batch(batch: Batch, coding: Coding) -> dict[str, np.ndarray]:
+def sort_batch(batch: RowBatch, coding: Coding) -> dict[str, np.ndarray]:
     """The arrays of a run. Its item ids stay in the batch's order, and the rest are in ID order.
 
     ids         the sorted IDs: a table or, if their lengths vary, their tokens end to end

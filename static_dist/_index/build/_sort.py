@@ -5,8 +5,7 @@ import itertools
 import numpy as np
 
 from static_dist._catalog import Ids, id_columns, take_ids
-from static_dist._index._edge_arrays import position_dtype
-from static_dist._index._format import Coding
+from static_dist._index._format import Coding, position_dtype
 
 _BLOCK = 2**16
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from static_dist._base import spans
 from static_dist._index import _format
-from static_dist._index._edge_arrays import EDGE_SETS, SETS_REDUCTION, EdgeArray
+from static_dist._index._format import EDGE_SETS, SETS_REDUCTION, EdgeArray
 from static_dist._index._host_trie import Trie
 
 # A key is a request's number above a position or a slot, so that a whole batch is worked out at once.

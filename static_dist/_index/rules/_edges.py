@@ -8,7 +8,7 @@ import numpy as np
 
 from static_dist._base import WORD_BITS, spans
 from static_dist._index import _format
-from static_dist._index._edge_arrays import FIRST, LINKS
+from static_dist._index._format import FIRST, LINKS
 from static_dist._index._host_trie import Trie
 from static_dist._index.rules._items import NOT_ALLOWED, AllItems, ListedItems
 

@@ -9,7 +9,7 @@ import numpy as np
 from static_dist._base import optional
 from static_dist._index import _format
 from static_dist._index._contents import Contents
-from static_dist._index._edge_arrays import SETS_REDUCTION
+from static_dist._index._format import SETS_REDUCTION
 from static_dist._index._host_trie import Trie
 from static_dist._index.changes._edits import EditedTrie
 from static_dist._index.rules._formula import Formula

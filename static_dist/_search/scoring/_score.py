@@ -75,7 +75,7 @@ def score(
     )
 
 
-class _Progress(NamedTuple):
+class _Scored(NamedTuple):
     tally: Tally
     cache: Any
     model_calls: jax.Array
@@ -105,7 +105,7 @@ def _compiled(
         return scoring.finish(tally, 0)
     checks = OutputChecks(constraint, placing, needed_codes, has_default_cache=reorder is None)
 
-    def feed(progress: _Progress, position: Position, size: int) -> _Progress:
+    def feed(progress: _Scored, position: Position, size: int) -> _Scored:
         """One call of the model, for `size` tokens from number `position` on."""
         name, function = ("step", step) if size == 1 else ("step_many", step_many)
         tokens = lax.dynamic_slice_in_dim(scoring.ids.tokens, position - 1, size, 2)
@@ -113,7 +113,7 @@ def _compiled(
         output = function(params.value, progress.cache, tokens, position)
         logits, cache = checks.checked(name, output, tokens, range(1, to_feed + 1))
         tally = scoring.add(progress.tally, logits[:, :, None] if size == 1 else logits, position)
-        return _Progress(tally, cache, progress.model_calls + 1)
+        return _Scored(tally, cache, progress.model_calls + 1)
 
     # XLA would take seconds to fold a gather from a cache of zeros, if it knew the parents.
     parents = lax.optimization_barrier(jnp.zeros_like(scoring.ids.allowed, jnp.int32))
@@ -123,10 +123,10 @@ def _compiled(
     most = 1 if step_many is None else max(1, MOST_LOGITS_A_CALL // (count * first_logits.size))
     # The first call takes what is left over, and lets the cache take the types and sharding that the model gives it.
     first_size = (to_feed - 1) % most + 1
-    progress = feed(_Progress(tally, cache, jnp.int32(0)), 1, first_size)
+    progress = feed(_Scored(tally, cache, jnp.int32(0)), 1, first_size)
 
-    def later_call(progress: _Progress, position: jax.Array) -> tuple[_Progress, None]:
-        def checked(progress: _Progress) -> _Progress:
+    def later_call(progress: _Scored, position: jax.Array) -> tuple[_Scored, None]:
+        def checked(progress: _Scored) -> _Scored:
             after = feed(progress, position, most)
             check_steady(progress.cache, after.cache)
             return after

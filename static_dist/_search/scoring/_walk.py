@@ -32,7 +32,7 @@ class WalkedIds:
     masks: jax.Array | None  # uint32 [B, N, L, W]: before each token
 
 
-class _Progress(NamedTuple):
+class _Walked(NamedTuple):
     state: State
     # The rest are filled in a position at a time.
     was_finished: jax.Array  # before the token
@@ -108,13 +108,11 @@ def _read(
     return ids, counted & is_well_formed[..., None], is_well_formed
 
 
-def _follow(
-    constraint: PackedConstraint, codes: jax.Array, counted: jax.Array, with_masks: bool
-) -> _Progress:
+def _follow(constraint: PackedConstraint, codes: jax.Array, counted: jax.Array, with_masks: bool) -> _Walked:
     """Follows all the IDs together, as far as the longest goes."""
     levels = range(constraint.length)
 
-    def step(position: jax.Array, progress: _Progress) -> _Progress:
+    def step(position: jax.Array, progress: _Walked) -> _Walked:
         masks = progress.masks
         if masks is not None:
             masks = lax.dynamic_update_index_in_dim(
@@ -126,7 +124,7 @@ def _follow(
         boosts = progress.boosts
         if boosts is not None:
             boosts = written(boosts, constraint._boost(state), position)
-        return _Progress(
+        return _Walked(
             state=state,
             was_finished=written(progress.was_finished, constraint._finished(progress.state), position),
             alive=written(progress.alive, ~constraint._dead(state), position),
@@ -135,7 +133,7 @@ def _follow(
         )
 
     words = mask_words(constraint.vocab_size)
-    start = _Progress(
+    start = _Walked(
         state=constraint._start(*codes.shape[:2]),
         was_finished=jnp.zeros(codes.shape, bool),
         alive=jnp.zeros(codes.shape, bool),

@@ -29,7 +29,7 @@ _REFUSED = {
 
 
 @dataclasses.dataclass(frozen=True)
-class _Context:
+class _Surroundings:
     flags: int
     at_start: bool  # nothing can come before what is being read, so "^" holds
     at_end: bool  # likewise for "$"
@@ -39,7 +39,7 @@ class _Context:
 def parse(pattern: str) -> Language:
     """The strings for which `re.fullmatch(pattern, string)` holds."""
     tree = _parse_tree(pattern)
-    return Reader().chain(tree, _Context(tree.state.flags, at_start=True, at_end=True))
+    return Reader().chain(tree, _Surroundings(tree.state.flags, at_start=True, at_end=True))
 
 
 def parse_for_search(pattern: str, reader: "Reader") -> Language:
@@ -54,7 +54,7 @@ def parse_for_search(pattern: str, reader: "Reader") -> Language:
     if nodes[-1:] == [(_parser.AT, _parser.AT_END)]:
         after = Chain()
         del nodes[-1]
-    found = reader.chain(nodes, _Context(tree.state.flags, at_start=False, at_end=False))
+    found = reader.chain(nodes, _Surroundings(tree.state.flags, at_start=False, at_end=False))
     return Chain((before, found, after))
 
 
@@ -75,7 +75,7 @@ class Reader:
         self._portable = portable
         self._scanned: dict[tuple[Node, int], Chars] = {}
 
-    def chain(self, tree: Iterable[Node], context: _Context) -> Language:
+    def chain(self, tree: Iterable[Node], context: _Surroundings) -> Language:
         if context.depth > MAX_DEPTH:
             raise ValueError(f"the pattern is nested more than {MAX_DEPTH} deep")
         nodes = list(tree)
@@ -85,7 +85,7 @@ class Reader:
             del nodes[-1]
         parts = []
         for place, node in enumerate(nodes):
-            inner = _Context(
+            inner = _Surroundings(
                 context.flags,
                 at_start=context.at_start and place == 0,
                 at_end=context.at_end and place == len(nodes) - 1,
@@ -94,7 +94,7 @@ class Reader:
             parts.append(self._node(node, inner))
         return Chain(tuple(parts))
 
-    def _node(self, node: Node, context: _Context) -> Language:
+    def _node(self, node: Node, context: _Surroundings) -> Language:
         opcode, arguments = node
         match opcode.name:
             case "BRANCH":

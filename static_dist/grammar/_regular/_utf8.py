@@ -13,7 +13,7 @@ CODE_POINTS = (
 _CONTINUATION_BYTES = slice(0x80, 0xC0)
 
 
-class _Layer(NamedTuple):
+class _Utf8Level(NamedTuple):
     """The nodes that are equally many bytes from a character's end."""
 
     nodes: np.ndarray  # [nodes, 64]: for each continuation byte, a node of the layer below, or a class
@@ -37,7 +37,7 @@ class Utf8Tree:
         pending = np.concatenate(by_size)
         for lead, count in ((0xC0, 32), (0xE0, 16), (0xF0, 5)):
             nodes, numbers = distinct_rows(pending.reshape(-1, 64))
-            self._layers.append(_Layer(nodes, slice(lead, lead + count), numbers[:count]))
+            self._layers.append(_Utf8Level(nodes, slice(lead, lead + count), numbers[:count]))
             pending = numbers[count:]
 
     def over_bytes(self, moves: np.ndarray) -> np.ndarray:

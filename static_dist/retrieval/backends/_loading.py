@@ -26,7 +26,7 @@ from static_dist.retrieval.backends._untrained import untrained_model
 
 
 @dataclasses.dataclass(frozen=True)
-class _Sizes:
+class _IndexStandIn:
     """What a factory gets in the index's place when the model reasons first."""
 
     length: int
@@ -104,9 +104,11 @@ def _refit_own(options: ModelOptions, loaded: LoadedModel, task: Task) -> Loaded
 def _own_model(given: object, task: Task) -> Model:
     if isinstance(given, Model):
         return given
-    sizes: Index | Grammar | _Sizes = task.allowed
+    sizes: Index | Grammar | _IndexStandIn = task.allowed
     if task.reasoning is not None:
-        sizes = _Sizes(task.length, task.reasoning.tokenizer.vocab_size, task.reasoning.tokenizer.end_token)
+        sizes = _IndexStandIn(
+            task.length, task.reasoning.tokenizer.vocab_size, task.reasoning.tokenizer.end_token
+        )
     if given == UNTRAINED:
         return untrained_model(sizes.length, sizes.vocab_size)
     if not callable(given):

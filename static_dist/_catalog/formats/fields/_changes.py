@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from static_dist._catalog.formats import _cells, _csv
-from static_dist._catalog.formats._options import Options
+from static_dist._catalog.formats._options import ReadOptions
 from static_dist._catalog.formats._table import Table
 from static_dist._catalog.rows._chunks import Chunk
 from static_dist._catalog.rows._fields import Field, Fields, field_columns
@@ -30,7 +30,7 @@ class NewValues:
     cells: Mapping[str, np.ndarray]  # for each column but the item ids, in small letters: a `Cell` a row
 
 
-def narrowed(table: Table, item: str, options: Options, chosen: bool) -> Options:
+def narrowed(table: Table, item: str, options: ReadOptions, chosen: bool) -> ReadOptions:
     """`options` has the index's fields, and as subsets the conditions that need more than those fields.
 
     This keeps the ones whose columns the table has. If the caller has `chosen` the fields, the table must have them
