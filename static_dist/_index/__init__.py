@@ -1,10 +1,11 @@
 """The index on the host.
 
 `_format` defines how the trie is encoded, and lists its arrays. `build/` makes it in memory or on
-disk, `store/` keeps it in a folder, and `changes/` adds and removes items. `fields/` holds the items'
+disk, `store/` keeps it in a folder, and `changes/` adds and removes items. `_column` holds the items'
 values. `Index` joins the built trie with the changes made since, and with the record of how it was made.
 """
 
+from static_dist._index._column import json_values
 from static_dist._index._contents import Contents, ItemId
 from static_dist._index._format import (
     ADDRESS_BITS,
@@ -48,7 +49,6 @@ from static_dist._index._token_map import MissingTokensError, check_offsets, mak
 from static_dist._index.build._on_disk import build_index_on_disk
 from static_dist._index.changes._edits import SCOPE_SHIFT, EditedTrie, Overlay
 from static_dist._index.changes._stored import compact_index, update_index
-from static_dist._index.fields._json import json_values
 from static_dist._index.rules._cache import CacheCounters
 from static_dist._index.rules._evaluator import RuleEvaluator, TrieValues
 from static_dist._index.rules._exclusions import ChangedEdges, without_items

@@ -14,17 +14,16 @@ from numpy.typing import ArrayLike
 
 from static_dist._base import spans
 from static_dist._catalog import Chunk, arrow, find_field, possible_item_ids
-from static_dist._index import _codes, _format, _item_table
+from static_dist._index import _codes, _column, _format, _item_table
+from static_dist._index._column import EditedColumn
 from static_dist._index._format import LINKS, Outline
 from static_dist._index._host_trie import Trie
 from static_dist._index._provenance import LAST_ROW, VERSION, IdRange, Provenance, joined_range
-from static_dist._index.build._in_memory import build_trie
+from static_dist._index.build._builder import build_trie
 from static_dist._index.changes import _removed
 from static_dist._index.changes._additions import Additions
 from static_dist._index.changes._edits import SCOPE_SHIFT, EditedTrie, Overlay
 from static_dist._index.changes._removed import RemovedIds
-from static_dist._index.fields import _column
-from static_dist._index.fields._edited import EditedColumn
 from static_dist._index.store._arrays import Array
 from static_dist._index.store._store import Stored
 

@@ -24,8 +24,8 @@ from static_dist._index._contents import Contents, ItemId
 from static_dist._index._format import Coding, Outline
 from static_dist._index._provenance import Provenance
 from static_dist._index._summary import IndexSummary, summarize, verify_checksums
-from static_dist._index.build._in_memory import build_trie
-from static_dist._index.changes import _add, _update
+from static_dist._index.build._builder import build_trie
+from static_dist._index.changes import _update
 from static_dist._index.changes._conditions import conditions_of
 from static_dist._index.store import _store
 
@@ -192,7 +192,7 @@ class Index:
             )
         contents = _update.removed(self.contents, remove)
         if add is not None:
-            contents = _add.with_added(contents, add, item_ids, subsets, fields)
+            contents = _update.with_added(contents, add, item_ids, subsets, fields)
         return Index(_update.changed(contents, set_fields or {}, join=join or {}, leave=leave or {}))
 
     def compact(self) -> "Index":

@@ -16,7 +16,7 @@ from hypothesis import given, settings, strategies as st
 import static_dist as sd
 from static_dist._catalog import as_chunks
 from static_dist._index import Coding
-from static_dist._index.build import _budget, _merge, _on_disk, _runs
+from static_dist._index.build import _budget, _on_disk, _runs
 from static_dist._index.store import _store
 from tests.support import ROOT, catalog, catalogs
 
@@ -97,14 +97,14 @@ def test_equal_to_the_build_in_memory(drawn, runs, parts, naming, subset_count):
 @pytest.mark.parametrize("ids", [np.zeros((2000, 3), int), np.sort(catalog("skewed", 3, 40, 2000), axis=0)])
 def test_no_skew_makes_a_stretch_too_large(ids, tmp_path, monkeypatch):
     sizes = []
-    merge = _merge.merge_stretch
+    merge = _runs.merge_stretch
 
     def measured(*arguments):
         piece = merge(*arguments)
         sizes.append(len(piece["rows"]))
         return piece
 
-    monkeypatch.setattr(_merge, "merge_stretch", measured)
+    monkeypatch.setattr(_runs, "merge_stretch", measured)
     assert build([ids], tmp_path).loaded_as.digest == digest(ids)
     assert max(sizes) <= 200
 

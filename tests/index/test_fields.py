@@ -13,7 +13,7 @@ import pyarrow as pa
 import pytest
 
 import static_dist as sd
-from static_dist._index.fields import _column, _edited
+from static_dist._index import _column
 from tests.index.test_disk_build import build
 from tests.support import ROOT, fields_of
 
@@ -84,8 +84,8 @@ def place_of(row):
     "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 10))]
 )
 def test_fields_follow_a_list_of_dictionaries(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(_edited, "_BLOCK_ROWS", 8)
-    monkeypatch.setattr(_edited, "_ROWS_PER_SLICE", 4)
+    monkeypatch.setattr(_column, "_BLOCK_ROWS", 8)
+    monkeypatch.setattr(_column, "_ROWS_PER_SLICE", 4)
     monkeypatch.setattr(_column, "_BYTES_AT_ONCE", 900)
     rng = random.Random(seed)
     varying = seed % 2 == 1
@@ -243,7 +243,7 @@ def test_an_index_without_fields_takes_none():
 
 
 def test_a_change_copies_and_writes_only_what_it_touches(tmp_path):
-    count = 3 * _edited._BLOCK_ROWS
+    count = 3 * _column._BLOCK_ROWS
     ids = np.stack(np.divmod(np.arange(count), 512), 1)
     sd.build_index(ids, fields={"price": np.arange(count) / 2, "stock": np.ones(count, int)}).save(tmp_path)
     before = sd.load_index(tmp_path).contents
@@ -258,7 +258,7 @@ def test_a_change_copies_and_writes_only_what_it_touches(tmp_path):
     assert not stored._verified.any()
     untouched, copied = after.field_table(0, ["price"])["price"].chunks
     assert np.shares_memory(untouched.to_numpy(), stored[:])
-    assert (len(copied), copied[-1].as_py()) == (_edited._BLOCK_ROWS, -1)
+    assert (len(copied), copied[-1].as_py()) == (_column._BLOCK_ROWS, -1)
 
 
 def test_a_damaged_field_is_found(tmp_path, shop):

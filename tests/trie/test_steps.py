@@ -11,7 +11,7 @@ from static_dist._catalog import Chunk
 from static_dist._index import LINKS, LIST, TOKENS
 from static_dist._index._contents import Contents
 from static_dist._index._format import Coding
-from static_dist._index.build._in_memory import build_trie
+from static_dist._index.build._builder import build_trie
 from tests import reference
 from tests.support import PathModel, catalog, make_mesh, place
 

@@ -10,7 +10,7 @@ import static_dist as sd
 from static_dist import sharding
 from static_dist._catalog import Chunk
 from static_dist._index import Coding, Contents
-from static_dist._index.build._in_memory import build_trie
+from static_dist._index.build._builder import build_trie
 from static_dist._trie.host_tier import _registry
 from tests import reference, support
 from tests.trie.test_rule_slots import BEAMS, boosted_search, rule_values, send

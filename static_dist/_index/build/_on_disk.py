@@ -22,12 +22,9 @@ from static_dist._index import _codes, _item_table
 from static_dist._index._format import REDUCTIONS, Coding, position_dtype
 from static_dist._index._index import Index, check_max_length, load_index
 from static_dist._index._provenance import IdRange, Provenance, joined_range
-from static_dist._index.build import _merge
-from static_dist._index.build._assemble import JoinedArray, assemble
-from static_dist._index.build._batches import batches
-from static_dist._index.build._budget import MAX_STRETCHES, Budget, disk_bytes
-from static_dist._index.build._fields import write_fields
-from static_dist._index.build._runs import Run, sort_batch
+from static_dist._index.build import _runs
+from static_dist._index.build._budget import MAX_STRETCHES, Budget, batches, disk_bytes
+from static_dist._index.build._builder import JoinedArray, assemble
 from static_dist._index.build._scratch import ArrayFile, Scratch, open_scratch
 from static_dist._index.changes import _removed
 from static_dist._index.store import _store
@@ -157,7 +154,7 @@ class DiskBuild:
                 # An interrupted build may have deleted this run's IDs, and later rows may have changed since.
                 scratch.run(
                     catalog.tasks[-1],
-                    functools.partial(sort_batch, batch, self.coding),
+                    functools.partial(_runs.sort_batch, batch, self.coding),
                     wait=False,
                     needs="ids",
                 )
@@ -176,21 +173,21 @@ class DiskBuild:
     def _merge_runs(self, scratch: Scratch, catalog: _Sorted) -> list[Files]:
         first_rows = itertools.accumulate(catalog.counts, initial=self.origin)
         runs = [
-            Run(scratch.arrays(task), first_row=first_row, count=count, end_token=self.coding.end_token)
+            _runs.Run(scratch.arrays(task), first_row=first_row, count=count, end_token=self.coding.end_token)
             for task, count, first_row in zip(catalog.tasks, catalog.counts, first_rows, strict=False)
         ]
 
-        def whole_runs() -> list[Run]:
+        def whole_runs() -> list[_runs.Run]:
             if not all("ids" in run.arrays for run in runs):
                 _abandoned()
             return runs
 
         def merge(number: int) -> dict[str, np.ndarray]:
             dtype = position_dtype(self.origin + sum(catalog.counts))
-            return _merge.merge_stretch(whole_runs(), splitters, number, self.coding, dtype)
+            return _runs.merge_stretch(whole_runs(), splitters, number, self.coding, dtype)
 
         plan = f"splitters-{catalog.job}"
-        scratch.run(plan, lambda: _merge.choose_splitters(whole_runs(), self.coding, self.budget), wait=True)
+        scratch.run(plan, lambda: _runs.choose_splitters(whole_runs(), self.coding, self.budget), wait=True)
         splitters = {name: array[:] for name, array in scratch.arrays(plan).items()}
         tasks = [f"piece-{catalog.job}-{number}" for number in range(len(splitters["runs"]))]
         pending = dict(enumerate(tasks))
@@ -246,7 +243,7 @@ class DiskBuild:
 
     def _write_fields(self, runs: Sequence[Files], pieces: Sequence[Files], writer: _store.Writer) -> None:
         rows = [piece["rows"] for piece in pieces]
-        steps = write_fields(
+        steps = _runs.write_fields(
             self.provenance.fields,
             runs,
             rows,

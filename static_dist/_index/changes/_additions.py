@@ -7,10 +7,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from static_dist._catalog import Chunk, Fields, fields_of
-from static_dist._index import _item_table
+from static_dist._index import _column, _item_table
 from static_dist._index._format import Outline
 from static_dist._index._provenance import IdRange
-from static_dist._index.fields import _column
 from static_dist._index.store._arrays import Array
 
 _HASHED_AT_ONCE = 2**14

@@ -1,4 +1,8 @@
-"""The stored index: a manifest that names the folder of each array. Replacing the manifest commits a write."""
+"""The stored index: a manifest that names the folder of each array. Replacing the manifest commits a write.
+
+A local disk keeps a deleted file for the processes that have mapped it. NFS and gcsfuse do not: a process on another
+host dies with SIGBUS at its next read. So the files stay for a time, however many writes follow in that time.
+"""
 
 import contextlib
 import dataclasses
@@ -10,6 +14,7 @@ import re
 import secrets
 import shutil
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -20,7 +25,6 @@ from static_dist._base import DamagedIndexError, write_synced
 from static_dist._index._format import Level, Outline
 from static_dist._index._provenance import VERSION, Provenance
 from static_dist._index.store._arrays import ArrayWriter, Entry, Sliceable, StoredArray
-from static_dist._index.store._replaced import mark_replaced, may_have_readers, seconds_to_keep
 
 FORMAT = "static_dist index"
 MANIFEST = "manifest.json"
@@ -33,6 +37,9 @@ _VERSION_1_NEXT_ROW = "change_next_row"  # an array, since that version's manife
 _held = threading.local()
 
 Manifest = dict[str, Any]
+_VARIABLE = "STATIC_DIST_KEEP_REPLACED_SECONDS"
+_DEFAULT_SECONDS = 3600
+_MARK = ".replaced"  # in a data folder; its modification time is when the manifest stopped naming that folder
 
 
 class StoredAs(NamedTuple):
@@ -284,3 +291,24 @@ def _sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def seconds_to_keep() -> int:
+    text = os.environ.get(_VARIABLE) or str(_DEFAULT_SECONDS)
+    if not text.isdecimal():
+        raise ValueError(f"{_VARIABLE} must be a whole number of seconds, such as 3600; got {text!r}")
+    return int(text)
+
+
+def mark_replaced(data_folder: Path) -> None:
+    (data_folder / _MARK).touch()
+
+
+def may_have_readers(data_folder: Path) -> bool:
+    """For a folder that the manifest does not name. One with no mark is left from a write that failed."""
+    try:
+        replaced_at = (data_folder / _MARK).stat().st_mtime
+    except FileNotFoundError:
+        return False
+    age = max(0.0, time.time() - replaced_at)  # a file server's clock may be ahead of ours
+    return age < seconds_to_keep()

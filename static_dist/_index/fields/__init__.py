@@ -1,1 +1,0 @@
-"""The fields of an index's items: columns of flat arrays in ID order, and the changes made to them since."""
