@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import metadata
 from types import ModuleType
 
 from absl import flags
@@ -56,9 +57,14 @@ def run(arguments: Sequence[str]) -> int:
 def _run(arguments: Sequence[str]) -> int:
     if not arguments or arguments[0] in _HELP | {"help"}:
         listed = "\n".join(f"  {name:8} {command.__doc__}" for name, command in COMMANDS.items())
-        print(f"usage: static-dist COMMAND [flags]\n\n{listed}\n\nSee static-dist COMMAND --help.")
+        print(
+            f"usage: static-dist COMMAND [flags]\n\n{listed}\n\nSee static-dist COMMAND --help, and static-dist --version."
+        )
         return 0 if arguments else 2
     name = arguments[0]
+    if name == "--version":
+        print(f"static-dist {metadata.version('static-dist')}")
+        return 0
     if name not in COMMANDS:
         return _fail(f"unknown command {name!r}; the commands are {', '.join(COMMANDS)}", 2)
     values = flags.FlagValues()

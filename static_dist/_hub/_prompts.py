@@ -81,6 +81,31 @@ class PromptTokenizer:
             `documents`, `add_generation_prompt` and `sanitize_control_tokens`, which mean what they do in transformers.
           continue_final_message: whether the model goes on with the last message, and does not begin a new one.
         """
+        return self._apply_template(messages, template_kwargs, continue_final_message, tokenize=True)
+
+    def write_chat(
+        self,
+        messages: Sequence[_Message],
+        *,
+        template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> str:
+        """The text that `encode_chat` reads, unless `sanitizes`."""
+        return self._apply_template(messages, template_kwargs, continue_final_message, tokenize=False)
+
+    def sanitizes(self, template_kwargs: Mapping[str, Any] | None) -> bool:
+        """Whether `encode_chat` reads the control tokens in messages as ordinary text."""
+        given = (template_kwargs or {}).get("sanitize_control_tokens")
+        return bool(self._auto is not None and self._auto.sanitize_control_tokens if given is None else given)
+
+    def _apply_template(
+        self,
+        messages: Sequence[_Message],
+        template_kwargs: Mapping[str, Any] | None,
+        continue_final_message: bool,
+        *,
+        tokenize: bool,
+    ) -> Any:
         if self._auto is None or not self.chat_template:
             raise ValueError(
                 f"messages need a chat template, and {self.source} has none; give 'text' instead"
@@ -98,6 +123,7 @@ class PromptTokenizer:
                 return apply(
                     messages,
                     continue_final_message=bool(continue_final_message),
+                    tokenize=tokenize,
                     return_dict=False,
                     tokenizer_kwargs={"verbose": False},
                     **options,

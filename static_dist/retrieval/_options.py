@@ -12,11 +12,10 @@ from jax.sharding import Mesh
 from static_dist._base import check_integer
 from static_dist._index import MAX_ADDED
 from static_dist._search import MAX_BEAM_SIZE, Model, Normalize, check_normalize, check_sampling_options
-from static_dist.retrieval._request import MAX_ITEM_IDS, MAX_PROMPT_TOKENS, check_text
+from static_dist.retrieval._request import MAX_ITEM_IDS, MAX_PROMPT_TOKENS, PLACEHOLDER, check_text
 
 PathName = str | os.PathLike[str]
 
-PLACEHOLDER = "{history}"
 UNTRAINED = "untrained"
 DEFAULT_MAX_BEAM_SIZE = 1024
 BEAM_DEFAULTS: dict[str, Any] = {"beam_size": 20, "stop_early": False, "length_penalty": 0}

@@ -2,16 +2,30 @@
 
 import bisect
 import dataclasses
+import functools
+import itertools
+import secrets
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from static_dist._hub import PromptTokenizer, encode_setting, load_tokenizer, require_tokenizer
 from static_dist._index import Index
 from static_dist.grammar import Grammar
-from static_dist.retrieval._options import PLACEHOLDER, PromptOptions
-from static_dist.retrieval._request import HistorySkipped, ItemId, Request, check_text
+from static_dist.retrieval._options import PromptOptions
+from static_dist.retrieval._request import (
+    MAX_PROMPT_CHARACTERS,
+    PLACEHOLDER,
+    HistorySkipped,
+    ItemId,
+    Request,
+)
 from static_dist.retrieval.backends._backend import LoadedModel
+
+
+class _TooManyCharactersError(ValueError):
+    """A text so long that it is not worth tokenizing."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,7 +40,7 @@ class PromptMaker:
         """Refuses a template beside which no history could be answered."""
         if isinstance(self.allowed, Index) and self.options.prompt_template != PLACEHOLDER:
             one_id = self.allowed.length if self.allowed.end_token is None else 1
-            length = len(self._spelled([[]])) + one_id + len(self.model.prompt_ending)
+            length = len(self._spelled(Request(), [[]])) + one_id + len(self.model.prompt_ending)
             self._check_length("prompt_template, with one item,", length)
 
     def tokens(self, request: Request) -> tuple[np.ndarray, HistorySkipped | None]:
@@ -40,17 +54,10 @@ class PromptMaker:
                 self.limit,
                 beside_texts.max_prompt_tokens if beside_texts else None,
             )
-            own, skipped = self._history(request.history, min(filter(None, rooms)) - len(model.prompt_ending))
-        elif request.text is not None:
-            own = require_tokenizer(model.tokenizer, "text").encode(request.text, add_special_tokens=True)
-        elif request.messages is not None:
-            own = require_tokenizer(model.tokenizer, "messages").encode_chat(
-                request.messages,
-                template_kwargs=request.chat_template_kwargs,
-                continue_final_message=bool(request.continue_final_message),
-            )
+            own, skipped = self._history(request, min(filter(None, rooms)) - len(model.prompt_ending))
+        elif request.prompt is None:
+            own = self._encoded(request, PLACEHOLDER)  # with no history, that is text like any other
         else:
-            assert request.prompt is not None
             own = request.prompt
         tokens = np.concatenate([np.asarray(own, np.int32), np.array(model.prompt_ending, np.int32)])
         if len(tokens) == 0 and not model.takes_empty_prompt:
@@ -71,9 +78,16 @@ class PromptMaker:
                 f"{what} has {length:,} tokens, and max_prompt_tokens is {self.limit:,}; shorten it"
             )
 
-    def _history(self, history: list[ItemId], room: int) -> tuple[list[int], HistorySkipped | None]:
+    def _history(self, request: Request, room: int) -> tuple[list[int], HistorySkipped | None]:
         """It leaves out the unknown items, and the oldest if the prompt would be longer than `room`."""
-        assert isinstance(self.allowed, Index)
+        history = request.history
+        assert history is not None and isinstance(self.allowed, Index)
+        places = sum(text.count(PLACEHOLDER) for text in self._wording(request))
+        if not places:
+            raise ValueError(
+                f"history needs {PLACEHOLDER} in the {_wording_key(request)}, where its IDs go; "
+                "to leave items out and not show them to the model, give them as exclude"
+            )
         code_tokens = self.model.code_tokens
         ids = []
         unknown: dict[ItemId, None] = {}
@@ -84,54 +98,99 @@ class PromptMaker:
                 unknown[item] = None
         if unknown and not ids:
             raise ValueError(f"history: none of its items is in the index, such as {history[0]!r:.60}")
-        count = min(len(ids), max(1, room))  # an item takes a token at least
-        tokens = self._spelled(ids[len(ids) - count :])
-        if len(tokens) > room and count > 1:
-            fitting = bisect.bisect(
-                range(1, count), room, key=lambda newest: len(self._spelled(ids[-newest:]))
-            )
-            count = max(1, fitting)  # if not even one fits, the prompt is refused
-            tokens = self._spelled(ids[-count:])
-        oldest = len(ids) - count
-        return tokens, {"unknown": list(unknown), "oldest": oldest} if unknown or oldest else None
+        count = min(len(ids), max(1, room // places))  # an item takes a token at least
 
-    def _spelled(self, ids: list[list[int]]) -> list[int]:
+        @functools.cache
+        def of_newest(count: int) -> list[int]:
+            return self._spelled(request, ids[len(ids) - count :])
+
+        def is_too_long(count: int) -> bool:
+            try:
+                return len(of_newest(count)) > room
+            except _TooManyCharactersError:
+                return True
+
+        if count > 1 and is_too_long(count):
+            # If not even one fits, the prompt is refused.
+            count = max(1, bisect.bisect(range(1, count), False, key=is_too_long))
+        oldest = len(ids) - count
+        return of_newest(count), {"unknown": list(unknown), "oldest": oldest} if unknown or oldest else None
+
+    def _wording(self, request: Request) -> list[str]:
+        """The texts in which a history takes the place of `PLACEHOLDER`."""
+        if request.messages is None:
+            return [self.options.prompt_template if request.text is None else request.text]
+        contents = [message.get("content") for message in request.messages]
+        in_parts = [part.get("text") for parts in contents if isinstance(parts, list) for part in parts]
+        return [text for text in (*contents, *in_parts) if isinstance(text, str)]
+
+    def _encoded(self, request: Request, history: str) -> list[int]:
+        """The tokens of the request's words, with that text for each `PLACEHOLDER`."""
+        tokenizer = require_tokenizer(self.model.tokenizer, _wording_key(request))
+
+        def filled(text: str) -> str:
+            if (
+                len(text) + text.count(PLACEHOLDER) * (len(history) - len(PLACEHOLDER))
+                > MAX_PROMPT_CHARACTERS
+            ):
+                raise _TooManyCharactersError(
+                    f"with the history, the prompt has over {MAX_PROMPT_CHARACTERS:,} characters; shorten it"
+                )
+            return text.replace(PLACEHOLDER, history)
+
+        if request.messages is None:
+            return tokenizer.encode(filled(*self._wording(request)), add_special_tokens=True)
+        messages = [_with_texts(message, filled) for message in request.messages]
+        return tokenizer.encode_chat(messages, **_chat_options(request))
+
+    def _spelled(self, request: Request, ids: list[list[int]]) -> list[int]:
         """Where the IDs can be written as text, the prompt is tokenized whole, as it was in training."""
-        tokenizer = self.model.tokenizer
-        if tokenizer is None:
+        if self.model.tokenizer is None and not request.given("prompt"):
             return [token for one_id in ids for token in one_id]
+        tokenizer = require_tokenizer(self.model.tokenizer, _wording_key(request))
         names = tokenizer.added_names
         if all(token in names for one_id in ids for token in one_id):
             spelled = ["".join(names[token] for token in one_id) for one_id in ids]
-            pieces = self._around(len(ids))
-        elif self.decode is not None:
-            reading = self.allowed.reading if isinstance(self.allowed, Index) else None
-            spelled = [
-                self.decode(one_id).removeprefix(reading.text_prefix if reading else "") for one_id in ids
-            ]
-            pieces = self._around(len(ids), default_separator=", ")
-        else:
-            return self._spliced(tokenizer, ids)
-        text = "".join(piece + one_id for piece, one_id in zip(pieces, [*spelled, ""], strict=True))
-        return tokenizer.encode(check_text("the history's prompt", text), add_special_tokens=True)
+            tokens = self._encoded(request, self._joined(spelled))
+            if request.messages is not None and not set(tokens).issuperset(
+                token for one_id in ids for token in one_id
+            ):
+                raise _lost_history(tokenizer, request)
+            return tokens
+        if self.decode is None:
+            return self._spliced(tokenizer, request, ids)
+        reading = self.allowed.reading if isinstance(self.allowed, Index) else None
+        spelled = [self.decode(one_id).removeprefix(reading.text_prefix if reading else "") for one_id in ids]
+        return self._encoded(request, self._joined(spelled, default_separator=", "))
 
-    def _spliced(self, tokenizer: PromptTokenizer, ids: list[list[int]]) -> list[int]:
-        """For codes on ordinary tokens, or on tokens with no name, which text would not give back."""
-        before, after = tokenizer.surrounding_tokens
-        tokens = list(before)
-        for piece, one_id in zip(self._around(len(ids)), [*ids, []], strict=True):
-            tokens += encode_setting(tokenizer, "prompt_template", piece) + one_id
-        return tokens + after
-
-    def _around(self, count: int, default_separator: str = "") -> list[str]:
-        """The `count + 1` texts that stand before, between and after `count` IDs."""
+    def _joined(self, spelled: list[str], default_separator: str = "") -> str:
         options = self.options
-        before, _, after = options.prompt_template.partition(PLACEHOLDER)
-        if count == 0:
-            return [before + after]
         separator = default_separator if options.id_separator is None else options.id_separator
-        between = options.id_suffix + separator + options.id_prefix
-        return [before + options.id_prefix, *[between] * (count - 1), options.id_suffix + after]
+        return separator.join(options.id_prefix + one_id + options.id_suffix for one_id in spelled)
+
+    def _spliced(self, tokenizer: PromptTokenizer, request: Request, ids: list[list[int]]) -> list[int]:
+        """For codes on ordinary tokens, or on tokens with no name, which text would not give back."""
+        mark = f"id{secrets.token_hex(16)}"  # stands for each ID, and is in no text of the request
+        history = self._joined([mark] * len(ids))
+
+        def filled(text: str) -> str:
+            return text.replace(PLACEHOLDER, history)
+
+        if request.messages is None:
+            text = filled(*self._wording(request))
+            before, after = tokenizer.surrounding_tokens
+        else:
+            messages = [_with_texts(message, filled) for message in request.messages]
+            sanitizes = tokenizer.sanitizes(request.chat_template_kwargs)
+            text = "" if sanitizes else tokenizer.write_chat(messages, **_chat_options(request))
+            if history not in text:
+                raise _lost_history(tokenizer, request)
+            before, after = [], []  # the template writes those itself
+        first, *others = text.split(mark)
+        tokens = before + encode_setting(tokenizer, "prompt_template", first)
+        for one_id, piece in zip(itertools.cycle(ids), others):
+            tokens += one_id + encode_setting(tokenizer, "prompt_template", piece)
+        return tokens + after
 
     def candidate_texts(self, texts: Sequence[str], prompt_length: int) -> np.ndarray:
         """int32 [texts, length], padded with -1. Each has an end token, or "New" would always beat "New York"."""
@@ -159,6 +218,40 @@ class PromptMaker:
                     f"candidates: {text!r:.60} has a token outside the model's {self.model.vocab_size:,}"
                 )
         return sequences
+
+
+def _wording_key(request: Request) -> str:
+    return next(iter(request.given("prompt")), "prompt_template")
+
+
+def _chat_options(request: Request) -> dict[str, Any]:
+    return {
+        "template_kwargs": request.chat_template_kwargs,
+        "continue_final_message": bool(request.continue_final_message),
+    }
+
+
+def _with_texts(message: Any, change: Callable[[str], str]) -> Any:
+    """A copy of the message, in which the content, or the text of each of its parts, is changed."""
+    content = message.get("content")
+    if isinstance(content, list):
+        parts = [
+            part | {"text": change(text)} if isinstance(text := part.get("text"), str) else part
+            for part in content
+        ]
+        return message | {"content": parts}
+    return message if content is None else message | {"content": change(content)}
+
+
+def _lost_history(tokenizer: PromptTokenizer, request: Request) -> ValueError:
+    if tokenizer.sanitizes(request.chat_template_kwargs):
+        return ValueError(
+            "history cannot go with sanitize_control_tokens for this model's codes; "
+            'add "chat_template_kwargs": {"sanitize_control_tokens": false}'
+        )
+    return ValueError(
+        f"the chat template leaves out or changes the message that holds {PLACEHOLDER}; put it in another"
+    )
 
 
 def id_array(index: Index, item_ids: Sequence[ItemId]) -> tuple[np.ndarray, np.ndarray]:

@@ -21,6 +21,7 @@ MAX_PROMPT_CHARACTERS = 64 * MAX_PROMPT_TOKENS  # so that a huge text is refused
 MAX_ITEM_IDS = 2**13  # in a history, to exclude, as candidates or as targets
 MAX_NAMES = 2**10  # of subsets, fields or values
 DIGEST_BYTES = 8
+PLACEHOLDER = "{history}"
 
 
 def _whole(value: object) -> object:
@@ -107,7 +108,7 @@ _Width = Annotated[int, Field(strict=True, ge=1, le=MAX_BEAM_SIZE), BeforeValida
 def _key(kind: str, description: str, *, role: str = "", needs: str = "") -> Any:
     """An optional key. `kind` ends the sentence "It must be", and `needs` is a key without which it means nothing.
 
-    The `role` is "prompt", for the keys of which a request has exactly one; "rule", for those that say which items
+    The `role` is "prompt", for the keys of which a request has at most one; "rule", for those that say which items
     are allowed; or "items", for others that mean nothing without an index.
     """
     metadata = {"title": kind, "description": description, "role": role, "needs": needs}
@@ -117,7 +118,7 @@ def _key(kind: str, description: str, *, role: str = "", needs: str = "") -> Any
 @pydantic.with_config(extra="forbid")
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
-    """It has exactly one of `prompt`, `text`, `messages` and `history`."""
+    """It has one of `prompt`, `text` and `messages`, or a `history`, alone or beside `text` or `messages`."""
 
     id: ItemId | None = _key("a string or an integer", "The answer repeats it.")
     prompt: _Prompt | None = _key(
@@ -139,8 +140,7 @@ class Request:
     )
     history: _SomeItems | None = _key(
         "a list of item ids",
-        "The prompt, as those items' IDs inside the prompt template.",
-        role="prompt",
+        "Their IDs replace `{history}` in `text` or `messages`, or else in the prompt template.",
     )
     exclude_history: _Switch | None = _key(
         "true or false", "Adds the history to `exclude`.", role="items", needs="history"
@@ -304,10 +304,16 @@ def json_schemas(answer: type = AnswerForm) -> dict[str, dict[str, Any]]:
         "$defs"
     ]
     schemas["Request"]["examples"] = [{"id": "u1", "prompt": [1, 2, 3], "k": 10}]
+
+    def having(key: str, *, without: tuple[str, ...]) -> dict[str, Any]:
+        absent = {other: {"type": "null"} for other in without}
+        return {"required": [key], "properties": {key: {"not": {"type": "null"}}} | absent}
+
     schemas["Request"]["oneOf"] = [
-        {"required": [key], "properties": {key: {"not": {"type": "null"}}}}
-        for key, about in KEYS.items()
-        if about["role"] == "prompt"
+        having("prompt", without=("text", "messages", "history")),
+        having("text", without=("prompt", "messages")),
+        having("messages", without=("prompt", "text")),
+        having("history", without=("prompt", "text", "messages")),
     ]
     schemas["Answer"] = schemas.pop(answer.__name__)
     return schemas
@@ -330,6 +336,8 @@ def parse_request(fields: object, index: Index | None) -> Request:
         raise ValueError(_explain(key, KEYS[key]["title"], plain[key], errors)) from None
     given = request.given()
     prompts = [key for key in given if KEYS[key]["role"] == "prompt"]
+    if "history" in given and prompts in ([], ["prompt"]):  # tokens have no place for it
+        prompts.append("history")
     if not prompts:
         raise ValueError("the key 'prompt' is missing; give that, or 'text', 'messages' or 'history'")
     if len(prompts) > 1:

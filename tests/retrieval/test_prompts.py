@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 
 import static_dist as sd
-from static_dist.retrieval import Retriever
+from static_dist.retrieval import Engine, Options, Retriever, ServingLimits
 from tests import checkpoints
 from tests.launch.models import toy
 
@@ -70,6 +70,46 @@ def test_a_template_and_wrappers(names):
     assert names({"prompt": [12]}, answer_prefix="is :") == "the is :"
 
 
+def test_a_history_in_the_requests_own_words(names, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    auto = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
+    options = {"prompt_template": "next {history}", "id_suffix": "<|sid_end|>", "id_separator": ", "}
+    ids = "<a_2><b_11><c_3><d_0><|sid_end|>, <a_10><b_2><c_0><d_1><|sid_end|>"
+    words = "user {0} {} bought {history} . {{history}} {next ?"
+    written = f"user {{0}} {{}} bought {ids} . {{{ids}}} {{next ?"
+
+    def expected(tokens):
+        return " ".join(auto.convert_ids_to_tokens(tokens))
+
+    history = {"history": ["y", "gone", "x"]}
+    assert names({"text": words} | history, **options) == expected(auto.encode(written))
+    chat = auto.apply_chat_template(
+        [CHAT[0], {"role": "user", "content": written}], add_generation_prompt=True
+    )
+    for content in (words, [{"type": "text", "text": words}]):
+        request = {"messages": [CHAT[0], {"role": "user", "content": content}]}
+        assert names(request | history, **options) == expected(chat["input_ids"])
+    assert names({"text": words}) == expected(auto.encode(words))
+    with pytest.raises(ValueError, match=r"history needs \{history\} in the messages"):
+        names({"messages": CHAT} | history)
+    (tmp_path / "model/chat_template.jinja").write_text("{{ messages[-1].content }}")
+    with pytest.raises(ValueError, match="leaves out or changes the message"):
+        names({"messages": [{"role": "system", "content": words}, *CHAT]} | history)
+
+
+def test_the_oldest_items_go_and_never_the_words(tmp_path):
+    folder = checkpoints.write_with_numpy(tmp_path, IDS)
+    index = sd.build_index(["".join(checkpoints.spell(one_id)) for one_id in IDS], item_ids=["x", "y"])
+    engine = Engine.load(index, Options.of(ServingLimits(max_prompt_tokens=12), checkpoint=folder))
+    request = {"text": "user bought {history} next ?", "history": ["x", "x", "z", "x", "y"]}
+    ready = engine.check(request | {"exclude_history": True})
+    assert ready.history_skipped == {"unknown": ["z"], "oldest": 2}
+    assert ready.tokens.tolist() == engine.check(request | {"history": ["x", "y"]}).tokens.tolist()
+    assert len(ready.tokens) == 12 and ready.request.rules() == {"exclude": ["x", "z", "y"]}
+    with pytest.raises(ValueError, match="the prompt has 13 tokens"):
+        engine.check(request | {"text": "the " * 9 + "{history}"})
+
+
 def test_a_history_of_bare_codes(names):
     by_name = names({"history": [1]}, sd.build_index(IDS), token_format="<{letter}_{code}>")
     assert by_name == "<a_2> <b_11> <c_3> <d_0> </s>"
@@ -77,6 +117,10 @@ def test_a_history_of_bare_codes(names):
     options = {"level_offsets": [20, 22], "prompt_template": "likes {history} ?", "id_separator": ","}
     assert names({"history": [0, 1]}, sd.build_index([[0, 1], [1, 0]]), **options) == (
         "likes red soap , blue comb ? </s>"
+    )
+    chat = {"history": [0, 1], "messages": [{"role": "user", "content": "a {history} the {history}"}]}
+    assert names(chat, sd.build_index([[0, 1], [1, 0]]), **options) == (
+        "user : a red soap , blue comb the red soap , blue comb </s> assistant :"
     )
 
 
