@@ -41,7 +41,7 @@ def main() -> None:
     arguments = parser.parse_args()
     print(f"Compiled, not run: {arguments.items:,.0f} uniform IDs, two requests a GPU, beam {BEAM_SIZE}.\n")
     print(
-        "| MeshConfig | Kernels | Sorts | Largest sort | Loops that depend on the data | Conditionals | Collectives |"
+        "| Config | Kernels | Sorts | Largest sort | Loops that depend on the data | Conditionals | Collectives |"
     )
     print("|---|---|---|---|---|---|---|")
     for config in ["gpu-1"] if arguments.quick else ["gpu-1", "gpu-8"]:

@@ -22,11 +22,10 @@ from absl import app, flags, logging
 from static_dist import grammar
 from static_dist._hub import load_tokenizer
 from static_dist.grammar._compile import Where
-from static_dist.grammar._on_device import DeviceGrammar
-from static_dist.grammar._regular import _regex
-from static_dist.grammar._regular._automaton import byte_automaton
-from static_dist.grammar._regular._states import FINISHED, ROOT
-from static_dist.grammar._schema import _scalars
+from static_dist.grammar._grammar import DeviceGrammar
+from static_dist.grammar._regular import _language
+from static_dist.grammar._regular._automaton import FINISHED, ROOT, byte_automaton
+from static_dist.grammar._schema import _translate
 
 _MAX_LENGTH = 4096
 
@@ -34,8 +33,8 @@ _MAX_LENGTH = 4096
 def states_per_character() -> dict[str, int]:
     """The states over bytes that an eleventh character adds to ten."""
     languages = {
-        "maxLength": lambda count: _scalars.string(most=count),
-        r"\w": lambda count: _regex.parse(rf"\w{{{count}}}"),
+        "maxLength": lambda count: _translate.string(most=count),
+        r"\w": lambda count: _language.parse(rf"\w{{{count}}}"),
     }
     return {
         name: len(byte_automaton(language(11)).moves) - len(byte_automaton(language(10)).moves)

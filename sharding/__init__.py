@@ -5,24 +5,17 @@ reads each shard, `_placement` sends them, and `_exchange` combines their answer
 `_rule_tables` keeps recent filters and boosts beside the shards.
 """
 
-from static_dist.sharding._config import (
+from static_dist.sharding._mesh import (
     AXES,
     PLATFORMS,
     MeshConfig,
-    read_config,
-)
-from static_dist.sharding._mesh import (
     build_mesh,
     describe_mesh,
     load_mesh,
+    read_config,
     select_platform,
 )
 from static_dist.sharding._place import place
-from static_dist.sharding._plan import (
-    Plan,
-    check_placeable,
-    plan,
-    planned_shapes,
-)
+from static_dist.sharding._plan import Plan, check_placeable, plan, planned_shapes
 
 __all__ = ["Plan", "load_mesh", "place", "plan"]

@@ -10,11 +10,11 @@ from static_dist._base import Layout, check_integer, parse_size
 from static_dist._constraint import Constraint, PackedConstraint, check_constraint
 from static_dist._index import MAX_ADDED, Index, Outline
 from static_dist._trie import DeviceIndex, HostIndex, IndexConstraint, RequestFilters
-from static_dist.sharding._config import has_config_axes
-from static_dist.sharding._devices import AbsentDevices, Devices
 from static_dist.sharding._exchange import Axes, MeshLayout
+from static_dist.sharding._mesh import has_config_axes
 from static_dist.sharding._placement import Placement, check_index
 from static_dist.sharding._segment_shape import COPY_BYTES, check_addressable
+from static_dist.sharding._shards import AbsentDevices, Devices
 from static_dist.sharding._trie_shape import TrieShape
 
 MAX_HEADROOM = 10

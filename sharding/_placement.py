@@ -23,9 +23,9 @@ from static_dist._trie import (
     host_segments,
 )
 from static_dist.sharding import _shards
-from static_dist.sharding._devices import Devices
 from static_dist.sharding._rule_tables import RuleTables, Tables
 from static_dist.sharding._segment_shape import OWNED_SHAPE, SegmentShape
+from static_dist.sharding._shards import Devices
 from static_dist.sharding._trie_shape import TrieShape
 
 _TINY_BYTES = 1024

@@ -16,8 +16,8 @@ from jax import lax
 
 from static_dist._base import WORD_BITS, format_size
 from static_dist._trie import NO_RULE, RuleCapacity, RuleValues, bitmap_words, boost_words
-from static_dist.sharding._devices import Devices
 from static_dist.sharding._segment_shape import WORD_BYTES, SegmentShape
+from static_dist.sharding._shards import Devices
 from static_dist.sharding._trie_shape import TrieShape
 
 # Without `rule_bytes`, a table is small enough to copy quickly, unless that leaves it too few slots.

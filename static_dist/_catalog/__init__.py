@@ -6,12 +6,10 @@ does the same for strings in memory. A `Reading` records how that was done, so t
 Imports go one way: from this folder to `formats/`, which reads one file, to `rows/`, which holds rows in memory.
 """
 
-from static_dist._catalog._catalog import Catalog
+from static_dist._catalog._catalog import Catalog, read_catalog, read_item_ids
 from static_dist._catalog._changes import Changes, read_changes
-from static_dist._catalog._read import read_catalog, read_item_ids
-from static_dist._catalog._reading import HasReading, Reading
-from static_dist._catalog._source import ChunkSource, as_one_chunk, with_given_fields
-from static_dist._catalog._strings import read_strings
+from static_dist._catalog._reading import Reading
+from static_dist._catalog._source import ChunkSource, as_one_chunk, read_strings, with_given_fields
 from static_dist._catalog.rows._chunks import Chunk, Subsets, as_chunks, join_chunks, sets_dtype
 from static_dist._catalog.rows._fields import (
     Field,

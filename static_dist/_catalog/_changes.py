@@ -70,25 +70,18 @@ def read_changes(
     *,
     empty: EmptyCells = None,
     fields: Sequence[str] | Mapping[str, str] | None = None,
-    item_column: str | None = None,
-    item_first: bool | None = None,
-    header: bool | None = None,
-    skip_lines: int | None = None,
+    **layout: Any,
 ) -> Changes:
     """Reads the index's fields that the files have, and the verdicts of the `conditions` whose columns they have.
 
     A key that a record lacks changes nothing, and NULL clears. `empty` says which of the two an empty cell is, and
-    "keep" makes NULL change nothing either. The other keywords are `read_catalog`'s. With `fields`, just those are
-    read.
+    "keep" makes NULL change nothing either. `layout` is as for `read_item_ids`. With `fields`, just those are read.
     """
     given = as_fields(fields or ())
     names = {field.name.casefold() for field in given}
     wanted = like_fields(given, like.stored_fields)
     options = ReadOptions(
-        item_column=item_column,
-        item_first=item_first,
-        header=header,
-        skip_lines=skip_lines,
+        **layout,
         subsets={f"c{number}": condition for number, condition in enumerate(dict.fromkeys(conditions))},
         fields=tuple(field for field in wanted if not given or field.name.casefold() in names),
         stored_fields=wanted,

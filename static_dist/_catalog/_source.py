@@ -1,13 +1,196 @@
-"""What the builders take in place of arrays: a catalog that has been surveyed, and can be read again."""
+"""What the builders take in place of arrays: a catalog that has been surveyed, in one pass, and can be read again."""
 
 import abc
-from collections.abc import Iterator, Mapping
+import collections
+import dataclasses
+import itertools
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence, Set
 
+import numpy as np
 from numpy.typing import ArrayLike
 
-from static_dist._catalog._reading import Reading
+from static_dist._base import row_number
+from static_dist._catalog._reading import Conversion, Reading, Settings
+from static_dist._catalog.formats import FileLayout, ReadOptions, Rows, rows_of_entries
 from static_dist._catalog.rows._chunks import Chunk, as_chunks, join_chunks
-from static_dist._catalog.rows._fields import Fields
+from static_dist._catalog.rows._fields import NO_VALUES, Fields, common_type, settled_type, type_name
+from static_dist._catalog.rows._item_ids import as_integers
+from static_dist._catalog.rows._ragged import check_id_tokens
+
+_SHOWN_LEVELS = 16
+_TELLING_ROWS = 8
+_NUMBERED_TOKEN = re.compile(r"(.*?)(\d+)(\|?>)", re.ASCII)
+_NUMBER_FIELD = re.compile(r"\{.*\}")
+
+
+class Survey:
+    """What that pass finds out: the size, the range and spelling of the codes, and any bad row."""
+
+    def __init__(self, conversion: Conversion) -> None:
+        self._conversion = conversion
+        self.end_token = conversion.settings.end_token
+        self.num_rows = 0
+        self.num_items = 0
+        self.vocab_size = conversion.tokenizer.vocab_size if conversion.tokenizer else 1
+        self.has_item_ids = False
+        self.texts_are_integers = True  # whether the item ids that come as text are integers in every file
+        self._descriptions: dict[str, None] = {}  # a set that keeps its order
+        self._layout: FileLayout | None = None
+        self._tags: set[tuple[int, str]] = set()  # the distinct tokens, such as <a_12>, at each level
+        self._members: collections.Counter[str] = collections.Counter()
+        self._field_types: dict[str, str] = {}
+        self._missing: collections.Counter[str] = collections.Counter()  # values, in each field
+        self._longest = 0  # if IDs vary in length
+        self._lowest = np.zeros(0, np.int32)  # at each level, if they do not
+        self._highest = np.zeros(0, np.int32)
+
+    def add(self, rows: Rows, has_item_ids: bool) -> None:
+        """`has_item_ids` is false if those in the chunk are only row numbers."""
+        chunk = rows.chunk
+        if len(chunk.ids) and self.num_items and has_item_ids != self.has_item_ids:
+            cause = (
+                "an item id, but earlier rows have none"
+                if has_item_ids
+                else "no item id, but earlier rows do"
+            )
+            raise ValueError(f"{chunk.name(0)}: has {cause}")
+        if self.num_items == 0:
+            self.has_item_ids = has_item_ids
+        self.num_rows += len(rows.kept)
+        self.num_items += len(chunk.ids)
+        self._descriptions[rows.description] = None
+        self._layout = self._layout or rows.layout
+        self._tags.update(rows.tags)
+        for bit, (name, _) in enumerate(chunk.subsets, 1):
+            assert chunk.sets is not None
+            self._members[name] += int(np.count_nonzero(chunk.sets & 1 << bit))
+        self._add_fields(chunk)
+        if len(chunk.ids) == 0:
+            return
+        if chunk.item_ids is not None and chunk.item_ids.dtype == object and self.texts_are_integers:
+            self.texts_are_integers = rows.untyped and as_integers(chunk.item_ids) is not None
+        self.vocab_size = max(self.vocab_size, check_id_tokens(chunk.ids, None, chunk.name))
+        if self.end_token is None:
+            self._add_ranges(chunk)
+        else:
+            self._longest = max(self._longest, chunk.ids.shape[1] - 1)
+
+    @property
+    def field_types(self) -> dict[str, str]:
+        """The type of each field that holds its values in all the files."""
+        return {name: settled_type(kind) for name, kind in self._field_types.items()}
+
+    def _add_fields(self, chunk: Chunk) -> None:
+        if chunk.fields is None:
+            return
+        for name, values in zip(chunk.fields.column_names, chunk.fields.columns, strict=True):
+            earlier = self._field_types.setdefault(name, NO_VALUES)
+            here = type_name(values.type) or NO_VALUES
+            if kind := common_type(earlier, here):
+                self._field_types[name] = kind
+            elif values.null_count < len(values):
+                raise ValueError(
+                    f"{chunk.name(0)}: the field {name} is {here}, but in earlier files it is {earlier}; give it one "
+                    f"type with an expression (--field={name}=EXPRESSION), such as CAST({name} AS VARCHAR)"
+                )
+            self._missing[name] += values.null_count
+
+    def _add_ranges(self, chunk: Chunk) -> None:
+        levels = np.ascontiguousarray(chunk.ids.T, np.int32)
+        if len(self._lowest) == 0:
+            self._lowest = levels[:, 0].copy()
+            self._highest = levels[:, 0].copy()
+        if len(levels) != len(self._lowest):
+            raise ValueError(
+                f"{chunk.name(0)}: has {len(levels)} tokens, but earlier rows have {len(self._lowest)}; "
+                "if IDs vary in length, set end_token (--end_token)"
+            )
+        self._lowest = np.minimum(self._lowest, levels.min(1))
+        self._highest = np.maximum(self._highest, levels.max(1))
+
+    def reading(self) -> Reading:
+        """Once all rows have been added. Refuses codes that are not spelled as the index's are."""
+        like = self._conversion.like
+        if like and like.code_formats:
+            _check_spelling(self._tags, like.code_formats)
+        return self._conversion.reading(
+            self._layout or FileLayout(), _code_formats(self._tags), len(self._lowest)
+        )
+
+    def __str__(self) -> str:
+        lines = [f"Read {self.num_rows:,} rows: {' / '.join(self._descriptions)}."]
+        if self.end_token is None:
+            ranges = itertools.islice(zip(self._lowest, self._highest, strict=True), _SHOWN_LEVELS)
+            lines.append(
+                f"Codes at each level: {', '.join(f'{low}-{high}' for low, high in ranges) or 'none'}."
+            )
+        else:
+            lines.append(f"IDs have up to {self._longest} tokens before the end token, {self.end_token}.")
+        if formats := _code_formats(self._tags):
+            lines.append(f"Codes are spelled {' '.join(formats[:_SHOWN_LEVELS])}.")
+        ranges_rise = len(self._lowest) > 1 and (self._lowest[2:] > self._highest[1:-1]).all()
+        # A few rows rise by chance, and the offsets of added rows are the index's.
+        can_tell = self.num_items >= _TELLING_ROWS and self._conversion.like is None
+        if can_tell and ranges_rise and self._lowest[-1] > self._highest[0]:
+            lines.append(
+                "Each level has a range of its own. If those are a model's tokens, set level_offsets."
+            )
+        if self.num_items < self.num_rows:
+            lines.append(f"Kept {self.num_items:,} of {self.num_rows:,} rows.")
+        lines += [f"Subset {name}: {count:,} rows." for name, count in self._members.items()]
+        for name, kind in self.field_types.items():
+            missing = f", missing in {self._missing[name]:,} rows" if self._missing[name] else ""
+            lines.append(f"Field {name}: {kind}{missing}.")
+        return "\n".join(lines)
+
+
+def _code_formats(tags: Set[tuple[int, str]]) -> tuple[str, ...] | None:
+    """A template for each level; None if there are no tokens, or if no template fits some level."""
+    levels: dict[int, list[str]] = {}
+    for level, token in sorted(tags):
+        levels.setdefault(level, []).append(token)
+    formats = [_format_of(level, tokens) for level, tokens in levels.items()]
+    return tuple(filter(None, formats)) if formats and all(formats) else None
+
+
+def _check_spelling(tags: Set[tuple[int, str]], formats: tuple[str, ...]) -> None:
+    """Refuses tokens that are not spelled in an index's way. Zeros before a number make no difference."""
+    for level, token in sorted(tags):
+        if level >= len(formats):
+            return
+        before, digits, after = _split(token)
+        if _NUMBER_FIELD.split(formats[level]) != [before, after]:
+            raise ValueError(
+                f"the catalog spells a code at level {level} as {token}, but the index was built from codes "
+                f"such as {formats[level].format(int(digits))}; are these another model's IDs?"
+            )
+
+
+def _split(token: str) -> tuple[str, str, str]:
+    match = _NUMBERED_TOKEN.fullmatch(token)
+    assert match is not None
+    return match[1], match[2], match[3]
+
+
+def _format_of(level: int, tokens: list[str]) -> str | None:
+    parts = [_split(token) for token in tokens]
+    first_with_code: dict[int, str] = {}
+    for token, (before, digits, _) in zip(tokens, parts, strict=True):
+        other = first_with_code.setdefault(int(digits), token)
+        if _split(other)[0] != before:
+            raise ValueError(
+                f"the tokens {other} and {token} would both be the code {int(digits)} at level {level}; "
+                "spell each level in one way, or set tokenizer to one that has these tokens"
+            )
+    before, _, after = parts[0]
+    width = min(len(digits) for _, digits, _ in parts)
+    for field in ("{}", f"{{:0{width}d}}"):
+        template = before + field + after
+        if [template.format(int(digits)) for _, digits, _ in parts] == tokens:
+            return template
+    return None
 
 
 class ChunkSource(abc.ABC):
@@ -18,6 +201,14 @@ class ChunkSource(abc.ABC):
     reading: Reading | None = None
     _fields: Fields = ()  # as they were read from files
     numbered_by_row: bool = False  # if so, any item ids in the chunks are row numbers, counted from 0
+
+    def _describe(self, survey: Survey) -> None:
+        self.num_rows = survey.num_rows
+        self.num_items = survey.num_items
+        self.vocab_size = survey.vocab_size
+        self.end_token = survey.end_token
+        self.numbered_by_row = not survey.has_item_ids
+        self.reading = survey.reading()
 
     @abc.abstractmethod
     def __iter__(self) -> Iterator[Chunk]: ...
@@ -60,3 +251,79 @@ def as_one_chunk(
         raise ValueError("a catalog from read_catalog brings its own item ids and subsets")
     chunks = list(as_chunks(ids))
     return (join_chunks(chunks) if chunks else Chunk.of([])).ending_in(end_token)
+
+
+def read_strings(
+    ids: object,
+    item_ids: object = None,
+    subsets: Mapping[str, ArrayLike] | None = None,
+    *,
+    tokenizer: str | os.PathLike[str] | None = None,
+    text_prefix: str = "",
+    end_token: int | None = None,
+    allow_unknown: bool = False,
+    like: Reading | None = None,
+) -> ChunkSource | None:
+    """A list of strings, or of lists of token strings, read as a file of them would be. None for other `ids`."""
+    entries = _as_entries(ids, has_tokenizer=bool(tokenizer is not None or (like and like.tokenizer)))
+    if entries is None:
+        if tokenizer is None and not text_prefix and not allow_unknown:
+            return None
+        if isinstance(ids, ChunkSource):
+            raise ValueError(
+                "for a catalog in files, give tokenizer, text_prefix and allow_unknown to read_catalog"
+            )
+        raise ValueError(
+            "tokenizer, text_prefix and allow_unknown are for a list of texts, and these IDs are not one"
+        )
+    settings = Settings.of(
+        tokenizer=tokenizer, text_prefix=text_prefix, allow_unknown=allow_unknown, end_token=end_token
+    )
+    return _Strings(entries, item_ids, subsets, settings.resolve(like))
+
+
+class _Strings(ChunkSource):
+    def __init__(
+        self,
+        entries: list[object],
+        item_ids: object,
+        subsets: Mapping[str, ArrayLike] | None,
+        conversion: Conversion,
+    ):
+        self._arguments = (entries, item_ids, subsets)
+        self._conversion = conversion
+        options = conversion.completed(ReadOptions())
+        if item_ids is not None:  # which count even if the index's own rows were numbered
+            options = dataclasses.replace(options, item_column=None)
+        rows = rows_of_entries(entries, item_ids, row_number, options, source="caller")
+        chunk = conversion.without_offsets(conversion.unpacked(rows.chunk))
+        self._chunk = chunk if subsets is None else chunk.within(subsets)
+        survey = Survey(conversion)
+        survey.add(dataclasses.replace(rows, chunk=self._chunk), has_item_ids=chunk.item_ids is not None)
+        self._describe(survey)
+
+    def __iter__(self) -> Iterator[Chunk]:
+        yield self._chunk
+
+    def read_like(
+        self, reading: Reading | None, rules: Mapping[str, str] | None = None, fields: Fields = ()
+    ) -> ChunkSource:
+        if reading is None or reading == self._conversion.like:
+            return self
+        return _Strings(*self._arguments, self._conversion.given.resolve(reading))
+
+
+def _as_entries(ids: object, has_tokenizer: bool) -> list[object] | None:
+    """`ids` as a list, if its first row is a string or a list of token strings."""
+    if hasattr(ids, "__array__"):
+        may_be_strings = getattr(getattr(ids, "dtype", None), "kind", "O") in "OUT"
+        ids = np.asarray(ids).tolist() if may_be_strings else None
+    if isinstance(ids, str) or not isinstance(ids, Sequence) or len(ids) == 0:
+        return None
+    if isinstance(ids[0], str):
+        return list(ids)
+    first = ids[0].tolist() if isinstance(ids[0], np.ndarray) else ids[0]
+    token = first[0] if isinstance(first, list | tuple) and first else None
+    if isinstance(token, str) and (has_tokenizer or token.startswith("<")):
+        return [row.tolist() if isinstance(row, np.ndarray) else row for row in ids]
+    return None

@@ -8,14 +8,16 @@ from static_dist._constraint._adapter import check_constraint
 from static_dist._constraint._callback import ask_host
 from static_dist._constraint._interface import Constraint, Position, State, beam_shape
 from static_dist._constraint._intersection import intersect
-from static_dist._constraint._options import Candidates, Options, first_option
 from static_dist._constraint._packed import (
+    Candidates,
+    Options,
     PackedConstraint,
     Phase,
     Shortcut,
     Sizes,
     Tails,
     advance_state,
+    first_option,
     levels_at,
     packed_masks,
     written,

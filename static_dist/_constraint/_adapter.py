@@ -19,22 +19,19 @@ from static_dist._base import (
     pack_flags,
     static,
 )
-from static_dist._constraint._interface import Constraint, Position, State, choose_state
-from static_dist._constraint._options import Options
-from static_dist._constraint._packed import PackedConstraint, Sizes, Tails, describe
+from static_dist._constraint._interface import Constraint, Position, State, adapted, choose_state
+from static_dist._constraint._packed import Options, PackedConstraint, Sizes, Tails, describe
 
 MAX_SEQUENCE_LENGTH = 2**16
 
 
 def check_constraint(constraint: object) -> PackedConstraint:
     """A caller's constraint, in the form that the search needs."""
-    if isinstance(constraint, PackedConstraint):
-        return constraint
-    if not isinstance(constraint, Constraint):
-        raise ValueError(
-            "constraint must come from sharding.place(index) or static_dist.grammar, or be a Constraint of your "
-            f"own, not be {type(constraint).__name__}"
-        )
+    return constraint if isinstance(constraint, PackedConstraint) else adapted(constraint)
+
+
+@adapted.register
+def _wrap(constraint: Constraint) -> PackedConstraint:
     # One that calls a placed constraint runs on that one's mesh.
     parts = jax.tree.leaves(constraint, is_leaf=lambda part: isinstance(part, PackedConstraint))
     built_in = [part for part in parts if isinstance(part, PackedConstraint)]
@@ -64,11 +61,9 @@ def _checked_sizes(constraint: Constraint) -> Sizes:
             raise ValueError(f"{name}.{size} is traced; make it a class attribute or a static field")
     vocab_size = check_integer(f"{name}.vocab_size", constraint.vocab_size, 1, MAX_VOCAB_SIZE)
     length = check_integer(f"{name}.length", constraint.length, 1, MAX_SEQUENCE_LENGTH)
-    if constraint.end_token is None:
-        return Sizes(vocab_size, length, None)
-    return Sizes(
-        vocab_size, length, check_integer(f"{name}.end_token", constraint.end_token, 0, vocab_size - 1)
-    )
+    if (end_token := constraint.end_token) is not None:
+        end_token = check_integer(f"{name}.end_token", end_token, 0, vocab_size - 1)
+    return Sizes(vocab_size, length, end_token)
 
 
 @jax.tree_util.register_dataclass

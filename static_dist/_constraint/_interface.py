@@ -1,6 +1,7 @@
 """The public interface of a constraint: three sizes and three pure steps."""
 
 import abc
+import functools
 from typing import Any
 
 import jax
@@ -63,9 +64,16 @@ class Constraint(abc.ABC):
         Args:
           tokens: codes [batch, positions], or [batch, samples, positions] for several sequences a request.
         """
-        from static_dist._constraint._adapter import check_constraint  # which imports this module
+        return adapted(self).sequence_masks(tokens)
 
-        return check_constraint(self).sequence_masks(tokens)
+
+@functools.singledispatch
+def adapted(constraint: object) -> Any:
+    """A user's constraint as a built-in one. The wrapper extends `Constraint`, so it registers here."""
+    raise ValueError(
+        "constraint must come from sharding.place(index) or static_dist.grammar, or be a Constraint of your "
+        f"own, not be {type(constraint).__name__}"
+    )
 
 
 def beam_shape(state: State) -> tuple[int, int]:

@@ -7,8 +7,7 @@ import jax
 from static_dist._base import Layout, bit_at
 from static_dist._constraint._adapter import check_constraint, common_layout
 from static_dist._constraint._interface import Constraint, State
-from static_dist._constraint._options import Candidates, Options
-from static_dist._constraint._packed import PackedConstraint, Phase, Sizes, Tails
+from static_dist._constraint._packed import Candidates, Options, PackedConstraint, Phase, Sizes, Tails
 
 _Pair = tuple[State, State]
 

@@ -27,8 +27,7 @@ from static_dist._base import (
 )
 from static_dist._constraint._adapter import check_constraint
 from static_dist._constraint._interface import Constraint, State, choose_state
-from static_dist._constraint._options import Candidates, Options
-from static_dist._constraint._packed import PackedConstraint, Phase, Sizes, Tails
+from static_dist._constraint._packed import Candidates, Options, PackedConstraint, Phase, Sizes, Tails
 
 MAX_BUDGET = 2**15
 MAX_DELIMITER = 64

@@ -8,7 +8,6 @@ whose texts never hold special tokens.
 from static_dist._hub._files import (
     COMPILED_PREFIX,
     SMALL_FILES,
-    adapter_base,
     checkpoint_folders,
     fingerprint,
     local_folder,

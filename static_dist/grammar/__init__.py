@@ -4,13 +4,7 @@ A source that is a regular language, and small enough, is compiled to a table on
 masks from llguidance on the host, and its finished outputs are checked there.
 """
 
-from static_dist.grammar._compile import (
-    DEFAULT_LENGTH,
-    Where,
-    from_json_schema,
-    from_lark,
-    from_regex,
-)
+from static_dist.grammar._compile import DEFAULT_LENGTH, Where, from_json_schema, from_lark, from_regex
 from static_dist.grammar._grammar import Grammar
 
 __all__ = ["Grammar", "from_json_schema", "from_lark", "from_regex"]

@@ -3,36 +3,107 @@
 import functools
 import json
 import os
+import re
 from collections.abc import Mapping
-from typing import Literal, get_args
+from typing import Literal, Protocol, get_args
 
 from static_dist._base import check_integer
 from static_dist._constraint import Sizes
 from static_dist._hub import Tokenizer, load_tokenizer
-from static_dist.grammar._grammar import Grammar
-from static_dist.grammar._on_device import DeviceGrammar
-from static_dist.grammar._on_host import HostGrammar
-from static_dist.grammar._regular._automaton import byte_automaton
-from static_dist.grammar._regular._language import HostOnlyError
-from static_dist.grammar._regular._states import ROOT
-from static_dist.grammar._regular._token_table import NEVER, token_table
-from static_dist.grammar._schema import SchemaSource
-from static_dist.grammar._sources import GrammarSource, LarkSource, PatternSource
+from static_dist.grammar._engine import Matcher
+from static_dist.grammar._grammar import DeviceGrammar, Grammar, HostGrammar
+from static_dist.grammar._regular._automaton import NEVER, ROOT, byte_automaton, token_table
+from static_dist.grammar._regular._language import (
+    SURROGATES,
+    Chain,
+    Chars,
+    Either,
+    HostOnlyError,
+    Language,
+    Repeat,
+    parse,
+)
+from static_dist.grammar._schema._source import SchemaSource
 
+# In Lark: a string, a comment, a pattern, or else a token that is named as in <think>.
+_LARK_PIECE = re.compile(r'"(?:\\.|[^"\\\n])*+"|//.*|#.*|/(?:\\.|[^/\\])++/|(?P<token><[^<>\s]++>)')
 DEFAULT_LENGTH = 256
 MAX_LENGTH = 2**15
 MAX_PATTERN_CHARACTERS = 50_000
 MAX_SOURCE_CHARACTERS = 1_000_000
 
 Where = Literal["auto", "device", "host"]
-TokenizerSource = str | os.PathLike[str]
 
 _NOTHING_ALLOWED = "no text that this tokenizer can write is allowed"
 
 
+class GrammarSource(Protocol):
+    """What a grammar is compiled from. It gives a language for the device and a matcher for the host."""
+
+    def __init__(self, text: str, tokenizer: Tokenizer): ...
+
+    def language(self) -> Language:
+        """Raises HostOnlyError if the device cannot take this source."""
+
+    def matcher(self) -> Matcher: ...
+
+
+class PatternSource:
+    def __init__(self, text: str, tokenizer: Tokenizer):
+        self._language = parse(text)
+        self._tokenizer = tokenizer
+
+    def language(self) -> Language:
+        return self._language
+
+    def matcher(self) -> Matcher:
+        return Matcher(_as_lark(self._language), self._tokenizer, "the pattern")
+
+
+class LarkSource:
+    def __init__(self, text: str, tokenizer: Tokenizer):
+        self._text = text
+        self._tokenizer = tokenizer
+
+    def language(self) -> Language:
+        raise HostOnlyError("a Lark grammar may be context-free")
+
+    def matcher(self) -> Matcher:
+        return Matcher(_LARK_PIECE.sub(self._by_number, self._text), self._tokenizer, "the grammar")
+
+    def _by_number(self, piece: re.Match[str]) -> str:
+        """llguidance finds only special tokens by name, but any token by its number."""
+        token = self._tokenizer.added_tokens.get(piece["token"])
+        return piece[0] if token is None or token in self._tokenizer.special_tokens else f"<[{token}]>"
+
+
+def _as_lark(language: Language) -> str:
+    """A grammar for the host's engine, with every set spelled out, since its own \\w and case rules differ."""
+    set_names: dict[Chars, str] = {}
+
+    def spelled(part: Language) -> str:
+        match part:
+            case Chars():
+                return set_names.setdefault(part, f"SET_{len(set_names)}")
+            case Chain(parts):
+                return f"({' '.join(map(spelled, parts))})" if parts else '""'
+            case Either(parts):
+                return f"({' | '.join(map(spelled, parts))})"
+            case Repeat(inner, least, most):
+                return '""' if most == 0 else f"({spelled(inner)}{{{least},{'' if most is None else most}}})"
+        raise AssertionError(part)
+
+    lines = ["start: TEXT", f"TEXT: {spelled(language)}"]
+    for chars, name in set_names.items():
+        spans = (chars - Chars((SURROGATES,))).spans
+        listed = "".join(rf"\x{{{start:x}}}-\x{{{stop - 1:x}}}" for start, stop in spans)
+        lines.append(f"{name}: /[{listed or 'a&&b'}]/")  # "a and b" is the empty set
+    return "\n".join(lines)
+
+
 def from_regex(
     pattern: str,
-    tokenizer: TokenizerSource,
+    tokenizer: str | os.PathLike[str],
     *,
     max_length: int = DEFAULT_LENGTH,
     path: Where = "auto",
@@ -48,12 +119,12 @@ def from_regex(
       end_token: by default, the one that the files beside the tokenizer name.
     """
     _check_text("pattern", pattern, MAX_PATTERN_CHARACTERS)
-    return _compile(PatternSource, pattern, tokenizer, max_length=max_length, path=path, end_token=end_token)
+    return _compile(PatternSource, pattern, tokenizer, max_length, path, end_token)
 
 
 def from_json_schema(
     schema: str | Mapping[str, object] | bool,
-    tokenizer: TokenizerSource,
+    tokenizer: str | os.PathLike[str],
     *,
     max_length: int = DEFAULT_LENGTH,
     path: Where = "auto",
@@ -75,12 +146,12 @@ def from_json_schema(
     except (TypeError, RecursionError) as error:
         raise ValueError(f"the schema is not JSON: {error}") from None
     _check_text("schema", text, MAX_SOURCE_CHARACTERS)
-    return _compile(SchemaSource, text, tokenizer, max_length=max_length, path=path, end_token=end_token)
+    return _compile(SchemaSource, text, tokenizer, max_length, path, end_token)
 
 
 def from_lark(
     grammar: str,
-    tokenizer: TokenizerSource,
+    tokenizer: str | os.PathLike[str],
     *,
     max_length: int = DEFAULT_LENGTH,
     path: Where = "auto",
@@ -96,7 +167,7 @@ def from_lark(
       end_token: by default, the one that the files beside the tokenizer name.
     """
     _check_text("grammar", grammar, MAX_SOURCE_CHARACTERS)
-    return _compile(LarkSource, grammar, tokenizer, max_length=max_length, path=path, end_token=end_token)
+    return _compile(LarkSource, grammar, tokenizer, max_length, path, end_token)
 
 
 def _check_text(name: str, text: object, limit: int) -> None:
@@ -109,8 +180,7 @@ def _check_text(name: str, text: object, limit: int) -> None:
 def _compile(
     kind: type[GrammarSource],
     text: str,
-    tokenizer: TokenizerSource,
-    *,
+    tokenizer: str | os.PathLike[str],
     max_length: int,
     path: Where,
     end_token: int | None,
@@ -133,23 +203,18 @@ def _compile_once(
 ) -> Grammar:
     sizes = Sizes(vocab_size=tokenizer.vocab_size, length=max_length + 1, end_token=tokenizer.end_token)
     source = kind(text, tokenizer)
-    if path == "host":
-        return _for_host(source, sizes, reason="the host path was asked for")
     try:
+        if path == "host":
+            raise HostOnlyError("the host path was asked for")
         table = token_table(byte_automaton(source.language()), tokenizer)
     except HostOnlyError as reason:
         if path == "device":
             raise ValueError(f"this needs the host path, which is forbidden: {reason}") from None
-        return _for_host(source, sizes, reason=str(reason))
+        if not (matcher := source.matcher()).can_start():
+            raise ValueError(_NOTHING_ALLOWED) from None
+        return HostGrammar(sizes, matcher, str(reason))
     if table.tokens_needed[ROOT] == NEVER:
         raise ValueError(_NOTHING_ALLOWED)
     if (shortest := table.tokens_needed[ROOT] - 1) > max_length:
         raise ValueError(f"the shortest output has {shortest:,} tokens, and max_length is {max_length:,}")
     return DeviceGrammar(sizes, _table=table)
-
-
-def _for_host(source: GrammarSource, sizes: Sizes, reason: str) -> HostGrammar:
-    matcher = source.matcher()
-    if not matcher.can_start():
-        raise ValueError(_NOTHING_ALLOWED)
-    return HostGrammar(sizes, matcher, reason)

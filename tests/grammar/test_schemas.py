@@ -16,7 +16,7 @@ from benchmarks import schemas
 from static_dist import grammar
 from static_dist._hub import load_tokenizer
 from static_dist.grammar._schema import _ecma
-from static_dist.grammar._schema._scalars import BOUNDS
+from static_dist.grammar._schema._translate import BOUNDS
 from tests import support
 from tests.grammar.walking import walk_texts
 

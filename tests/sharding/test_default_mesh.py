@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from static_dist import sharding
-from static_dist.sharding import _config, _mesh
+from static_dist.sharding import _mesh
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +39,7 @@ def machine(monkeypatch):
         fake = types.SimpleNamespace(
             config=config, devices=devices, process_count=lambda: 1, distributed=jax.distributed
         )
-        monkeypatch.setattr(_config, "jax", fake)
+        monkeypatch.setattr(_mesh, "jax", fake)
         monkeypatch.setattr(_mesh, "jax", fake)
         monkeypatch.setattr(_mesh, "arrange", np.reshape)
         monkeypatch.setattr(_mesh, "Mesh", mesh)

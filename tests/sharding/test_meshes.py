@@ -11,7 +11,7 @@ import pytest
 
 import static_dist as sd
 from static_dist import sharding
-from static_dist.sharding import _config, _mesh
+from static_dist.sharding import _mesh
 from tests.support import ROOT, PathModel, catalog, make_mesh
 
 BUNDLED = sorted(ROOT.glob("configs/*.yaml"))
@@ -20,8 +20,8 @@ assert BUNDLED
 
 @pytest.mark.parametrize("path", BUNDLED, ids=lambda path: path.stem)
 def test_bundled_configs(path):
-    config = _config.read_config(path.stem)
-    assert config == _config.read_config(path)
+    config = _mesh.read_config(path.stem)
+    assert config == _mesh.read_config(path)
     assert np.prod(list(config.shape(config.planned_devices).values())) == config.planned_devices
     if config.platform == "cpu":
         assert dict(sharding.load_mesh(path).shape) == config.mesh
@@ -82,7 +82,7 @@ def test_index_stays_within_a_node_when_it_can(shape, nodes_a_copy):
 
 
 def test_the_model_axis_gets_the_fastest_links():
-    shape = _config.MeshConfig("gpu", {"model": 8, "index": 2, "data": -1}).shape(32)
+    shape = _mesh.MeshConfig("gpu", {"model": 8, "index": 2, "data": -1}).shape(32)
     assert list(shape.items()) == [("data", 2), ("index", 2), ("model", 8)]
     devices = [FakeGpu(number, number, number % 4) for number in range(32)]
     groups = _mesh.arrange(devices, list(shape.values())).reshape(4, 8)

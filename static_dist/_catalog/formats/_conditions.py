@@ -10,9 +10,9 @@ import re
 from collections.abc import Sequence
 
 from static_dist import _sql
+from static_dist._catalog.formats import _typing
 from static_dist._catalog.formats._options import ReadOptions
 from static_dist._catalog.formats._table import Table
-from static_dist._catalog.formats.fields import _typing, _unreadable
 from static_dist._catalog.rows._fields import NO_VALUES, TEXT, Field, settled_type, stands_for_column
 from static_dist._sql import Node, function_name, operands, quoted
 
@@ -146,9 +146,9 @@ class Scope:
         if refusal and (needs_value or (function and not _sql.result_type(parent, self._types))):
             raise ValueError(refusal)
         if is_ordered and any(map(_is_date, constants)):
-            _unreadable.refuse_as_dates(self._table, column)
+            _typing.refuse_as_dates(self._table, column)
         elif function in _sql.ARITHMETIC or (is_ordered and any(map(_is_number, constants))):
-            _unreadable.refuse_as_numbers(self._table, column)
+            _typing.refuse_as_numbers(self._table, column)
             _sql.replace(node, _sql.parse(f"CAST({quoted(column)} AS DOUBLE)"))
 
     def _stored(self, column: str) -> Field | None:
@@ -160,7 +160,7 @@ class Scope:
         declared = self._table.declared[column]
         if declared != TEXT and not _sql.is_number(declared):
             return column
-        text = _unreadable.cell(column) if self._table.dialect else f"CAST({quoted(column)} AS VARCHAR)"
+        text = _typing.cell(column) if self._table.dialect else f"CAST({quoted(column)} AS VARCHAR)"
         self.columns[_WRITTEN + column] = f"nfc_normalize({text})"
         self._types[_WRITTEN + column] = TEXT
         return _WRITTEN + column
@@ -176,10 +176,10 @@ class Scope:
                 if declared in (TEXT, "JSON[]") or kind == NO_VALUES
                 else _Typed(sql, declared)
             )
-        except _unreadable.UnreadableError as error:
+        except _typing.UnreadableError as error:
             if self._stored(column):
                 raise
-            typed = _Typed(_unreadable.cell(column), TEXT, str(error))
+            typed = _Typed(_typing.cell(column), TEXT, str(error))
         kind = typed.type if typed.type == NO_VALUES else settled_type(typed.type)
         sql, kind = _comparable(typed.sql, kind)
         guessed = table.types[column] if table.types[column] in ("BOOLEAN", "TIME") else kind  # yes, no, 9:30

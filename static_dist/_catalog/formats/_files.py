@@ -60,6 +60,9 @@ class CatalogFile:
             self._findings[key] = find()
         return self._findings[key]
 
+    def row_name(self, row: int) -> str:
+        return f"{self.path}, row {row}"
+
     def open_bytes(self) -> IO[bytes]:
         """Unpacks as it is read."""
         unpacker = _UNPACKERS.get(self.path.suffix.lower())

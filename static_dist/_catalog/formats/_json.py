@@ -53,7 +53,7 @@ class Records:
     ) -> contextlib.AbstractContextManager[_table.Table]:
         with file.copy.open("w", encoding="ascii") as copy:
             copy.writelines(json.dumps(record) + "\n" for record in self.records)
-        return _table.open_records(file, self.name, options)
+        return _table.open_table(file, "jsonl", options, records=self.name)
 
     def with_key_column(self, options: ReadOptions) -> ReadOptions:
         if self.key_column is None:
@@ -94,13 +94,13 @@ def load(file: OpenFile, options: ReadOptions) -> Entries | Records:
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     if isinstance(value, list):
-        return Entries(entries=value, name=lambda row: f"{path}, row {row}")
+        return Entries(entries=value, name=file.original.row_name)
     if not isinstance(value, dict):
         raise ValueError(f'{path}: expected {{"item": [codes], ...}}, got {value!r:.60}')
 
     sample = dict(itertools.islice(value.items(), _SAMPLE_KEYS))
     if (wrapped := _wrapped_records(sample)) is not None:
-        return Records(records=wrapped, name=lambda row: f"{path}, row {row}")
+        return Records(records=wrapped, name=file.original.row_name)
     keys_are_items = _keys_are_items(sample, path, options)
     has_records = any(map(_holds_records, sample.values()))
     if keys_are_items and not has_records:

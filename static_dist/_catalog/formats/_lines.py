@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from static_dist._catalog.formats import _columns, _item_column
+from static_dist._catalog.formats import _columns
 from static_dist._catalog.formats._files import OpenFile
 from static_dist._catalog.formats._options import BATCH_BYTES, BATCH_ROWS, ReadOptions, Rows, rows_of_entries
 from static_dist._catalog.rows import _id_text
@@ -26,10 +26,11 @@ def read_lines(file: OpenFile, options: ReadOptions) -> Iterator[Rows]:
     """Without an encoder, this is for files of which `holds_items_and_ids` is true."""
     item_first = options.encoder is None or _texts_start_with_items(file, options)
     header = _header(file, options)
-    for numbers, texts in _batches(_lines(file, options, has_header=header is not None)):
+    for batch in _batches(_lines(file, options, has_header=header is not None)):
+        numbers, texts = zip(*batch, strict=True)
         name = name_among(lambda number: f"{file.path}, line {number}", np.array(numbers))
         items = None
-        entries: list[str] | list[str | list[str]] = texts
+        entries: list[str | list[str]] = list(texts)
         if item_first:
             pairs = [_split(text) for text in texts]
             for row, (word, rest) in enumerate(pairs):
@@ -134,7 +135,7 @@ def _header(file: OpenFile, options: ReadOptions) -> str | None:
     if options.stored.header and options.stored.columns == (first,):
         return first
     word, rest = _split(first)
-    names_columns = _item_column.names_items(word) and _columns.names_id(rest) and not _id_text.parse(rest)
+    names_columns = _columns.names_items(word) and _columns.names_id(rest) and not _id_text.parse(rest)
     return first if names_columns and options.encoder is None else None
 
 
@@ -162,21 +163,18 @@ def _sample(file: OpenFile, options: ReadOptions) -> list[str]:
         return list(itertools.islice(filter(None, map(str.strip, lines)), _SAMPLE_LINES))
 
 
-def _batches(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[list[int], list[str]]]:
-    numbers: list[int] = []
-    texts: list[str] = []
+def _batches(lines: Iterable[tuple[int, str]]) -> Iterator[list[tuple[int, str]]]:
+    held: list[tuple[int, str]] = []
     size = 0
-    for number, text in lines:
-        numbers.append(number)
-        texts.append(text)
-        size += len(text)
-        if size >= BATCH_BYTES // 4 or len(texts) == BATCH_ROWS:  # each token becomes a Python integer
-            yield numbers, texts
-            numbers = []
-            texts = []
+    for line in lines:
+        held.append(line)
+        size += len(line[1])
+        if size >= BATCH_BYTES // 4 or len(held) == BATCH_ROWS:  # each token becomes a Python integer
+            yield held
+            held = []
             size = 0
-    if texts:
-        yield numbers, texts
+    if held:
+        yield held
 
 
 def _split(text: str) -> tuple[str, str]:

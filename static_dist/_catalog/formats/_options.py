@@ -2,26 +2,17 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Protocol
 
 import numpy as np
 
-from static_dist._base import RowName
+from static_dist._base import RowName, check_integer
+from static_dist._catalog.formats._text import TextEncoder
 from static_dist._catalog.rows import _id_text
 from static_dist._catalog.rows._chunks import Chunk
 from static_dist._catalog.rows._fields import Fields
-from static_dist._catalog.rows._ragged import Ragged
 
 BATCH_BYTES = 2**22  # of input, for one chunk. As Python objects it takes up to several times that.
 BATCH_ROWS = 2**17
-
-
-class Encoder(Protocol):
-    """Makes IDs from texts, or from lists of a tokenizer's tokens."""
-
-    def encode(self, entries: Sequence[object], name: RowName) -> Ragged: ...
-
-    def has_token(self, token: str) -> bool: ...
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,11 +51,15 @@ class ReadOptions:
     stored_fields: Fields = ()  # all of an index's, if `fields` are only some
     end_token: int | None = None
     packed: bool = False  # each ID is one number, which the caller will unpack
-    encoder: Encoder | None = None
+    encoder: TextEncoder | None = None
     takes_numbers: bool = True  # False if the caller gave the tokenizer, which then must have text to work on
     stored: FileLayout = dataclasses.field(default_factory=FileLayout)  # an index's, to settle what is open
     collect_tags: bool = True
     lenient: bool = False  # a table gives no fields, and no tokens for an ID that cannot be read
+
+    def __post_init__(self) -> None:
+        if self.skip_lines is not None:
+            check_integer("skip_lines", self.skip_lines, 0)
 
     @property
     def conditions(self) -> list[str]:

@@ -9,9 +9,9 @@ import numpy as np
 
 from static_dist._base import as_table
 from static_dist._catalog.formats import _json, _lines, _table, _table_rows
+from static_dist._catalog.formats._changes import Cell, NewValues, cells, changes
 from static_dist._catalog.formats._files import CatalogFile, OpenFile
 from static_dist._catalog.formats._options import FileLayout, ReadOptions, Rows
-from static_dist._catalog.formats.fields._changes import Cell, NewValues
 from static_dist._catalog.rows._chunks import Chunk, join_chunks
 from static_dist._catalog.rows._fields import field_columns
 from static_dist._sql import compares_rows
@@ -66,7 +66,7 @@ def changes_in(original: CatalogFile, options: ReadOptions, chosen: bool) -> New
         kind = "csv" if file.format == "csv" else _kind(file, options, as_text=False)
         has_header = True if options.header is None else options.header  # only it can name the fields
         with _as_table(file, kind, dataclasses.replace(options, header=has_header)) as (table, options):
-            return _table_rows.changes(table, options, chosen)
+            return changes(table, options, chosen)
 
 
 def missing_keys_in(original: CatalogFile, options: ReadOptions) -> Iterator[tuple[str, Chunk]]:
@@ -76,9 +76,10 @@ def missing_keys_in(original: CatalogFile, options: ReadOptions) -> Iterator[tup
         if not kind.startswith("json"):
             return
         with _as_table(file, kind, options) as (table, options):
-            found = _table_rows.cells(table, options) if any(table.sample.values()) else None
-    for field in options.fields if found else ():
-        assert found is not None
+            if not any(table.sample.values()):
+                return
+            found = cells(table, options)
+    for field in options.fields:
         for column in sorted(field_columns(field) & found.cells.keys()):
             yield field.name, found.chunk.part(np.flatnonzero(found.cells[column] == Cell.MISSING))
 
@@ -110,14 +111,10 @@ def _no_columns(file: OpenFile, options: ReadOptions) -> ValueError:
 
 def _kind(file: OpenFile, options: ReadOptions, as_text: bool) -> _Kind:
     """With `as_text`, a file that is not named as a table holds one text a line, unless the options say otherwise."""
-    if file.format == "json" or (file.format == "text" and not as_text and file.head.startswith(b"{")):
+    may_be_json = file.format == "text" and not as_text
+    if file.format == "json" or (may_be_json and file.head.startswith(b"{")):
         return _json.table_format(file) or "json value"
-    if (
-        file.format == "text"
-        and not as_text
-        and file.head.startswith(b"[")
-        and (kind := _json.table_format(file))
-    ):
+    if may_be_json and file.head.startswith(b"[") and (kind := _json.table_format(file)):
         return kind
     if file.format not in ("csv", "text"):
         return file.format
@@ -179,7 +176,7 @@ def _read_npy(file: OpenFile, options: ReadOptions) -> Iterator[Rows]:
             table = as_table(array[:, None] if options.packed and array.ndim == 1 else array)
         except ValueError as error:
             raise ValueError(f"{file.path}: {error}") from None
-        return Chunk(table, None, lambda row: f"{file.path}, row {row}")
+        return Chunk(table, None, file.original.row_name)
 
     count, length = mapped().ids.shape
     is_first_catalog = options.stored == FileLayout()  # an index checks the length of added IDs itself
@@ -191,9 +188,7 @@ def _read_npy(file: OpenFile, options: ReadOptions) -> Iterator[Rows]:
         )
     size = _NPY_CHUNK_TOKENS // max(1, length)
     for start in range(0, count, size):
-        chunk = mapped().part(
-            range(start, start + size)
-        )  # mapped anew, so that pages already read leave memory
+        chunk = mapped().part(range(start, start + size))  # anew, so that pages already read leave memory
         yield Rows(
             chunk=chunk.ending_in(options.end_token),
             kept=np.ones(len(chunk.ids), bool),

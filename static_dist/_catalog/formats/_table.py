@@ -1,19 +1,22 @@
-"""Opens one table in DuckDB."""
+"""Opens one table in DuckDB. For a CSV file, that is to find how it is laid out, and on which line each row is."""
 
 import contextlib
+import csv
 import dataclasses
 import functools
+import io
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from static_dist import _sql
 from static_dist._base import RowName, optional
-from static_dist._catalog.formats import _csv
-from static_dist._catalog.formats._files import OpenFile
+from static_dist._catalog.formats._files import CatalogFile, OpenFile
 from static_dist._catalog.formats._options import FileLayout, ReadOptions
+from static_dist._catalog.rows import _id_text
 from static_dist._sql import quoted
 
 if TYPE_CHECKING:
@@ -32,6 +35,21 @@ _HINTS = {
     "parsing dialect": "Is a quote left open?",
     "Expected Number of Columns": "If IDs vary in length, put them in one column, and set end_token (--end_token).",
 }
+# DuckDB holds several buffers at once, and by default each is 16 times its longest line, of 2 MB.
+BUFFER_BYTES = 2**22
+_HOLDS_AN_ID = re.compile(r"\d[\s,;|_-]+\d+[\s,;|_-]+\d|\d\|?>|\d[,;\t]\d")
+_MADE_UP_NAME = re.compile(r"column\d+")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Dialect:
+    delimiter: str
+    quote: str
+    escape: str
+    skip: int
+    header: bool
+    types: dict[str, str]
+    tidied: bool  # these describe the copy that `write_tidy_copy` makes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,7 +60,7 @@ class Table:
     file: OpenFile
     row_name: RowName
     types: dict[str, str]  # as the file declares them, or as DuckDB guesses them from text
-    dialect: _csv.Dialect | None = None
+    dialect: Dialect | None = None
 
     @property
     def path(self) -> Path:
@@ -91,9 +109,12 @@ class Table:
 
 
 @contextlib.contextmanager
-def open_table(file: OpenFile, kind: TableFormat, options: ReadOptions) -> Iterator[Table]:
+def open_table(
+    file: OpenFile, kind: TableFormat, options: ReadOptions, records: RowName | None = None
+) -> Iterator[Table]:
+    """With `records`, which names them, the rows are the JSON Lines that were written to the file's copy."""
     with _connect(file) as connection:
-        name: RowName = functools.partial(_row_number, file.path)
+        name = records or file.original.row_name
         dialect = None
         if kind == "parquet":
             connection.execute("SET threads = 1")  # each thread, and each read ahead, holds pages of its own
@@ -108,20 +129,12 @@ def open_table(file: OpenFile, kind: TableFormat, options: ReadOptions) -> Itera
             relation = _read_csv(connection, file, dialect)
             types = dialect.types
         else:
-            relation, types = _read_json(connection, file, file.plain, options, by_line=kind == "jsonl")
-        if kind in ("csv", "jsonl"):
-            name = functools.partial(_csv.line_of_row, file.original, dialect)
+            path = file.copy if records else file.plain
+            relation, types = _read_json(connection, file, path, options, by_line=kind == "jsonl")
+        if kind in ("csv", "jsonl") and not records:
+            name = functools.partial(line_of_row, file.original, dialect)
         relation.create_view("source")
         yield Table(connection=connection, file=file, row_name=name, types=types, dialect=dialect)
-
-
-@contextlib.contextmanager
-def open_records(file: OpenFile, name: RowName, options: ReadOptions) -> Iterator[Table]:
-    """The JSON Lines that were written to the file's copy."""
-    with _connect(file) as connection:
-        relation, types = _read_json(connection, file, file.copy, options, by_line=True)
-        relation.create_view("source")
-        yield Table(connection=connection, file=file, row_name=name, types=types)
 
 
 @contextlib.contextmanager
@@ -151,23 +164,21 @@ def _connect(file: OpenFile) -> Iterator["duckdb.DuckDBPyConnection"]:
             raise ValueError(" ".join([f"{file.path}: {' '.join(cause.split()):.400}", *hints])) from None
 
 
-def _find_dialect(
-    connection: "duckdb.DuckDBPyConnection", file: OpenFile, options: ReadOptions
-) -> _csv.Dialect:
+def _find_dialect(connection: "duckdb.DuckDBPyConnection", file: OpenFile, options: ReadOptions) -> Dialect:
     """While it guesses, DuckDB keeps as much of the file as it may. What it needs grows only with the columns."""
     with file.plain.open("rb") as lines:
         widest = max(len(re.findall(rb"[,;|\t]", lines.readline(2**20))) for _ in range(20))
     connection.execute(f"SET memory_limit = '{min(_MEMORY_BYTES, 2**26 + widest * 2**18)}B'")
-    dialect = _csv.find_dialect(connection, file, options)
+    dialect = _corrected_dialect(connection, file, options)
     connection.execute(f"SET memory_limit = '{_MEMORY_BYTES}B'")
     return dialect
 
 
 def _read_csv(
-    connection: "duckdb.DuckDBPyConnection", file: OpenFile, dialect: _csv.Dialect
+    connection: "duckdb.DuckDBPyConnection", file: OpenFile, dialect: Dialect
 ) -> "duckdb.DuckDBPyRelation":
     if dialect.tidied and not file.copy.exists():
-        _csv.write_tidy_copy(file)
+        write_tidy_copy(file)
     return connection.read_csv(
         str(file.copy if dialect.tidied else file.plain),
         auto_detect=False,
@@ -177,7 +188,7 @@ def _read_csv(
         skiprows=dialect.skip,
         header=dialect.header,
         columns=dict.fromkeys(dialect.types, "VARCHAR"),
-        buffer_size=_csv.BUFFER_BYTES,
+        buffer_size=BUFFER_BYTES,
         hive_partitioning=False,
     )
 
@@ -226,5 +237,128 @@ def _types(relation: "duckdb.DuckDBPyRelation") -> dict[str, str]:
     return dict(zip(relation.columns, map(str, relation.types), strict=True))
 
 
-def _row_number(path: Path, row: int) -> str:
-    return f"{path}, row {row}"
+def is_made_up(column: str) -> bool:
+    """Whether this is a name that DuckDB gives to a column that has none."""
+    return _MADE_UP_NAME.fullmatch(column) is not None
+
+
+def write_tidy_copy(file: OpenFile) -> bool:
+    """Writes the file with one kind of line ending, and no lines of spaces. Says whether there were such faults."""
+    had_spaces = False
+    with (
+        file.plain.open(encoding="latin-1") as lines,  # which passes every byte through
+        file.copy.open("w", encoding="latin-1", newline="\n") as copy,
+    ):
+        for line in lines:
+            tidy = _emptied(line)
+            had_spaces |= tidy != line
+            copy.write(tidy)
+        return had_spaces or isinstance(lines.newlines, tuple)
+
+
+def _emptied(line: str) -> str:
+    return line if line.strip(" \t\n") else "\n"
+
+
+def _corrected_dialect(
+    connection: "duckdb.DuckDBPyConnection", file: OpenFile, options: ReadOptions
+) -> Dialect:
+    """DuckDB's reading of the whole file, corrected where it would lose rows."""
+    tidied = False
+    tolerant = False
+    delimiter = _delimiter_beside_tags(file.head)
+
+    def sniff(header: bool | None = options.header, skip: int | None = options.skip_lines) -> Dialect:
+        settings = {"header": header, "skip": skip, "delim": delimiter, "ignore_errors": tolerant}
+        given = {name: value for name, value in settings.items() if value is not None}
+        given |= {"buffer_size": BUFFER_BYTES}
+        query = (
+            "SELECT Delimiter, Quote, Escape, SkipRows, HasHeader, Columns FROM sniff_csv("
+            f"$file, comment = '', sample_size = -1, {', '.join(f'{name} = ${name}' for name in given)})"
+        )
+        given["file"] = str(file.copy if tidied else file.plain)
+        *marks, skipped, named, columns = connection.execute(query, given).fetchall()[0]
+        mark, quote, escape = (mark.replace("(empty)", "") for mark in marks)
+        types = {column["name"]: column["type"] for column in columns}
+        return Dialect(
+            delimiter=mark, quote=quote, escape=escape, skip=skipped, header=named, types=types, tidied=tidied
+        )
+
+    def strict_guess() -> Dialect | None:
+        with contextlib.suppress(optional("duckdb", "tables").InvalidInputException):
+            return sniff()
+        return None
+
+    found = strict_guess()
+    if found is None or len(found.types) == 1 or found.skip > (options.skip_lines or 0):
+        tidied = write_tidy_copy(file)
+        found = strict_guess() if tidied else found
+    if found is None or len(found.types) == 1:
+        # One uneven row defeats the strict guess. With the tolerant one, reading stops at that row and names it.
+        tolerant = True
+        found = sniff()
+    if options.skip_lines is None:
+        _check_skipped(file, found)
+    if options.header is None and (header := _known_header(file, found, options)) not in (None, found.header):
+        return sniff(header=header, skip=found.skip)
+    return found
+
+
+def _delimiter_beside_tags(head: bytes) -> str | None:
+    """DuckDB would take the bars in <|sid_12|> for delimiters. None leaves the choice to it."""
+    if b"<|" not in head:
+        return None
+    first_line = re.sub(rb'<\|[^<>]*>|"[^"]*"', b"", head).partition(b"\n")[0].decode("latin-1")
+    found = [mark for mark in "\t;,|" if mark in first_line]
+    return "\t" if "\t" in found else max(found, key=first_line.count, default=",")
+
+
+def _check_skipped(file: OpenFile, found: Dialect) -> None:
+    with file.plain.open(encoding="utf-8", errors="replace") as lines:
+        if any(map(_HOLDS_AN_ID.search, itertools.islice(lines, found.skip))):
+            raise ValueError(
+                f"{file.path}, line {found.skip + 1}: has other columns than the lines above it, which may be rows; "
+                f"mend them, or pass skip_lines={found.skip} if they are a title. If IDs vary in length, "
+                "put them in one column, and set end_token (--end_token)"
+            )
+
+
+def _known_header(file: OpenFile, found: Dialect, options: ReadOptions) -> bool | None:
+    """Whether the first row is a header, if we know better than DuckDB, which goes by the columns' types."""
+    stored = options.stored
+    if not found.header:
+        with file.plain.open(encoding="utf-8-sig", errors="replace") as lines:
+            first = next(itertools.islice(lines, found.skip, None), "")
+        cells = tuple(cell.strip(' "\n') for cell in first.split(found.delimiter))
+        return True if cells == stored.columns else None
+    if any(len(_id_text.parse(name)) > 1 or _id_text.numbered_tags(name) for name in found.types):
+        return False
+    if any(is_made_up(name) and name not in found.types for name in options.id_columns):
+        return False
+    had_none = len(stored.columns) == len(found.types) and all(map(is_made_up, stored.columns))
+    return False if had_none and options.encoder and set(found.types.values()) == {"VARCHAR"} else None
+
+
+def line_of_row(original: CatalogFile, dialect: Dialect | None, row: int) -> str:
+    """Names a row of a CSV file, or without a dialect, of JSON Lines. It reads the file again to do so."""
+    with (
+        contextlib.suppress(OSError, csv.Error, StopIteration),  # the error that needs this name matters more
+        io.TextIOWrapper(original.open_bytes(), encoding="utf-8-sig", errors="replace") as lines,
+    ):
+        filled = (number for number, line in enumerate(lines, 1) if line.strip())
+        numbers = filled if dialect is None else _record_lines(lines, dialect)
+        return f"{original.path}, line {next(itertools.islice(numbers, row, None))}"
+    return original.row_name(row)
+
+
+def _record_lines(lines: Iterable[str], dialect: Dialect) -> Iterator[int]:
+    """DuckDB numbers rows, not lines: it passes over empty lines, and a quoted value may span several."""
+    reader = csv.reader(
+        itertools.islice(map(_emptied, lines) if dialect.tidied else lines, dialect.skip, None),
+        delimiter=dialect.delimiter,
+        quotechar=dialect.quote or '"',
+        escapechar=dialect.escape if dialect.escape not in ("", dialect.quote) else None,
+        quoting=csv.QUOTE_MINIMAL if dialect.quote else csv.QUOTE_NONE,
+    )
+    numbers = (dialect.skip + reader.line_num for record in reader if record or len(dialect.types) == 1)
+    return itertools.islice(numbers, dialect.header, None)

@@ -1,26 +1,33 @@
-"""Streams a table's rows out of DuckDB: tokens, item ids, fields, and the verdict of each condition."""
+"""Streams a table's rows out of DuckDB, and from Arrow to NumPy: tokens, item ids, fields, and conditions' verdicts."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from static_dist._base import optional
-from static_dist._catalog.formats import _cells, _columns, _conditions, _item_column, _left_out, _table
+from static_dist._base import RowName, as_table, optional, row_number
+from static_dist._catalog.formats import _columns, _conditions, _table
 from static_dist._catalog.formats._files import OpenFile
 from static_dist._catalog.formats._options import BATCH_BYTES, BATCH_ROWS, FileLayout, ReadOptions, Rows
 from static_dist._catalog.formats._table import Table
-from static_dist._catalog.formats.fields import _changes
-from static_dist._catalog.formats.fields._selection import Selection
-from static_dist._catalog.rows._chunks import Chunk, join_chunks, name_among
-from static_dist._catalog.rows._ragged import Ragged
-from static_dist._sql import compares_rows, quoted
+from static_dist._catalog.formats._text import TextEncoder
+from static_dist._catalog.formats._typing import Selection
+from static_dist._catalog.rows import _id_text
+from static_dist._catalog.rows._chunks import Chunk, name_among
+from static_dist._catalog.rows._ragged import Ids, Ragged
+from static_dist._sql import compares_rows, literal, quoted
 
 if TYPE_CHECKING:
     import pyarrow  # type: ignore[import-untyped]
 
 _VECTOR_ROWS = 2048  # the fewest that DuckDB works on at once
+_INTEGER = r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER"
+_WIDE_INTEGER = re.compile(r"U?HUGEINT|DECIMAL\(\d+,0\)")
+_NUMBER_LIST = re.compile(rf"({_INTEGER}|FLOAT|DOUBLE)\[\d*\]")
+_NO_ITEM_ID = re.compile(r"FLOAT|DOUBLE|BOOLEAN|DECIMAL\(\d+,[1-9]\d*\)|.*\]|STRUCT.*|MAP.*")
+_VARYING = "; if IDs vary in length, set end_token (--end_token)"
 
 
 def read_rows(table: Table, options: ReadOptions) -> Iterator[Rows]:
@@ -29,14 +36,14 @@ def read_rows(table: Table, options: ReadOptions) -> Iterator[Rows]:
     choice = _columns.choose(table, options)
     item = choice.item
     if choice.is_text:
-        selected = {"entries": _cells.select_text(table, choice.ids[0])}
+        selected = {"entries": select_text(table, choice.ids[0])}
         if item is None and not choice.numbers_rows and table.types[choice.ids[0]] != "VARCHAR[]":
             item = choice.ids[0]  # a text is its own item id
     else:
         varying = options.end_token is not None
-        selected = _cells.select_tokens(table, choice.ids, varying=varying, with_tags=options.collect_tags)
+        selected = select_tokens(table, choice.ids, varying=varying, with_tags=options.collect_tags)
     if item:
-        selected["item"] = _cells.select_item(table, item)
+        selected["item"] = select_item(table, item)
     layout = FileLayout(
         columns=tuple(table.types),
         id_columns=choice.ids,
@@ -51,28 +58,28 @@ def read_rows(table: Table, options: ReadOptions) -> Iterator[Rows]:
     fields = Selection.of(table, options.fields)
     start = 0
     for batch in _batches(table, selected | fields.columns, options, fields.expressions):
-        filled = ~_cells.flags(batch["blank"])
+        filled = ~flags(batch["blank"])
         kept = filled & _meets_where(batch, options)
         if options.lenient and item:
-            kept &= _cells.flags(batch["item"].is_valid())
+            kept &= flags(batch["item"].is_valid())
         name = name_among(table.row_name, start + np.flatnonzero(kept))
         start += len(kept)
         batch = batch if kept.all() else batch.filter(kept)
-        item_ids = _cells.item_array(batch["item"], name) if item else None
+        item_ids = item_array(batch["item"], name) if item else None
         if options.lenient:
-            chunk = Chunk(_left_out.readable_ids(batch, options.encoder), item_ids, name)
+            chunk = Chunk(readable_ids(batch, options.encoder), item_ids, name)
         elif choice.is_text and options.encoder:
             chunk = Chunk(options.encoder.encode(batch["entries"].to_pylist(), name), item_ids, name)
         else:
-            chunk = Chunk(_cells.token_array(batch, name, options.end_token), item_ids, name)
+            chunk = Chunk(token_array(batch, name, options.end_token), item_ids, name)
         values = None if options.lenient else fields.values(batch, name)
         yield Rows(
             chunk=dataclasses.replace(_in_subsets(chunk, batch, options), fields=values),
             kept=kept[filled],
             description=description,
             layout=layout,
-            tags=_cells.level_tags(batch),
-            untyped=item is not None and _cells.is_untyped(table, item) and item not in choice.ids,
+            tags=level_tags(batch),
+            untyped=item is not None and is_untyped(table, item) and item not in choice.ids,
         )
 
 
@@ -105,7 +112,7 @@ def item_ids_in_file(
         if kind == "csv" and options.header is None and not has_header:  # rows of text do not show a header
             has_header = any(values[:1] == [options.stored.item_column] for values in table.sample.values())
         elif kind == "csv" and not (others or options.header or options.item_column):
-            has_header &= _item_column.names_items(first) or first in options.stored.columns
+            has_header &= _columns.names_items(first) or first in options.stored.columns
         if has_header == table.has_header:
             return item_ids(table, options, as_text)
     with _table.open_table(file, kind, dataclasses.replace(options, header=has_header)) as table:
@@ -114,33 +121,15 @@ def item_ids_in_file(
 
 def item_ids(table: Table, options: ReadOptions, as_text: bool) -> list[int | str]:
     """With `as_text`, the texts that an index was built from may be its item ids."""
-    chunks = _items(table, _column_of_items(table, options, as_text), ReadOptions())
+    chunks = item_rows(table, column_of_items(table, options, as_text), ReadOptions())
     return [item_id for chunk in chunks for item_id in np.asarray(chunk.item_ids).tolist()]
 
 
-def changes(table: Table, options: ReadOptions, chosen: bool) -> _changes.NewValues | None:
-    """With the fields and subsets that `_changes.narrowed` keeps. None if the table has no rows."""
-    if not any(table.sample.values()):
-        return None
-    item = _column_of_items(table, options, as_text=True)
-    _item_column.refuse_floats(table, item)
-    options = _changes.narrowed(table, item, options, chosen)
-    cells = _changes.cells_in(table, (name for name in table.types if name != item))
-    return _changes.NewValues(join_chunks(list(_items(table, item, options))), options.fields, cells)
-
-
-def cells(table: Table, options: ReadOptions) -> _changes.NewValues:
-    """As `changes`, without any values, for a table that has been read as a catalog."""
-    item = _column_of_items(table, options, as_text=True)
-    rows = join_chunks(list(_items(table, item, ReadOptions())))
-    return _changes.NewValues(rows, options.fields, _changes.cells_in(table, table.types))
-
-
-def _column_of_items(table: Table, options: ReadOptions, as_text: bool) -> str:
-    item = _item_column.given(table, options)
+def column_of_items(table: Table, options: ReadOptions, as_text: bool) -> str:
+    item = _columns.given_item(table, options)
     if not item:
         ids = _columns.id_columns(table, None) if len(table.types) > 1 and not table.has_header else ()
-        item = _item_column.detect(table, ids, options, take_only_other=True)
+        item = _columns.detect_item(table, ids, options, take_only_other=True)
     if item is None and as_text and options.stored.item_column is None:
         item = next((name for name in options.stored.id_columns if name in table.types), None)
     if item is None:
@@ -151,17 +140,17 @@ def _column_of_items(table: Table, options: ReadOptions, as_text: bool) -> str:
     return item
 
 
-def _items(table: Table, item: str, options: ReadOptions) -> Iterator[Chunk]:
+def item_rows(table: Table, item: str, options: ReadOptions) -> Iterator[Chunk]:
     """The rows of a table that need not have IDs."""
     fields = Selection.of(table, options.fields)
-    selected = {"item": _cells.select_item(table, item)} | fields.columns
+    selected = {"item": select_item(table, item)} | fields.columns
     start = 0
     for batch in _batches(table, selected, options, fields.expressions):
-        filled = ~_cells.flags(batch["blank"])
+        filled = ~flags(batch["blank"])
         name = name_among(table.row_name, start + np.flatnonzero(filled))
         start += len(filled)
         batch = batch.filter(filled)
-        item_ids = _cells.item_array(batch["item"], name)
+        item_ids = item_array(batch["item"], name)
         chunk = Chunk(np.empty((len(batch), 0), np.int64), item_ids, name, fields=fields.values(batch, name))
         yield _in_subsets(chunk, batch, options)
 
@@ -179,9 +168,7 @@ def _batches(
     conditions = options.conditions
     expressions = [*conditions, *computed.values()]
     # A spreadsheet saves an empty row as a line of delimiters.
-    selected = selected | {
-        "blank": " AND ".join(map(_cells.is_blank, table.types)) if table.dialect else "false"
-    }
+    selected = selected | {"blank": " AND ".join(map(is_blank, table.types)) if table.dialect else "false"}
     reordered = any(map(compares_rows, expressions))
     if reordered:
         selected["row"] = "row_number() OVER ()"
@@ -237,10 +224,162 @@ def _joined(batches: list["pyarrow.RecordBatch"]) -> "pyarrow.RecordBatch":
 
 
 def _meets_where(verdicts: "pyarrow.RecordBatch", options: ReadOptions) -> np.ndarray:
-    return np.ones(len(verdicts), bool) if options.where is None else _cells.flags(verdicts["condition0"])
+    return np.ones(len(verdicts), bool) if options.where is None else flags(verdicts["condition0"])
 
 
 def _in_subsets(chunk: Chunk, verdicts: "pyarrow.RecordBatch", options: ReadOptions) -> Chunk:
     numbered = enumerate(options.subsets, 0 if options.where is None else 1)
-    members = {name: _cells.flags(verdicts[f"condition{number}"]) for number, name in numbered}
+    members = {name: flags(verdicts[f"condition{number}"]) for number, name in numbered}
     return chunk.within(members, options.subsets) if members else chunk
+
+
+def select_tokens(table: Table, ids: tuple[str, ...], varying: bool, with_tags: bool) -> dict[str, str]:
+    """SQL for "tokens", a list that is NULL if the row has no ID; and for "text" and "tags" if IDs are text."""
+    if len(ids) > 1:
+        tokens = f"[{', '.join(f'TRY_CAST({quoted(name)} AS DOUBLE)' for name in ids)}]"
+        last_filled = " ".join(
+            f"WHEN NOT ({is_blank(name)}) THEN {n}" for n, name in [*enumerate(ids, 1)][::-1]
+        )
+        return {"tokens": f"list_slice({tokens}, 1, CASE {last_filled} ELSE 1 END)" if varying else tokens}
+    if table.dialect is None and _NUMBER_LIST.fullmatch(table.types[ids[0]]):
+        return {"tokens": f"CAST({quoted(ids[0])} AS DOUBLE[])"}
+    text = f"CAST({quoted(ids[0])} AS VARCHAR)"
+    in_tags = f"regexp_extract_all({text}, {literal(_id_text.TAG_NUMBER)}, 1)"
+    bare = f"regexp_extract_all({text}, {literal(_id_text.NUMBER)}, 1)"
+    numbers = f"CAST(CASE WHEN contains({text}, '<') THEN {in_tags} ELSE {bare} END AS DOUBLE[])"
+    is_id = f"regexp_full_match({text}, {literal(_id_text.WHOLE)})"
+    selected = {
+        "tokens": f"CASE WHEN {is_id} THEN {numbers} END",
+        "text": f"CASE WHEN NOT {is_id} THEN {text} END",
+    }
+    if with_tags:
+        tags = f"regexp_extract_all({text}, {literal(_id_text.NUMBERED_TAG)})"
+        selected["tags"] = f"CASE WHEN contains({text}, '<') THEN {tags} END"
+    return selected
+
+
+def select_text(table: Table, column: str) -> str:
+    """SQL for what the tokenizer is given: a text, or a list of token strings."""
+    kind = table.types[column]
+    if table.dialect is None and _NUMBER_LIST.fullmatch(kind):
+        raise ValueError(f"{table.path}: the column {column} holds tokens already: leave out tokenizer")
+    if kind == "VARCHAR[]":
+        return quoted(column)
+    return f"decode({quoted(column)})" if kind == "BLOB" else f"CAST({select_item(table, column)} AS VARCHAR)"
+
+
+def select_item(table: Table, column: str) -> str:
+    kind = table.types[column]
+    if table.dialect:
+        return f"trim({quoted(column)})"
+    if _NO_ITEM_ID.fullmatch(kind):
+        raise ValueError(
+            f"{table.path}: item ids must be strings or integers, and the column {column} is {kind}"
+        )
+    if re.fullmatch(_INTEGER, kind) and not is_untyped(table, column):
+        return f"CAST({quoted(column)} AS {'UBIGINT' if kind == 'UBIGINT' else 'BIGINT'})"
+    return quoted(column) if kind == "BLOB" else f"CAST({quoted(column)} AS VARCHAR)"
+
+
+def is_untyped(table: Table, item: str) -> bool:
+    """Whether the item ids are selected as text, but are integers if they all fit 64 bits."""
+    return table.dialect is not None or _WIDE_INTEGER.fullmatch(table.types[item]) is not None
+
+
+def is_blank(column: str) -> str:
+    return f"coalesce(trim(CAST({quoted(column)} AS VARCHAR)), '') = ''"
+
+
+def token_array(batch: "pyarrow.RecordBatch", name: RowName, end_token: int | None) -> Ids:
+    """From the columns of `select_tokens`."""
+    lists = batch["tokens"]
+    if lists.null_count:
+        row = int(flags(lists.is_null()).argmax())
+        text = batch["text"][row].as_py() if "text" in batch.schema.names else None
+        raise ValueError(f"{name(row)}: {_id_text.refusal(text)}")
+    lengths = lists.value_lengths().to_numpy().astype(np.int64)
+    if len(lengths) == 0:
+        return np.empty((0, 0), np.int64)
+    usual = int(np.bincount(lengths).argmax())
+    if end_token is None and len(uneven := np.flatnonzero(lengths != usual)):
+        row = int(uneven[0])
+        raise ValueError(f"{name(row)}: has {lengths[row]} tokens, but most rows have {usual}{_VARYING}")
+    numbers = lists.flatten().to_numpy(zero_copy_only=False)
+    with np.errstate(invalid="ignore"):
+        tokens = numbers.astype(np.int64)
+    if (wrong := tokens != numbers).any():
+        place = int(wrong.argmax())
+        row = int(lengths.cumsum().searchsorted(place, "right"))
+        cause = f"is {numbers[place]:g}, which is not a code"
+        if np.isnan(numbers[place]):
+            cause = "is missing or not a number" + (_VARYING if end_token is None else "")
+        raise ValueError(f"{name(row)}: the token at level {place - lengths[:row].sum()} {cause}")
+    if end_token is not None:
+        return Ragged.from_flat(tokens, lengths, end_token, name)
+    return as_table(tokens.reshape(len(lengths), usual), name)
+
+
+def level_tags(batch: "pyarrow.RecordBatch") -> _id_text.LevelTags:
+    """From the columns of `select_tokens`."""
+    if "tags" not in batch.schema.names:
+        return frozenset()
+    lists = batch["tags"].drop_null()
+    lengths = lists.value_lengths().to_numpy().astype(np.int64)
+    levels = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+    encoded = lists.flatten().dictionary_encode()
+    tags = encoded.dictionary.to_pylist()
+    pairs = np.unique(levels * len(tags) + encoded.indices.to_numpy())
+    return frozenset((pair // len(tags), tags[pair % len(tags)]) for pair in pairs.tolist())
+
+
+def item_array(column: "pyarrow.Array", name: RowName) -> np.ndarray:
+    """From the column of `select_item`."""
+    if column.null_count:
+        raise ValueError(f"{name(int(flags(column.is_null()).argmax()))}: has no item id")
+    item_ids = column.to_numpy(zero_copy_only=False)
+    if len(item_ids) and isinstance(item_ids[0], bytes):
+        return np.array([_binary_as_text(value, row, name) for row, value in enumerate(item_ids)], object)
+    fits_int64 = item_ids.dtype == np.uint64 and item_ids.max(initial=0) < 2**63
+    return item_ids.view(np.int64) if fits_int64 else item_ids
+
+
+def _binary_as_text(value: bytes, row: int, name: RowName) -> str:
+    """Some Parquet writers do not mark their strings as text."""
+    text = value.decode(errors="surrogateescape")
+    if not text.isprintable():
+        raise ValueError(
+            f"{name(row)}: the item id {value!r:.60} is binary (BLOB), and item ids must be strings or integers; "
+            "save them as text, for example in hexadecimal"
+        )
+    return text
+
+
+def flags(column: "pyarrow.Array") -> np.ndarray:
+    """As in SQL's WHERE, NULL is not true."""
+    return column.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def readable_ids(batch: "pyarrow.RecordBatch", encoder: TextEncoder | None) -> Ragged:
+    """From the columns of `select_tokens` or `select_text`. A row whose ID cannot be read has no tokens.
+
+    This is for rows that a `where` leaves out. It may do so because they are bad, so a bad one is no error here.
+    """
+    if encoder and "entries" in batch.schema.names:
+        return _encoded(batch["entries"].to_pylist(), encoder)
+    lists = batch["tokens"]
+    numbers = lists.flatten().to_numpy(zero_copy_only=False)
+    with np.errstate(invalid="ignore"):
+        tokens = numbers.astype(np.int64)
+    sizes = lists.value_lengths().fill_null(0).to_numpy().astype(np.int64)
+    return Ragged.unchecked(tokens, sizes).emptied(tokens != numbers)
+
+
+def _encoded(entries: list[object], encoder: TextEncoder) -> Ragged:
+    if not any(entries):
+        return Ragged.unchecked(np.empty(0, np.int64), np.zeros(len(entries), np.int64))
+    try:
+        return encoder.encode(entries, row_number)
+    except ValueError:
+        half = len(entries) // 2
+        parts: list[list[object]] = [entries[:half], entries[half:]] if half else [[None]]
+        return Ragged.joined([_encoded(part, encoder) for part in parts])

@@ -1,5 +1,4 @@
 """Compiles a regular language for the device.
 
-A language (`_language`), from a pattern (`_regex`) or a schema, becomes an automaton over characters (`_automaton`),
-then one over their UTF-8 bytes (`_utf8`), and then a table over classes of tokens (`_token_table`).
+A language (`_language`), from a pattern or a schema, becomes a table over classes of tokens (`_automaton`).
 """

@@ -1,3 +1,1 @@
 """JSON Schemas: as a regular language for the device, and as a matcher with a final check for the host."""
-
-from static_dist.grammar._schema._source import SchemaSource

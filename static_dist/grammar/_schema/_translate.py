@@ -1,12 +1,25 @@
 """Turns a JSON Schema into a regular language, where there is one whose every text is valid."""
 
+import functools
+import json
+import math
 from decimal import Decimal
 
-from static_dist.grammar._regular import _regex
-from static_dist.grammar._regular._language import Chain, Either, HostOnlyError, Language, Members, Repeat
-from static_dist.grammar._schema import _scalars
-from static_dist.grammar._schema._document import MAX_DEPTH, Keywords, Schema, resolve
-from static_dist.grammar._schema._scalars import BOUNDS, Scalar, as_json, enclosed
+from static_dist.grammar._regular import _language
+from static_dist.grammar._regular._language import (
+    Chain,
+    Chars,
+    Either,
+    HostOnlyError,
+    Language,
+    Members,
+    Repeat,
+    literal,
+)
+from static_dist.grammar._schema import _document, _ecma
+from static_dist.grammar._schema._document import FRACTION, HEX, Keywords, Schema, as_double, resolve
+
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 
 _MAX_WORK = 400_000  # in characters of literal text, once references are replaced
 _WORK_PER_CHARACTER = {"enum": 1, "const": 1, "pattern": 20, **dict.fromkeys(BOUNDS, 100)}
@@ -21,8 +34,8 @@ _ON_HOST = {"oneOf", "prefixItems", "patternProperties", "multipleOf", "minPrope
 # One optional space follows a comma or a colon. With free whitespace, a model can fill its length with nothing.
 COMMA = ", ?"
 COLON = ": ?"
-_COMMA = _regex.parse(COMMA)
-_COLON = _regex.parse(COLON)
+_COMMA = _language.parse(COMMA)
+_COLON = _language.parse(COLON)
 _TYPES_OF = {
     type(None): {"null"},
     bool: {"boolean"},
@@ -33,6 +46,13 @@ _TYPES_OF = {
 
 Ancestors = tuple[Keywords, ...]  # the schemas from the root down to the one being read
 
+Scalar = str | int | Decimal | bool | None
+
+# After "\u": a character that is no surrogate, or a whole pair of them.
+_ESCAPE = rf"[0-9a-cA-Ce-fE-F]{HEX}{{3}}|[dD]([0-7]{HEX}{{2}}|[89abAB]{HEX}{{2}}\\u[dD][c-fC-F]{HEX}{{2}})"
+_CHARACTER = _language.parse(rf'[^"\\\x00-\x1f]|\\(["\\/bfnrt]|u({_ESCAPE}))')
+_NEED_ESCAPES = Chars.of([(0, 0x20), (0x22, 0x23), (0x5C, 0x5D)])
+
 
 class Translator:
     """For a schema from `read_schema` that the host's engine has found well-formed."""
@@ -40,7 +60,7 @@ class Translator:
     def __init__(self, root: Schema):
         self._root = root
         self._work = 0
-        self._reader = _regex.Reader(portable=True)
+        self._reader = _language.Reader(portable=True)
 
     def language(self, schema: Schema, ancestors: Ancestors = ()) -> Language:
         if any(schema is outer for outer in ancestors):
@@ -70,7 +90,7 @@ class Translator:
         self._work += 20 + sum(map(len, schema.get("properties", ())))
         for keyword in _WORK_PER_CHARACTER.keys() & schema.keys():
             self._work += _WORK_PER_CHARACTER[keyword] * len(str(schema[keyword]))
-        if self._work > _MAX_WORK or depth > MAX_DEPTH:
+        if self._work > _MAX_WORK or depth > _document.MAX_DEPTH:
             raise HostOnlyError("the schema is too large for the device")
 
     def _referred(self, reference: str, ancestors: Ancestors) -> Schema:
@@ -86,7 +106,7 @@ class Translator:
             case "boolean":
                 return Either((as_json(True), as_json(False)))
             case "integer" | "number":
-                return _scalars.number(schema, whole=name == "integer")
+                return number(schema, whole=name == "integer")
             case "string":
                 return self._string(schema)
             case "array":
@@ -99,12 +119,12 @@ class Translator:
     def _string(self, schema: Keywords) -> Language:
         shapes = schema.keys() & {"pattern", "format"}
         if not shapes:
-            return _scalars.string(*_counts(schema, "Length"))
+            return string(*_counts(schema, "Length"))
         if len(shapes) > 1 or _LENGTHS.intersection(schema):
             raise HostOnlyError("a string has more than one of a 'pattern', a 'format' and a length")
         if "format" in shapes:
-            return _scalars.formatted(schema["format"])
-        return _scalars.matching(schema["pattern"], self._reader)
+            return formatted(schema["format"])
+        return matching(schema["pattern"], self._reader)
 
     def _members(self, schema: Keywords, ancestors: Ancestors) -> Language:
         """An object has its declared keys only. If it declares none, it has any keys, all with one schema."""
@@ -117,7 +137,7 @@ class Translator:
         if set(required) - set(declared):
             raise HostOnlyError("an object requires keys that its 'properties' do not declare")
         if not declared:
-            any_member = member(_scalars.string(), schema.get("additionalProperties", True))
+            any_member = member(string(), schema.get("additionalProperties", True))
             return Repeat(any_member, least=0, most=None, separator=_COMMA)
         members = tuple((member(as_json(key), value), key in required) for key, value in declared.items())
         return Members(members, separator=_COMMA)
@@ -145,3 +165,105 @@ def _listed(schema: Keywords, types: list[str] | None) -> Language:
         return types is None or not _TYPES_OF[type(value)].isdisjoint(types)
 
     return Either(tuple(map(as_json, filter(fits, values))))
+
+
+def as_json(value: Scalar) -> Language:
+    """One spelling of the value."""
+    if isinstance(value, Decimal):
+        return literal(repr(float(value)) if value == as_double(value) else str(value))
+    return literal(json.dumps(value, ensure_ascii=False))
+
+
+def enclosed(marks: str, inner: Language) -> Language:
+    return Chain((literal(marks[0]), inner, literal(marks[1])))
+
+
+def string(least: int = 0, most: int | None = None) -> Language:
+    return enclosed('""', Repeat(_CHARACTER, least, most))
+
+
+@functools.cache
+def formatted(name: str) -> Language:
+    if name not in _document.FORMATS:
+        raise HostOnlyError(f"the schema has the format {name!r}")
+    return enclosed('""', _language.parse(_document.FORMATS[name]))
+
+
+def matching(pattern: str, reader: _language.Reader) -> Language:
+    """The strings that hold a match, with an escape only where JSON needs one."""
+
+    @functools.cache
+    def escaped(part: Language) -> Language:
+        match part:
+            case Chars():
+                codes = [code for span in (part & _NEED_ESCAPES).spans for code in range(*span)]
+                escapes = [literal(json.dumps(chr(code))[1:-1]) for code in codes]
+                return Either((part - _NEED_ESCAPES, *escapes))
+            case Repeat(inner, least, most):
+                return Repeat(escaped(inner), least, most)
+        assert isinstance(part, Chain | Either)
+        return type(part)(tuple(map(escaped, part.parts)))
+
+    if _ecma.has_empty_set(pattern):
+        raise HostOnlyError("a 'pattern' has the set [] or [^]")
+    try:
+        return enclosed('""', escaped(_language.parse_for_search(pattern, reader)))
+    except ValueError as error:
+        raise HostOnlyError(f"a 'pattern' is beyond the device: {error}") from None
+
+
+def number(schema: Keywords, *, whole: bool) -> Language:
+    """A number with bounds has no exponent, and if it need not be whole, they must be whole and inclusive."""
+    if schema.keys().isdisjoint(BOUNDS):
+        return _language.parse("-?(0|[1-9][0-9]*)" + ("" if whole else rf"{FRACTION}([eE][+-]?[0-9]+)?"))
+    low, high = _whole_bounds(schema, whole=whole)
+    patterns = _magnitudes(max(0, low or 0), high, whole=whole)
+    if low is None or low < 0:
+        negatives = _magnitudes(max(0, -(high or 0)), None if low is None else -low, whole=whole)
+        patterns += ["-" + pattern for pattern in negatives]
+    return Either(tuple(map(_language.parse, patterns)))
+
+
+def _whole_bounds(schema: Keywords, *, whole: bool) -> tuple[int | None, int | None]:
+    """The least and the greatest whole number allowed, whether or not a reader rounds the bounds to 64 bits."""
+    lows = []
+    highs = []
+    for keyword in filter(schema.__contains__, BOUNDS):
+        bound = schema[keyword]
+        exclusive = keyword.startswith("exclusive")
+        too_large = abs(bound) > (2**64 if whole else 2**53)
+        if isinstance(bound, bool) or too_large or (not whole and (exclusive or bound != int(bound))):
+            raise HostOnlyError(f"the schema has {keyword}: {json.dumps(bound, default=float)} on a number")
+        readings: list[float | Decimal] = [bound, float(bound)] if isinstance(bound, Decimal) else [bound]
+        for reading in readings:
+            if keyword in ("minimum", "exclusiveMinimum"):
+                lows.append(math.floor(reading) + 1 if exclusive else math.ceil(reading))
+            else:
+                highs.append(math.ceil(reading) - 1 if exclusive else math.floor(reading))
+    return max(lows, default=None), min(highs, default=None)
+
+
+def _magnitudes(low: int, high: int | None, *, whole: bool) -> list[str]:
+    """Patterns for the numbers from `low`, which is not negative, to `high`."""
+    if whole:
+        return _integers(low, high)
+    if high is None:
+        return [digits + FRACTION for digits in _integers(low, None)]
+    if high < low:
+        return []
+    return [*(digits + FRACTION for digits in _integers(low, high - 1)), rf"{high}(\.0+)?"]
+
+
+def _integers(low: int, high: int | None) -> list[str]:
+    """Patterns for the whole numbers from `low` to `high`, each the longest run that ends in free digits."""
+    if high is None:
+        digits = len(str(low))
+        return [*_integers(low, 10**digits - 1), f"[1-9][0-9]{{{digits},}}"]
+    patterns = []
+    while low <= high:
+        free = 0
+        while low and low % 10 ** (free + 1) == 0 and low + 10 ** (free + 1) - 1 <= high:
+            free += 1
+        patterns.append(f"{low // 10**free}[0-9]{{{free}}}")
+        low += 10**free
+    return patterns

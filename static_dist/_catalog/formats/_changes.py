@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from static_dist._catalog.formats import _cells, _csv
+from static_dist._catalog.formats._columns import refuse_floats
 from static_dist._catalog.formats._options import ReadOptions
-from static_dist._catalog.formats._table import Table
-from static_dist._catalog.rows._chunks import Chunk
+from static_dist._catalog.formats._table import Table, is_made_up
+from static_dist._catalog.formats._table_rows import column_of_items, is_blank, item_rows
+from static_dist._catalog.rows._chunks import Chunk, join_chunks
 from static_dist._catalog.rows._fields import Field, Fields, field_columns
 from static_dist._sql import column_names, compares_rows, literal, quoted
 
@@ -30,7 +31,24 @@ class NewValues:
     cells: Mapping[str, np.ndarray]  # for each column but the item ids, in small letters: a `Cell` a row
 
 
-def narrowed(table: Table, item: str, options: ReadOptions, chosen: bool) -> ReadOptions:
+def cells(table: Table, options: ReadOptions) -> NewValues:
+    """As `changes`, without any values, for a table that has been read as a catalog."""
+    rows = join_chunks(list(item_rows(table, column_of_items(table, options, as_text=True), ReadOptions())))
+    return NewValues(rows, options.fields, _cells_in(table, table.types))
+
+
+def changes(table: Table, options: ReadOptions, chosen: bool) -> NewValues | None:
+    """With the fields and subsets that `_narrowed` keeps. None if the table has no rows."""
+    if not any(table.sample.values()):
+        return None
+    item = column_of_items(table, options, as_text=True)
+    refuse_floats(table, item)
+    options = _narrowed(table, item, options, chosen)
+    cells = _cells_in(table, (name for name in table.types if name != item))
+    return NewValues(join_chunks(list(item_rows(table, item, options))), options.fields, cells)
+
+
+def _narrowed(table: Table, item: str, options: ReadOptions, chosen: bool) -> ReadOptions:
     """`options` has the index's fields, and as subsets the conditions that need more than those fields.
 
     This keeps the ones whose columns the table has. If the caller has `chosen` the fields, the table must have them
@@ -56,7 +74,7 @@ def narrowed(table: Table, item: str, options: ReadOptions, chosen: bool) -> Rea
             raise _incomplete(table, "the index", condition, needed - available)
     used |= {name for condition in subsets.values() for name in column_names(condition)}
     expected = used | {name.casefold() for name in options.stored.columns}
-    filled = [name for name in table.types if table.sample[name] or not _csv.is_made_up(name)]
+    filled = [name for name in table.types if table.sample[name] or not is_made_up(name)]
     unknown = [name for name in filled if name != item and name.casefold() not in expected]
     if (unknown and not chosen) or not (fields or subsets):
         cause = f"the column {unknown[0]} is no field" if unknown else "none of its columns is a field"
@@ -67,14 +85,14 @@ def narrowed(table: Table, item: str, options: ReadOptions, chosen: bool) -> Rea
     return dataclasses.replace(options, fields=fields, subsets=subsets)
 
 
-def cells_in(table: Table, columns: Iterable[str]) -> dict[str, np.ndarray]:
+def _cells_in(table: Table, columns: Iterable[str]) -> dict[str, np.ndarray]:
     """What each row that is not blank has in these columns, which are named in small letters in the result."""
     columns = list(columns)
     if not columns:
         return {}
     if table.dialect:
-        states = [f"if({_cells.is_blank(name)}, {Cell.EMPTY:d}, {Cell.VALUE:d})" for name in columns]
-        filled = f"NOT ({' AND '.join(map(_cells.is_blank, table.types))})"
+        states = [f"if({is_blank(name)}, {Cell.EMPTY:d}, {Cell.VALUE:d})" for name in columns]
+        filled = f"NOT ({' AND '.join(map(is_blank, table.types))})"
     else:
         states = [f"if({quoted(name)} IS NULL, {Cell.NULL:d}, {Cell.VALUE:d})" for name in columns]
         filled = "true"
