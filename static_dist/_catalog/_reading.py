@@ -98,11 +98,6 @@ class HasReading(Protocol):
     def stored_fields(self) -> Fields: ...
 
 
-def tokenizer_source(source: str | os.PathLike[str]) -> str:
-    """A name that finds the tokenizer from any working directory."""
-    return os.path.abspath(source) if Path(source).exists() else str(source)
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     """As in `read_catalog`. A field at its default here is one that the caller left open."""
@@ -138,8 +133,10 @@ class Settings:
             raise ValueError(
                 f"codebook_sizes must be one for each level, with a product of at most 2**53, not {sizes}"
             )
+        if tokenizer is not None:  # a name that finds it from any working directory
+            tokenizer = os.path.abspath(tokenizer) if Path(tokenizer).exists() else str(tokenizer)
         return cls(
-            tokenizer=None if tokenizer is None else tokenizer_source(tokenizer),
+            tokenizer=tokenizer,
             text_prefix=text_prefix,
             allow_unknown=bool(allow_unknown),
             end_token=check_end_token(end_token),
