@@ -57,9 +57,8 @@ def run(arguments: Sequence[str]) -> int:
 def _run(arguments: Sequence[str]) -> int:
     if not arguments or arguments[0] in _HELP | {"help"}:
         listed = "\n".join(f"  {name:8} {command.__doc__}" for name, command in COMMANDS.items())
-        print(
-            f"usage: static-dist COMMAND [flags]\n\n{listed}\n\nSee static-dist COMMAND --help, and static-dist --version."
-        )
+        more = "See static-dist COMMAND --help, and static-dist --version."
+        print(f"usage: static-dist COMMAND [flags]\n\n{listed}\n\n{more}")
         return 0 if arguments else 2
     name = arguments[0]
     if name == "--version":

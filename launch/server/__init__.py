@@ -1,7 +1,8 @@
 """`static-dist serve`: an `Engine` behind a port. It needs the `serve` extra.
 
 A request passes through `_routes` (HTTP), `_body` (JSON), `_intake` (limits and checking) and `_scheduler`
-(batches). `_versions` takes up changes of the index. In a job of several processes, process 0 does all that, and
+(batches). `_chat` translates OpenAI's form, and `_lookups` answers an operator.
+`_versions` takes up changes of the index and the model. In a job of several processes, process 0 does all that, and
 tells the others through `_peers` what to do; they run `_follower`. `_service` starts and stops the whole.
 """
 

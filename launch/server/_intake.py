@@ -12,7 +12,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from static_dist._base import AbandonedError, Patience
 from static_dist.launch.server._body import parse_body
@@ -21,7 +21,7 @@ from static_dist.launch.server._peers import Kind, Peers
 from static_dist.launch.server._reporting import Refusal
 from static_dist.launch.server._scheduler import QueuedRequest, Scheduler
 from static_dist.launch.server._versions import Version, Versions
-from static_dist.retrieval import Answer, ReadyRequest
+from static_dist.retrieval import Answer, Engine, ReadyRequest
 
 _SMALL_BODY_BYTES = 2**13
 _FILTER_KEYS = ("where", "boost", "allow", "prefix")
@@ -33,6 +33,17 @@ _CHECKS_A_TURN = 4  # of the event loop. With fewer, refusals crowd out answers;
 
 _Result = TypeVar("_Result")
 _Check = Callable[[], Coroutine[Any, Any, ReadyRequest]]
+Translate = Callable[[object, Engine], object]  # from a body's JSON to a request
+
+
+def as_sent(sent: object, engine: Engine) -> object:
+    return sent
+
+
+class Answered(NamedTuple):
+    sent: Any  # the body's JSON
+    ready: ReadyRequest
+    answer: Answer
 
 
 class _Pool:
@@ -119,6 +130,11 @@ class Intake:
         self._first_checks: dict[bytes, _FirstCheck] = {}  # by rule
         metrics.in_flight.set_function(lambda: self._in_flight)
 
+    @property
+    def version(self) -> Version:
+        """The one that a request would get now."""
+        return self._versions.current
+
     def refuse_if_full(self) -> None:
         if self._in_flight >= self._max_queue and not (
             self._large.standing_by or self._new_rules.standing_by
@@ -126,7 +142,7 @@ class Intake:
             detail = f"the server is overloaded: it holds {self._max_queue} requests (--max_queue)"
             raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, detail)
 
-    async def answer(self, body: bytes) -> Answer:
+    async def answer(self, body: bytes, translate: Translate = as_sent) -> Answered:
         """Cancel this if the client hangs up. The request's work is then dropped, unless it is in a batch already."""
         self.refuse_if_full()
         if self._in_flight >= self._max_queue:
@@ -135,34 +151,42 @@ class Intake:
         try:
             started = time.perf_counter()
             version = self._versions.current
-            ready = await self._check(body, version)
+            sent, ready = await self._check(body, translate, version)
             self._metrics.seconds["check"].observe(time.perf_counter() - started)
             answer: asyncio.Future[Answer | Refusal] = asyncio.get_running_loop().create_future()
             self._scheduler.submit([QueuedRequest(ready=ready, version=version, answer=answer)])
             if isinstance(outcome := await answer, Refusal):
                 raise Refusal(outcome.status, outcome.detail)
-            return outcome
+            return Answered(sent, ready, outcome)
         finally:
             self._in_flight -= 1
 
-    async def _check(self, body: bytes, version: Version) -> ReadyRequest:
+    async def _check(
+        self, body: bytes, translate: Translate, version: Version
+    ) -> tuple[object, ReadyRequest]:
         number = next(self._numbers) % 2**32
+
+        def read() -> tuple[object, object, bytes | None]:
+            sent = parse_body(body)
+            fields = translate(sent, version.engine)
+            return sent, fields, _rule_digest(fields)
+
         if len(body) > _SMALL_BODY_BYTES:
             async with self._large.place():
-                fields, rule = await self._large.run(lambda: _read(body))
-                check = functools.partial(self._check_everywhere, body, fields, number, version, self._large)
-                return await (check() if rule is None else self._check_after_first(rule, check, check))
-        fields, rule = _read(body)
+                sent, fields, rule = await self._large.run(read)
+                check = functools.partial(self._check_everywhere, fields, number, version, self._large)
+                return sent, await (check() if rule is None else self._check_after_first(rule, check, check))
+        sent, fields, rule = read()
         if rule is None:
             # A thread would only compete for Python's lock. Every few checks the loop reads its sockets, so
             # that a backlog counts against the queue, and does not grow unseen in their buffers.
             async with self._turn_to_check:
                 await asyncio.sleep(0)
-                return _checked(fields, number, version)
+                return sent, _checked(fields, number, version)
 
-        check_in = functools.partial(self._check_everywhere, body, fields, number, version)
+        check_in = functools.partial(self._check_everywhere, fields, number, version)
         async with contextlib.nullcontext() if rule in self._known else self._new_rules.place():
-            return await self._check_after_first(
+            return sent, await self._check_after_first(
                 rule, lambda: check_in(self._new_rules), lambda: check_in(self._known_rules)
             )
 
@@ -186,7 +210,7 @@ class Intake:
                 self._known.popitem(last=False)
 
     async def _check_everywhere(
-        self, body: bytes, fields: object, number: int, version: Version, pool: _Pool
+        self, fields: object, number: int, version: Version, pool: _Pool
     ) -> ReadyRequest:
         """Other processes would meet a slow rule only in its batch, and keep every request waiting."""
 
@@ -194,7 +218,9 @@ class Intake:
             started = time.perf_counter()
             ready = _checked(fields, number, version)
             if self._peers.count and time.perf_counter() - started > _SLOW_CHECK_SECONDS:
-                checking = self._peers.tell(Kind.CHECK, version.number, b"%d %s" % (number, body))
+                checking = self._peers.tell(
+                    Kind.CHECK, version.number, f"{number} {json.dumps(fields)}".encode()
+                )
                 if Patience.current().abandoned.is_set():  # and so the message below may have come too early
                     abandon()
                 if problem := self._peers.problem(checking):
@@ -221,12 +247,11 @@ def _checked(fields: object, number: int, version: Version) -> ReadyRequest:
         raise Refusal.of_error(error) from None
 
 
-def _read(body: bytes) -> tuple[object, bytes | None]:
-    """The request, and a digest of those of its rules that take a pass over the catalog, if it has any."""
-    fields = parse_body(body)
+def _rule_digest(fields: object) -> bytes | None:
+    """Of those of a request's rules that take a pass over the catalog, if it has any."""
     if not isinstance(fields, dict):
-        return fields, None
+        return None
     if all(fields.get(key) is None for key in _FILTER_KEYS) and not isinstance(fields.get("subset"), list):
-        return fields, None
+        return None
     rule = [fields.get(key) for key in (*_FILTER_KEYS, "values", "subset")]
-    return fields, hashlib.sha256(json.dumps(rule, sort_keys=True).encode()).digest()
+    return hashlib.sha256(json.dumps(rule, sort_keys=True).encode()).digest()

@@ -23,7 +23,7 @@ class Metrics:
         self._registry = prometheus.CollectorRegistry()
         self._thread = threading.local()
         prometheus.ProcessCollector(registry=self._registry)
-        self.requests = self._counter("requests", "Requests to /v1/retrieve, by HTTP status.", "status")
+        self.requests = self._counter("requests", "Requests for results, by HTTP status.", "status")
         self.short_answers = self._counter("short_answers", "Answers with fewer results than were asked for.")
         self.index_updates = self._counter("index_updates", "Attempts to take up a changed index.", "outcome")
         self._compilations = self._counter("compilations", "Programs compiled since the start-up.", "cause")

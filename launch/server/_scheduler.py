@@ -168,7 +168,7 @@ class Scheduler:
                 continue
             if outcome.is_short:
                 self._metrics.short_answers.inc()
-            answered.append((queued, outcome.answer | {"version": version.name}))
+            answered.append((queued, outcome.answer | version.names()))
         if unproven:
             self.submit(unproven, at_front=True)
         collected = time.perf_counter()

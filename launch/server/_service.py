@@ -96,8 +96,9 @@ class _Service:
         self._roll_call_since: float | None = None  # while replies to one are missing
         self._stopped = threading.Event()
         bodies = BodyReader(settings.max_body_bytes, settings.body_seconds)
+        limits = {"max_body_bytes": settings.max_body_bytes, "max_queue": settings.max_queue}
         config = uvicorn.Config(
-            make_app(self._ready_intake, bodies, self._metrics, settings.token),
+            make_app(self._ready_intake, bodies, self._metrics, settings.token, limits),
             http="h11",  # which bounds the size of a request's headers
             ws="none",
             lifespan="off",

@@ -9,6 +9,7 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import CancelledError
+from typing import Any
 
 from static_dist._index import Index, StoredArray, StoredAs, load_index, stored_as
 from static_dist.launch.server._metrics import Metrics
@@ -37,6 +38,10 @@ class Version:
     @property
     def name(self) -> str:
         return self.digest[:NAME_LENGTH]
+
+    def names(self) -> dict[str, Any]:
+        """What every answer says of it."""
+        return {"version": self.name}
 
 
 class Versions:

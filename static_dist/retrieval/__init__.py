@@ -16,7 +16,8 @@ from static_dist.retrieval._options import (
     Options,
     ServingLimits,
 )
-from static_dist.retrieval._request import AnswerForm, Request, json_schemas
+from static_dist.retrieval._prompts import id_array
+from static_dist.retrieval._request import KEYS, PLACEHOLDER, AnswerForm, Request, json_schemas
 from static_dist.retrieval._retriever import Retriever
 from static_dist.retrieval._serving import ServedEngine
 from static_dist.retrieval.backends._untrained import untrained_model

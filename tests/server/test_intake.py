@@ -48,7 +48,10 @@ class Desk:
             each.answer.set_result(each.ready)
 
     def ask(self, **fields):
-        return asyncio.ensure_future(self.intake.answer(json.dumps(fields).encode()))
+        async def answer():
+            return (await self.intake.answer(json.dumps(fields).encode())).answer
+
+        return asyncio.ensure_future(answer())
 
 
 def play(scene):
