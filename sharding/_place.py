@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from static_dist._base import Layout, check_integer, parse_size
 from static_dist._constraint import Constraint, PackedConstraint, check_constraint
 from static_dist._index import MAX_ADDED, Index, Outline
+from static_dist._rules import RuleEvaluator
 from static_dist._trie import DeviceIndex, HostIndex, IndexConstraint, RequestFilters
 from static_dist.sharding._exchange import Axes, MeshLayout
 from static_dist.sharding._mesh import has_config_axes
@@ -139,7 +140,9 @@ def place(
         spare=spare,
         rule_bytes=None if rule_bytes is None else parse_size("rule_bytes", rule_bytes),
     )
-    return IndexConstraint._joining(placement.send(index), HostIndex.of(index, placement))
+    evaluator = RuleEvaluator.of(contents, placement.rule_bytes)
+    on_host = HostIndex(index, placement, placement.rule_tables.capacity, evaluator)
+    return IndexConstraint._joining(placement.send(index), on_host)
 
 
 def place_shapes(outline: Outline, mesh: Mesh) -> tuple[DeviceIndex, MeshLayout]:

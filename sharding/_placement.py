@@ -5,25 +5,25 @@ import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from static_dist._base import Layout
 from static_dist._index import Contents, EditedTrie, Index, Trie
+from static_dist._rules import PreparedRules, RuleKinds, closed_tables, lowered_tables
 from static_dist._trie import (
-    BatchRules,
     DeviceIndex,
     DeviceTrie,
     HostRows,
+    LoweredEdges,
     RequestFilters,
-    RuleCapacity,
-    RuleValues,
     Segment,
     host_segments,
 )
 from static_dist.sharding import _shards
-from static_dist.sharding._rule_tables import RuleTables, Tables
+from static_dist.sharding._rule_tables import Division, RuleTables, Tables, divided
 from static_dist.sharding._segment_shape import OWNED_SHAPE, SegmentShape
 from static_dist.sharding._shards import Devices
 from static_dist.sharding._trie_shape import TrieShape
@@ -41,7 +41,7 @@ class Placement:
     added_shape: TrieShape | None = None
     spare: int | None = None  # None if the constraint is not live
     rule_bytes: int | None = None  # None for the default
-    _fitted_shapes: weakref.WeakKeyDictionary[Contents, list[TrieShape]] = dataclasses.field(
+    _divisions: weakref.WeakKeyDictionary[Contents, Division] = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary, repr=False, compare=False
     )
 
@@ -50,12 +50,8 @@ class Placement:
         fields = [field.name for field in dataclasses.fields(self) if field.compare]
         return functools.partial(Placement, **{name: getattr(self, name) for name in fields}), ()
 
-    @property
-    def rule_capacity(self) -> RuleCapacity:
-        return self._rule_tables.capacity
-
     @functools.cached_property
-    def _rule_tables(self) -> RuleTables:
+    def rule_tables(self) -> RuleTables:
         """They serve every index that is sent, since a rule's key says for which it is."""
         shapes = [self.built_shape, *([self.added_shape] if self.added_shape else [])]
         return RuleTables(self.devices, shapes, self.rule_bytes)
@@ -90,20 +86,43 @@ class Placement:
         not_removed = self.put(np.zeros((), np.int32))  # an edge's bit 0 says that some item lies below it
         return DeviceIndex(tuple(tries), RequestFilters(subset_bits=not_removed))
 
-    def send_rules(self, index: Index, on_devices: DeviceIndex, rules: BatchRules) -> DeviceIndex:
-        """`on_devices`, which holds `index` and has no rules, with those of one batch."""
+    def send_rules(
+        self, index: Index, on_devices: DeviceIndex, requests: Sequence[PreparedRules], kinds: RuleKinds
+    ) -> DeviceIndex:
+        """`on_devices`, which holds `index` and has no rules, with those of one batch.
+
+        `kinds` come from `RuleKinds.for_batch`, and decide the compiled program. `RequestFilters` describes the arrays.
+        """
         contents = index.contents
-        shapes = self._fitted(contents) if rules.filters or rules.boosts else []
-        filter_slots = None
-        boost_slots = None
-        root_boosts = None
+        rules = [request.values for request in requests]
+        arrays: dict[str, Any] = {}
         filter_tables: Tables = {}
         boost_tables: Tables = {}
-        if rules.filters is not None:
-            filter_slots, filter_tables = self._rule_tables.filters.holding(rules.filters, shapes)
-        if rules.boosts is not None:
-            boost_slots, boost_tables = self._rule_tables.boosts.holding(rules.boosts, shapes)
-            root_boosts = rules.root_boosts(contents, len(shapes))
+        if kinds.subsets and self.built_shape.bitmaps > 0:
+            arrays["subset_bits"] = np.array([request.subset_bit for request in requests], np.int32)
+        if kinds.filters:
+            arrays["filter_slots"], filter_tables = self.rule_tables.filters.holding(
+                rules, self._division(contents)
+            )
+        if kinds.boosts:
+            boosted = [request.values if request.kinds.boosts else () for request in requests]
+            arrays["boost_slots"], boost_tables = self.rule_tables.boosts.holding(
+                boosted, self._division(contents)
+            )
+            arrays["root_boosts"] = np.stack(
+                [each.root_boosts(contents, len(on_devices._tries)) for each in requests]
+            )
+        lowered = None
+        if kinds.exclude and (size := kinds.max_exclude):
+            words = contents.outline.coding.mask_words
+            arrays["closed_rows"], arrays["closed_edges"] = closed_tables(
+                [each.closed for each in requests], size, words
+            )
+            if kinds.boosts:
+                tables = lowered_tables(
+                    [each.lowered for each in requests], size * self.rule_tables.capacity.row_levels
+                )
+                lowered = LoweredEdges(*map(self.put, tables))
 
         tries = []
         for number, trie in enumerate(on_devices._tries):
@@ -116,29 +135,25 @@ class Placement:
                 for place, segment in enumerate(trie.segments)
             )
             tries.append(dataclasses.replace(trie, segments=segments))
-        if shapes and self.built_shape.on_host:
+        if kinds.filters and self.built_shape.on_host:
             rows = HostRows(
-                contents.built, _by_slot(rules.filters, filter_slots), _by_slot(rules.boosts, boost_slots)
+                contents.built,
+                {
+                    slot: rule[0].edge_bits
+                    for slot, rule in zip(arrays["filter_slots"], rules, strict=True)
+                    if rule
+                },
+                {
+                    slot: rule[0].edge_boosts
+                    for slot, rule in zip(arrays.get("boost_slots", ()), rules, strict=False)
+                    if rule and rule[0].edge_boosts is not None
+                },
             )
             tries[0] = dataclasses.replace(
                 tries[0], on_host=host_segments(self.built_shape.on_host, rows, self.put)
             )
-
-        names_subsets = self.built_shape.bitmaps > 0 and rules.subset_bits is not None
-        arrays = {
-            "subset_bits": rules.subset_bits if names_subsets else None,
-            "filter_slots": filter_slots,
-            "closed_rows": rules.closed_rows,
-            "closed_edges": rules.closed_edges,
-            "boost_slots": boost_slots,
-            "root_boosts": root_boosts,
-        }
-        filters = dataclasses.replace(
-            on_devices._filters,
-            lowered=None if rules.lowered is None else rules.lowered.sent(self.put),
-            **{name: self._put_again(array) for name, array in arrays.items() if array is not None},
-        )
-        return DeviceIndex(tuple(tries), filters)
+        sent: dict[str, Any] = {name: self._put_again(array) for name, array in arrays.items()}
+        return DeviceIndex(tuple(tries), dataclasses.replace(on_devices._filters, lowered=lowered, **sent))
 
     def _put_again(self, array: np.ndarray) -> jax.Array:
         """`put`, which keeps the latest tiny arrays: batches repeat them, and each transfer has a fixed cost."""
@@ -179,12 +194,12 @@ class Placement:
         owned = self.devices.make(OWNED_SHAPE, segment.shards, read)
         return Segment(owned, arrays, levels=segment.levels, sharded=segment.shards > 1)
 
-    def _fitted(self, contents: Contents) -> list[TrieShape]:
-        """The shape of each trie on the devices, divided for `contents`."""
-        if contents not in self._fitted_shapes:
+    def _division(self, contents: Contents) -> Division:
+        """Which edges of `contents` each shard holds."""
+        if contents not in self._divisions:
             added = [self._fit_additions(self.added_shape, contents)] if self.added_shape else []
-            self._fitted_shapes[contents] = [self.built_shape.fit(contents.outline), *added]
-        return self._fitted_shapes[contents]
+            self._divisions[contents] = divided([self.built_shape.fit(contents.outline), *added])
+        return self._divisions[contents]
 
     def _fit_additions(self, shape: TrieShape, contents: Contents) -> TrieShape:
         if not contents.added:
@@ -224,15 +239,6 @@ class Placement:
                 f"{contents.num_added:,} additions would be pending, and the constraint has spare={self.spare}; "
                 f"{_MAKE_ROOM}"
             )
-
-
-def _by_slot(rules: Sequence[RuleValues | None] | None, slots: np.ndarray | None) -> dict[int, np.ndarray]:
-    """The values that a batch's rules give the built trie."""
-    if rules is None or slots is None:
-        return {}
-    return {
-        slot: rule[0].values for slot, rule in zip(slots.tolist(), rules, strict=True) if rule is not None
-    }
 
 
 def check_index(index: object) -> Index:

@@ -15,7 +15,8 @@ import numpy as np
 from jax import lax
 
 from static_dist._base import WORD_BITS, format_size
-from static_dist._trie import NO_RULE, RuleCapacity, RuleValues, bitmap_words, boost_words
+from static_dist._rules import RuleCapacity, TrieValues
+from static_dist._trie import NO_RULE, bitmap_words, boost_words
 from static_dist.sharding._segment_shape import WORD_BYTES, SegmentShape
 from static_dist.sharding._shards import Devices
 from static_dist.sharding._trie_shape import TrieShape
@@ -29,7 +30,10 @@ _MOST_SLOTS_BY_DEFAULT = 256
 _MOST_SLOTS = 4096
 _FILTERS_SHARE = 1 / 16  # of `rule_bytes`
 
-Tables = dict[tuple[int, int], jax.Array]  # by the number of a trie, and of one of its segments of rows
+Place = tuple[int, int]  # the number of a trie, and of one of its segments of rows
+Tables = dict[Place, jax.Array]
+Division = dict[Place, tuple[range, ...]]  # the edges that each shard holds, by slot from the trie's first
+RuleValues = tuple[TrieValues, ...]  # one for each of `Contents.tries`; none for a request with no such rule
 
 
 class RuleTable:
@@ -43,8 +47,8 @@ class RuleTable:
         name: str,
         devices: Devices,
         *,
-        slot_words: Callable[[SegmentShape], int],
-        shard_words: Callable[[np.ndarray, range], np.ndarray],
+        slot_words: dict[Place, int],
+        shard_words: Callable[[TrieValues, range], np.ndarray],
         capacity: int,
     ):
         self.capacity = capacity
@@ -56,14 +60,16 @@ class RuleTable:
         self._tables: Tables | None = None
         self._lock = threading.Lock()
 
-    def holding(
-        self, rules: Sequence[RuleValues | None], shapes: Sequence[TrieShape]
-    ) -> tuple[np.ndarray, Tables]:
-        """int32 [B], each request's slot, and tables that have those slots filled. `shapes` are the tries'."""
-        division = tuple(segment.slots for segment in _row_segments(shapes).values())
-        keys = [None if rule is None else (division, *(values.key for values in rule)) for rule in rules]
-        distinct = {key: rule for key, rule in zip(keys, rules, strict=True) if rule is not None}
-        self._check_room(len(distinct), shapes)
+    def holding(self, rules: Sequence[RuleValues], division: Division) -> tuple[np.ndarray, Tables]:
+        """int32 [B], each request's slot, and tables that have those slots filled."""
+        keys = [(*division.values(), *(values.key for values in rule)) if rule else None for rule in rules]
+        distinct = {key: rule for key, rule in zip(keys, rules, strict=True) if rule}
+        if max(len(distinct), 1) > self.capacity:
+            raise ValueError(
+                f"the batch has {len(distinct)} different {self._name}, and the devices have room for {self.capacity}, "
+                f"at {format_size(_slot_bytes(self._slot_words))} each; "
+                "use a smaller batch, or place the index with more rule_bytes"
+            )
         with self._lock, jax.ensure_compile_time_eval():  # the tables outlive any trace that calls this
             # Nothing is kept until all is filled, so an interruption leaves the cache as it was.
             slots = self._slots.copy()
@@ -74,47 +80,36 @@ class RuleTable:
             for key in [key for key in distinct if key not in slots]:
                 slots[key] = len(slots) if len(slots) < self.capacity else slots.popitem(last=False)[1]
                 new[slots[key]] = distinct[key]
-            tables = self._empty(shapes) if self._tables is None else self._tables
+            tables = self._empty(division) if self._tables is None else self._tables
             if new:
-                tables = self._filled(tables, new, shapes)
+                tables = self._filled(tables, new, division)
             self._slots = slots
             self._tables = tables
         return np.array([NO_RULE if key is None else slots[key] for key in keys], np.int32), tables
 
-    def _check_room(self, count: int, shapes: Sequence[TrieShape]) -> None:
-        if max(count, 1) > self.capacity:
-            size = format_size(_slot_bytes(self._slot_words, shapes))
-            raise ValueError(
-                f"the batch has {count} different {self._name}, and the devices have room for {self.capacity}, "
-                f"at {size} each; use a smaller batch, or place the index with more rule_bytes"
-            )
+    def _empty(self, division: Division) -> Tables:
+        def zeros(place: Place) -> jax.Array:
+            shape = (self.capacity * self._slot_words[place],)
+            return self._devices.make(shape, len(division[place]), lambda shard: np.zeros(shape, np.uint32))
 
-    def _empty(self, shapes: Sequence[TrieShape]) -> Tables:
-        def zeros(segment: SegmentShape) -> jax.Array:
-            shape = (self.capacity * self._slot_words(segment),)
-            return self._devices.make(shape, segment.shards, lambda shard: np.zeros(shape, np.uint32))
+        tables = {place: zeros(place) for place in division}
+        return self._filled(tables, {0: ()}, division)  # so that no later rule has to compile this
 
-        tables = {place: zeros(segment) for place, segment in _row_segments(shapes).items()}
-        return self._filled(tables, {0: ()}, shapes)  # so that no later rule has to compile this
-
-    def _filled(self, tables: Tables, rules: dict[int, RuleValues], shapes: Sequence[TrieShape]) -> Tables:
+    def _filled(self, tables: Tables, rules: dict[int, RuleValues], division: Division) -> Tables:
         """A copy of `tables`, with `rules` in the slots that are their keys."""
 
-        def fill(trie: int, segment: SegmentShape, part: jax.Array, shard: int) -> jax.Array:
-            held = segment.held_slots(shard)
-            edges = range(segment.start + held.start, segment.start + held.stop)
+        def fill(place: Place, part: jax.Array, shard: int) -> jax.Array:
             part = jnp.copy(part)
             for slot, rule in rules.items():
-                words = np.zeros(self._slot_words(segment), np.uint32)
-                if trie < len(rule):  # there are no values for a trie of additions that is empty
-                    own = self._shard_words(rule[trie].values, edges)
+                words = np.zeros(self._slot_words[place], np.uint32)
+                if place[0] < len(rule):  # there are no values for a trie of additions that is empty
+                    own = self._shard_words(rule[place[0]], division[place][shard])
                     words[: len(own)] = own
                 part = _write_in_place(part, words, np.int32(slot * len(words)))
             return part
 
         return {
-            place: self._devices.map_shards(functools.partial(fill, place[0], segment), tables[place])
-            for place, segment in _row_segments(shapes).items()
+            place: self._devices.map_shards(functools.partial(fill, place), tables[place]) for place in tables
         }
 
 
@@ -122,18 +117,25 @@ class RuleTables:
     """Both tables, within `rule_bytes` of each device. `shapes` are those of the tries."""
 
     def __init__(self, devices: Devices, shapes: Sequence[TrieShape], rule_bytes: int | None):
-        self.capacity = _capacity(shapes, rule_bytes)
-        self.filters = RuleTable(
-            "filters", devices, slot_words=_filter_words, shard_words=_bits_of, capacity=self.capacity.filters
-        )
-        self.boosts = RuleTable(
-            "boosts", devices, slot_words=_boost_words, shard_words=_floats_of, capacity=self.capacity.boosts
-        )
+        segments = _row_segments(shapes).items()
+        bits = {place: bitmap_words(segment.capacity, segment.coding) for place, segment in segments}
+        floats = {place: boost_words(segment.capacity, segment.coding) for place, segment in segments}
+        filters, boosts = _slot_counts(_slot_bytes(bits), _slot_bytes(floats), rule_bytes)
+        row_levels = max(sum(kinds.has_rows for kinds in shape.level_kinds) for shape in shapes)
+        self.capacity = RuleCapacity(filters, boosts, row_levels)
+        self.filters = RuleTable("filters", devices, slot_words=bits, shard_words=_bits_of, capacity=filters)
+        self.boosts = RuleTable("boosts", devices, slot_words=floats, shard_words=_floats_of, capacity=boosts)
 
 
-def _capacity(shapes: Sequence[TrieShape], rule_bytes: int | None) -> RuleCapacity:
-    filter_bytes = _slot_bytes(_filter_words, shapes)
-    boost_bytes = _slot_bytes(_boost_words, shapes)
+def divided(shapes: Sequence[TrieShape]) -> Division:
+    def edges(segment: SegmentShape) -> tuple[range, ...]:
+        held = map(segment.held_slots, range(segment.shards))
+        return tuple(range(segment.start + own.start, segment.start + own.stop) for own in held)
+
+    return {place: edges(segment) for place, segment in _row_segments(shapes).items()}
+
+
+def _slot_counts(filter_bytes: int, boost_bytes: int, rule_bytes: int | None) -> tuple[int, int]:
     if rule_bytes is None:
         filters = _default_slots(filter_bytes, _FEWEST_FILTERS)
         boosts = _default_slots(boost_bytes, _FEWEST_BOOSTS)
@@ -144,9 +146,7 @@ def _capacity(shapes: Sequence[TrieShape], rule_bytes: int | None) -> RuleCapaci
         filters = min(_MOST_SLOTS, (rule_bytes - boosts * boost_bytes) // filter_bytes)
         boosts = min(boosts, filters)
     most_bytes = WORD_BYTES * np.iinfo(np.int32).max  # a device numbers a table's words with int32
-    return RuleCapacity(
-        filters=min(filters, most_bytes // filter_bytes), boosts=min(boosts, most_bytes // boost_bytes)
-    )
+    return min(filters, most_bytes // filter_bytes), min(boosts, most_bytes // boost_bytes)
 
 
 def _default_slots(slot_bytes: int, fewest: int) -> int:
@@ -154,7 +154,7 @@ def _default_slots(slot_bytes: int, fewest: int) -> int:
     return max(1, min(wanted, _MOST_BYTES // slot_bytes))
 
 
-def _row_segments(shapes: Sequence[TrieShape]) -> dict[tuple[int, int], SegmentShape]:
+def _row_segments(shapes: Sequence[TrieShape]) -> dict[Place, SegmentShape]:
     return {
         (trie, number): segment
         for trie, shape in enumerate(shapes)
@@ -163,31 +163,24 @@ def _row_segments(shapes: Sequence[TrieShape]) -> dict[tuple[int, int], SegmentS
     }
 
 
-def _slot_bytes(slot_words: Callable[[SegmentShape], int], shapes: Sequence[TrieShape]) -> int:
-    return WORD_BYTES * max(1, sum(map(slot_words, _row_segments(shapes).values())))
+def _slot_bytes(slot_words: dict[Place, int]) -> int:
+    return WORD_BYTES * max(1, sum(slot_words.values()))
 
 
-def _filter_words(segment: SegmentShape) -> int:
-    return bitmap_words(segment.capacity, segment.coding)
-
-
-def _boost_words(segment: SegmentShape) -> int:
-    return boost_words(segment.capacity, segment.coding)
-
-
-def _bits_of(words: np.ndarray, edges: range) -> np.ndarray:
+def _bits_of(values: TrieValues, edges: range) -> np.ndarray:
     """The bits of `edges`, shifted to begin a word. A few that follow them may come along."""
     first, shift = divmod(edges.start, WORD_BITS)
     count = -(-len(edges) // WORD_BITS)
-    own = words[first : first + count] >> shift
+    own = values.edge_bits[first : first + count] >> shift
     if shift:
-        following = words[first + 1 : first + count + 1]
+        following = values.edge_bits[first + 1 : first + count + 1]
         own[: len(following)] |= following << (WORD_BITS - shift)
     return own
 
 
-def _floats_of(boosts: np.ndarray, edges: range) -> np.ndarray:
-    return boosts[edges.start : edges.stop].view(np.uint32)
+def _floats_of(values: TrieValues, edges: range) -> np.ndarray:
+    assert values.edge_boosts is not None
+    return values.edge_boosts[edges.start : edges.stop].view(np.uint32)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

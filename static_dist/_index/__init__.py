@@ -12,6 +12,7 @@ from static_dist._index._format import (
     COUNT_BITS,
     DEVICE_ARRAYS,
     EDGE_SETS,
+    FIRST,
     KIND_SHIFT,
     LINK_BYTES,
     LINKS,
@@ -20,6 +21,7 @@ from static_dist._index._format import (
     MAX_ADDED,
     ONE_ID_BIT,
     POOL,
+    SETS_REDUCTION,
     TAIL_BIT,
     TOKENS,
     Coding,
@@ -29,6 +31,7 @@ from static_dist._index._format import (
     Packing,
     added_dense_levels,
     choose_dense_levels,
+    is_row,
     unpack_links,
 )
 from static_dist._index._host_trie import Trie
@@ -49,10 +52,5 @@ from static_dist._index._token_map import MissingTokensError, check_offsets, mak
 from static_dist._index.build._on_disk import build_index_on_disk
 from static_dist._index.changes._edits import SCOPE_SHIFT, EditedTrie, Overlay
 from static_dist._index.changes._stored import compact_index, update_index
-from static_dist._index.rules._cache import CacheCounters
-from static_dist._index.rules._evaluator import RuleEvaluator, TrieValues
-from static_dist._index.rules._exclusions import ChangedEdges, without_items
-from static_dist._index.rules._items import NOT_ALLOWED
-from static_dist._index.rules._rule import MAX_ALLOW, Rule
 from static_dist._index.store._arrays import Array, StoredArray
 from static_dist._index.store._store import StoredAs, stored_as

@@ -110,7 +110,7 @@ class Contents:
         emptied = ~_format.is_row(self.built.trie.edge_entries(LINKS, edges.keys[edges.words == 0]))
         count = self.outline.num_ids - int(np.count_nonzero(emptied))
         if self.added:
-            for _, ids in self._lookup_blocks(np.unique(self.added.ids, axis=0)):
+            for _, ids in self.lookup_blocks(np.unique(self.added.ids, axis=0)):
                 _, slots, _ = self.built.trie.find(ids.astype(np.int64))
                 count += len(ids) - int(np.count_nonzero(self.built.edge_sets(slots)))
         return count
@@ -136,15 +136,19 @@ class Contents:
 
     def check_fields(self, names: Iterable[object]) -> list[str]:
         """The names as the index spells them. One that is no field's is refused."""
-        return [find_field(self.provenance.fields, name).name for name in names]
+        fields = self.provenance.fields
+        return [
+            name if isinstance(name, str) and name in self.built_fields else find_field(fields, name).name
+            for name in names
+        ]
 
     def field_table(self, trie_number: int, names: Sequence[str]) -> "pyarrow.Table":
         """Row p is the item at position p of that trie, removed or not. Built values that stand are not copied."""
-        return arrow().table({name: self._field(trie_number, name).whole for name in names})
+        return arrow().table({name: self.field(trie_number, name).whole for name in names})
 
     def field_version(self, trie_number: int, name: str) -> str:
         """Changes when that column of `field_table` does. It is the same for each load of a stored index."""
-        return self._field(trie_number, name).version
+        return self.field(trie_number, name).version
 
     def field_rows(self, item_ids: np.ndarray, names: Sequence[str]) -> tuple[np.ndarray, "pyarrow.Table"]:
         """The fields of each row of these items, with its place in `item_ids`. An item's rows are in ID order."""
@@ -155,11 +159,11 @@ class Contents:
             order = np.argsort(positions)
             all_places.append(places[order])
             tables.append(
-                arrow().table({name: self._field(number, name).take(positions[order]) for name in names})
+                arrow().table({name: self.field(number, name).take(positions[order]) for name in names})
             )
         return np.concatenate(all_places), arrow().concat_tables(tables)
 
-    def _field(self, trie_number: int, name: str) -> EditedColumn:
+    def field(self, trie_number: int, name: str) -> EditedColumn:
         [name] = self.check_fields([name])
         if trie_number == 0:
             return self.built_fields[name]
@@ -194,7 +198,7 @@ class Contents:
         requests = np.zeros(len(ids), np.int64) if requests is None else requests
         found: list[list[ItemId]] = [[] for _ in range(len(ids))]
         for number, part in enumerate(self.tries):
-            for start, block in self._lookup_blocks(ids):
+            for start, block in self.lookup_blocks(ids):
                 places, slots, ends = part.trie.find(block)
                 begins = part.trie.first_positions(slots)
                 positions = spans(begins, ends)
@@ -208,7 +212,7 @@ class Contents:
                     found[owner].append(item_id)
         return found
 
-    def _lookup_blocks(self, ids: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    def lookup_blocks(self, ids: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         size = max(1, _LOOKUP_SLOTS // self.outline.coding.mask_slots)
         return ((start, ids[start : start + size]) for start in range(0, len(ids), size))
 

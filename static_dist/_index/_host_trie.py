@@ -153,6 +153,22 @@ class Trie:
         places = np.flatnonzero(slots >= 0)
         return places, slots[places], ends[places]
 
+    def under_prefix(self, prefix: tuple[int, ...]) -> range:
+        """The positions of the items whose IDs begin so. Items lie in ID order, so they are consecutive."""
+        found = range(self.outline.num_items)
+        node = self._at_root(np.zeros(1, np.int64))
+        for level, code in enumerate(prefix):
+            ranks, is_there = self._find_tokens(node.rows, level, np.array([code]))
+            if not is_there[0]:
+                return range(0)
+            taken = self._take(node, level, ranks)
+            found = range(int(self.first_positions(taken.slots)[0]), int(taken.ends[0]))
+            if not _format.is_row(taken.links)[0]:
+                [only_id] = self.ids(np.array([found.start])).tolist()
+                return found if tuple(only_id[: len(prefix)]) == prefix else range(0)
+            node = taken.children()
+        return found
+
     def _at_root(self, queries: np.ndarray) -> _Nodes:
         rows = np.full(len(queries), self.outline.root, np.uint64)
         return _Nodes(queries, rows, ends=np.full(len(queries), self.outline.num_items))

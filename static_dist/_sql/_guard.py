@@ -1,23 +1,75 @@
-"""Checks that a stranger's text is one scalar expression, made only of what `_allowed` lists.
+"""Checks that a stranger's text is one scalar expression of the allowed parts, and that its values are plain ones.
 
 The check reads DuckDB's own syntax tree, from which the query that runs is made, so the two cannot disagree.
+Nothing that is allowed reads a file, a setting, the clock or a random number, and nothing makes a text or a list much
+longer than its arguments. That is why `concat`, `repeat`, `replace` and `range` are missing.
 """
 
 import dataclasses
 import functools
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from static_dist._base import optional
-from static_dist._sql import _allowed
-from static_dist._sql._constants import Value, check_text
-from static_dist._sql._tree import Node, cast_target, constant, function_name, operands, parse
+from static_dist._sql._database import Node, cast_target, constant, function_name, operands, parse
+from static_dist._sql._meaning import Scalar, Value
 
+MAX_LIST = 10_000
+MAX_TEXT = 1024
 MAX_CHARACTERS = 4096
 MAX_DEPTH = 32
 _MAX_NODES = 4096
 _MAX_WILDCARDS = 2  # LIKE backtracks at each %, and cannot be interrupted within a value
 _UNICODE_SPACE = r"[\xa0\u2000-\u200f\u202f\u205f\u2060\u3000\ufeff]"
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# All that an expression may contain, by the names in the syntax tree.
+NODE_TYPES = _names("""
+    COLUMN_REF VALUE_CONSTANT VALUE_PARAMETER FUNCTION CASE_EXPR OPERATOR_CAST ARRAY_EXTRACT
+    CONJUNCTION_AND CONJUNCTION_OR OPERATOR_NOT OPERATOR_IS_NULL OPERATOR_IS_NOT_NULL OPERATOR_COALESCE
+    COMPARE_EQUAL COMPARE_NOTEQUAL COMPARE_LESSTHAN COMPARE_GREATERTHAN COMPARE_LESSTHANOREQUALTO
+    COMPARE_GREATERTHANOREQUALTO COMPARE_DISTINCT_FROM COMPARE_NOT_DISTINCT_FROM COMPARE_IN COMPARE_NOT_IN
+    COMPARE_BETWEEN COMPARE_NOT_BETWEEN
+""")
+
+# The second argument of these is a pattern. The operators are LIKE and ILIKE, and their negations.
+LIKE_FUNCTIONS = _names("~~ !~~ ~~* !~~*")
+PATTERN_FUNCTIONS = LIKE_FUNCTIONS | _names("regexp_matches regexp_full_match")
+
+# Only these take a list in brackets, or one from `values`. Others might copy it for every item.
+LIST_FUNCTIONS = _names("contains list_contains list_has_any list_has_all list_position list_extract")
+LIST_OPERATORS = _names("ARRAY_EXTRACT COMPARE_EQUAL COMPARE_NOTEQUAL")
+
+FUNCTIONS = (
+    PATTERN_FUNCTIONS
+    | LIST_FUNCTIONS
+    | _names("""
+        + - * / // % ** ^ & | if ifnull nullif least greatest
+        abs sign round trunc floor ceil sqrt pow power exp ln log log2 log10 tanh isfinite isinf isnan
+        sin cos tan asin acos atan atan2 radians degrees pi
+        lower upper trim length len starts_with ends_with list_value
+        year quarter month week day dayofweek hour minute epoch date_part date_diff date_trunc
+        to_years to_months to_weeks to_days to_hours to_minutes to_seconds
+    """)
+)
+
+CAST_TYPES = re.compile(
+    r"bool(ean)?|u?(tiny|small|big)?int(eger)?|float|real|double|decimal|numeric|varchar|text"
+    r"|date|timestamp(tz| with time zone)?|interval",
+    re.IGNORECASE,
+)
+
+CLOCKS = _names("""
+    now today age current_date current_time current_timestamp localtime localtimestamp current_localtime
+    current_localtimestamp get_current_time get_current_timestamp transaction_timestamp
+""")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,9 +82,15 @@ class Expression:
     parameters: frozenset[str]
     scalar_parameters: frozenset[str]  # those that stand where a list may not
     like_parameters: frozenset[str]  # those that are patterns of LIKE
+    values: Mapping[str, Value] = dataclasses.field(default_factory=dict)
 
-    def values_in(self, given: Mapping[str, Value]) -> dict[str, Value]:
-        """Those that it uses, each checked for the place where it stands."""
+    @property
+    def key(self) -> str:
+        """`repr` tells 1, 1.0, True and "1" apart, which `==` does not."""
+        return repr((self.text, self.values))
+
+    def with_values(self, given: Mapping[str, Value]) -> "Expression":
+        """With those that it uses, each checked for the place where it stands."""
         for name in sorted(self.parameters):
             if name not in given:
                 raise ValueError(f"{self.argument} uses ${name}, which is not in values")
@@ -43,7 +101,7 @@ class Expression:
                 )
             if name in self.like_parameters:
                 _check_like_pattern(self.argument, str(given[name]))
-        return {name: given[name] for name in sorted(self.parameters)}
+        return dataclasses.replace(self, values={name: given[name] for name in sorted(self.parameters)})
 
 
 def checked(argument: str, text: object) -> Expression:
@@ -149,7 +207,7 @@ class _Checker:
         kind = node["type"]
         if depth > MAX_DEPTH:
             raise _too_deep(self._argument)
-        if kind not in _allowed.NODE_TYPES:
+        if kind not in NODE_TYPES:
             raise self._refusal(f"{kind.lower().replace('_', ' ')} is not allowed in an expression")
         if node.get("alias"):
             raise self._refusal(f"unexpected name {node['alias']!r:.60}; is an operator missing before it?")
@@ -166,7 +224,7 @@ class _Checker:
         if function == "list_value" and below and not may_be_list:
             raise self._refusal("a list in brackets may only be compared, or searched as by list_has_any")
 
-        takes_lists = function in _allowed.LIST_FUNCTIONS or kind in _allowed.LIST_OPERATORS
+        takes_lists = function in LIST_FUNCTIONS or kind in LIST_OPERATORS
         sizes = [self.visit(operand, depth + 1, takes_lists) for operand in below]
         size = 1 + sum(sizes)
         if kind.endswith(("_BETWEEN", "_IN")) or function == "nullif":  # these repeat their first operand
@@ -190,21 +248,21 @@ class _Checker:
     def _cast(self, node: Node) -> None:
         name, sizes = cast_target(node)
         has_plain_sizes = all(size["type"] == "VALUE_CONSTANT" for size in sizes)
-        if not _allowed.CAST_TYPES.fullmatch(name) or not has_plain_sizes:
+        if not CAST_TYPES.fullmatch(name) or not has_plain_sizes:
             raise self._refusal(f"a cast to {name:.60} is not allowed")
 
     def _function(self, name: str, node: Node, below: list[Node]) -> None:
-        if name in _allowed.CLOCKS:
+        if name in CLOCKS:
             raise _clock_refusal(self._argument, f"{name}()")
-        if name not in _allowed.FUNCTIONS:
-            named = ", ".join(sorted(filter(str.isidentifier, _allowed.FUNCTIONS)))
+        if name not in FUNCTIONS:
+            named = ", ".join(sorted(filter(str.isidentifier, FUNCTIONS)))
             raise self._refusal(f"{name!r:.60} is not allowed; the functions are {named}")
         if node["catalog"] or node["schema"] not in ("", "main"):
             raise self._refusal(f"write {name}(...) with nothing before its name")
         if name == "list_value" and not all(map(_is_fixed, below)):
             raise self._refusal("a list in brackets may hold only constants and values")
-        if name in _allowed.PATTERN_FUNCTIONS and len(below) > 1:
-            self._pattern(below[1], is_like=name in _allowed.LIKE_FUNCTIONS)
+        if name in PATTERN_FUNCTIONS and len(below) > 1:
+            self._pattern(below[1], is_like=name in LIKE_FUNCTIONS)
 
     def _pattern(self, node: Node, is_like: bool) -> None:
         if node["type"] not in ("VALUE_CONSTANT", "VALUE_PARAMETER"):
@@ -220,7 +278,7 @@ class _Checker:
 
 def refuse_clock(argument: str, column: str) -> None:
     """For a name that is no field's. SQL writes most of its clocks with no brackets."""
-    if column.lower() in _allowed.CLOCKS - {"age", "now", "today"}:
+    if column.lower() in CLOCKS - {"age", "now", "today"}:
         raise _clock_refusal(argument, column) from None
 
 
@@ -238,3 +296,46 @@ def _is_fixed(node: Node) -> bool:
     if node.get("function_name") == "-":
         return all(map(_is_fixed, operands(node)))
     return node["type"] in ("VALUE_CONSTANT", "VALUE_PARAMETER")
+
+
+def check_text(subject: str, text: str) -> None:
+    if re.search(r"[\0\ud800-\udfff]", text):
+        raise ValueError(f"{subject} has a NUL or a lone surrogate in {text!a:.60}")
+
+
+def checked_values(values: object) -> dict[str, Value]:
+    if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
+        raise ValueError(f"values must map names to values, such as {{'most': 30}}, not {values!r:.60}")
+    return {name: _checked_value(f"values[{name!r:.60}]", value) for name, value in values.items()}
+
+
+def _checked_value(name: str, value: object) -> Value:
+    if isinstance(value, np.ndarray) and value.ndim == 1:
+        value = list(value[: MAX_LIST + 1])
+    if isinstance(value, str | bytes) or not isinstance(value, Sequence):
+        return _checked_scalar(name, value)
+    if len(value) > MAX_LIST:
+        raise ValueError(f"{name} has more than {MAX_LIST:,} entries; to name many items, use allow")
+    entries = [_checked_scalar(name, entry) for entry in value]
+    kinds = {type(entry) for entry in entries if entry is not None}
+    if len(kinds) > 1 and kinds != {int, float}:
+        raise ValueError(f"{name} mixes {' and '.join(sorted(kind.__name__ for kind in kinds))}")
+    return entries
+
+
+def _checked_scalar(name: str, value: object) -> Scalar:
+    if isinstance(value, np.datetime64) and value.dtype != "datetime64[D]":
+        value = value.astype("datetime64[us]")  # finer units would become integers
+    if isinstance(value, np.generic):
+        value = value.item()
+    if not isinstance(value, Scalar):
+        raise ValueError(
+            f"{name} must be a number, a text, a boolean, a date or a list of these, not {value!r:.60}"
+        )
+    if isinstance(value, str):
+        if len(value) > MAX_TEXT:
+            raise ValueError(f"{name} has a text of {len(value):,} characters, and the most is {MAX_TEXT:,}")
+        check_text(name, value)
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise ValueError(f"{name} has an integer that does not fit 64 bits")
+    return None if isinstance(value, float) and math.isnan(value) else value

@@ -7,29 +7,47 @@ the year 20, ranks NaN above every number, and types a bound value otherwise tha
 import contextlib
 import copy
 import dataclasses
+import datetime
 import decimal
+import math
 import re
-from collections.abc import Mapping
-from typing import Any
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from static_dist._sql import _constants
-from static_dist._sql._constants import Constant, Value, as_constant, as_number, constant_sql
-from static_dist._sql._database import connection, quoted
-from static_dist._sql._tree import (
+import numpy as np
+
+from static_dist._base import optional
+from static_dist._sql._database import (
     TABLE,
     Node,
+    Query,
     cast_target,
+    connection,
     constant,
     filled,
     function_name,
     lambda_variables,
+    literal,
     operands,
     parse,
+    quoted,
     replace,
     to_sql,
     walk,
 )
+from static_dist._sql._unicode import in_nfc
 
+if TYPE_CHECKING:
+    import pyarrow  # type: ignore[import-untyped]
+
+Scalar = bool | int | float | str | datetime.date | None
+Value = Scalar | list[Scalar]
+Constant = Scalar | decimal.Decimal
+
+YEAR_FIRST = r"\d{4}[-/]\d\d?[-/]\d\d?([ T].*)?"
+_NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?|nan)", re.IGNORECASE | re.ASCII)
+_EXACT_DIGITS = 9  # of a number with a point. Products of longer ones would overflow DuckDB's DECIMAL.
 ARITHMETIC = frozenset(["+", "-", "*", "/", "//", "%"])
 _SEARCHES = re.compile(r"contains|(list|array)_(contains|has(_any|_all)?|position|indexof)|&&|@>|<@")
 _CHOICES = frozenset(["ifnull", "nullif", "least", "greatest"])
@@ -44,11 +62,72 @@ _DOMAINS = {
     "sqrt": "CASE WHEN $1 >= 0 THEN sqrt($1) END",
 }
 _PASS_ON_NAN = frozenset(["+", "-", "*", "/", "abs", "exp", *_DOMAINS])  # so it can become NULL after them
+
+
+def utc_time(text: str) -> str:
+    """SQL that reads a text as a TIMESTAMP in UTC, or as NULL. A plain cast drops an offset, and guesses a year."""
+    with_seconds = rf"regexp_replace({text}, '([ T]\d\d?:\d\d)(?: ?(Z|UTC|[-+]\d))', '\1:00\2')"
+    joined = rf"regexp_replace({with_seconds}, ' (Z|[-+]\d[\d:]*)$', '\1')"
+    year_first = rf"regexp_extract({joined}, '^\s*({YEAR_FIRST})$', 1)"
+    return f"make_timestamp(epoch_us(TRY_CAST({year_first} AS TIMESTAMPTZ)))"
+
+
 _AS_NUMBER = "nullif(CAST(nullif($1, '') AS DOUBLE), CAST('nan' AS DOUBLE))"
 _AS_TIME = f"""CASE WHEN $1 LIKE '____-__-__' THEN CAST($1 AS TIMESTAMP) WHEN $1 <> '' THEN
-    coalesce({_constants.utc_time("$1")}, error('not a date such as 2026-04-01: ' || $1)) END"""
+    coalesce({utc_time("$1")}, error('not a date such as 2026-04-01: ' || $1)) END"""
 _MOST_NODES_TO_REPEAT = 24
 _LARGEST_FLOAT = 3.4e38
+
+
+def as_constant(value: Constant) -> Constant:
+    """One form for a value and for the constant that spells it."""
+    if isinstance(value, str):
+        return unicodedata.normalize("NFC", value)
+    if isinstance(value, datetime.datetime) and value.tzinfo:
+        return value.astimezone(datetime.UTC).replace(tzinfo=None)
+    if isinstance(value, float | decimal.Decimal):
+        written = repr(float(value))
+        is_short = "e" not in written and "." in written and len(written.lstrip("-")) <= _EXACT_DIGITS + 1
+        return decimal.Decimal(written) if is_short else None if math.isnan(value) else float(value)
+    return value
+
+
+def as_number(text: str) -> int | float | None:
+    if not _NUMBER.fullmatch(text := text.strip()):
+        return None
+    return int(text) if text.lstrip("-+").isdigit() and len(text) < 39 else float(text)
+
+
+def as_times(texts: list[str]) -> list[datetime.date | None]:
+    """A date for each midnight, and a datetime for other times."""
+    with connection("a date") as database:
+        rows = database.execute(f"SELECT {utc_time('given')} FROM unnest(?) AS _(given)", [texts]).fetchall()
+    return [time.date() if time and time.time() == datetime.time() else time for (time,) in rows]
+
+
+def constant_sql(value: Constant, kind: str = "") -> str:
+    """`kind` is a type to give it in place of its own."""
+    if value is None:
+        return "NULL"
+    kind = kind or ("" if isinstance(value, str | int | decimal.Decimal) else type_of_constants([value]))
+    if kind:
+        return f"CAST({literal(str(value))} AS {kind})"
+    return literal(value) if isinstance(value, str) else str(value)
+
+
+def type_of_constants(values: Sequence[Constant]) -> str:
+    """The type that holds them all; "" if they are all NULL."""
+    if any(type(value) is int and not -(2**63) <= value < 2**63 for value in values):
+        return "HUGEINT" if all(isinstance(value, int | None) for value in values) else "DOUBLE"
+    kinds = (
+        (str, "VARCHAR"),
+        (bool, "BOOLEAN"),
+        (float | decimal.Decimal, "DOUBLE"),
+        (int, "BIGINT"),
+        (datetime.datetime, "TIMESTAMP"),
+        (datetime.date, "DATE"),
+    )
+    return next((name for kind, name in kinds if any(isinstance(value, kind) for value in values)), "")
 
 
 def is_number(kind: str) -> bool:
@@ -93,6 +172,35 @@ def bind(
     binder.visit(tree, keep_nan=True)
     used = {node.get("identifier") for node in walk(tree)}
     return to_sql(tree, subject), {name: entries for name, entries in binder.lists.items() if name in used}
+
+
+def query(
+    text: str,
+    table: "pyarrow.Table",
+    subject: str,
+    values: Mapping[str, Value] | None = None,
+    seconds: float | None = None,
+    wants_number: bool = False,
+) -> Query:
+    """A condition, or else a number, over columns like those of `table`, whose rows are not read."""
+    with connection(subject, seconds) as database:
+        database.register(TABLE, table.slice(0, 0))
+        types = {row[0]: row[1] for row in database.execute(f"DESCRIBE {TABLE}").fetchall()}
+        sql, lists = bind(parse(text, subject), types, subject, values)
+        source = f"(SELECT {sql} FROM {TABLE}) AS evaluated(result)"
+        [(kind,)] = database.execute(f"SELECT typeof(any_value(result)) FROM {source}", lists).fetchall()
+        if kind != '"NULL"' and not (is_number(kind) if wants_number else kind == "BOOLEAN"):
+            meaning = "a number" if wants_number else "true or false"
+            raise ValueError(f"{subject} must give {meaning} for each item, not {kind}")
+    output = "coalesce(CAST(result AS DOUBLE), 0)" if wants_number else "coalesce(result, false)"
+    return Query(f"SELECT {output} AS output FROM {source}", lists, subject)
+
+
+def rows_meeting(condition: str, columns: "pyarrow.Table") -> np.ndarray:
+    """bool [rows]: where the condition of a build or a subset is true. NULL is not. The text may be in any form."""
+    composed = {name: in_nfc(columns[name].combine_chunks()) for name in columns.column_names}
+    table = optional("pyarrow", "tables").table(composed) if composed else columns
+    return query(condition, table, f"the rule {condition!r}").run(table)
 
 
 def result_type(tree: Node, types: Mapping[str, str]) -> str:
@@ -157,7 +265,7 @@ class _Binder:
 
     def type_of(self, node: Node) -> str:
         if "fixed" in node:
-            return _constants.type_of_constants(node["fixed"].entries) + "[]" * node["fixed"].is_list
+            return type_of_constants(node["fixed"].entries) + "[]" * node["fixed"].is_list
         return _type_of(node, self._types, self.lists)
 
     def _fix(self, node: Node, fixed: _Fixed, kind: str = "") -> None:
@@ -168,7 +276,7 @@ class _Binder:
                 (name for name, known in self.lists.items() if known == entries), f"list{len(self.lists)}"
             )
             self.lists[name] = entries
-            kind = kind or _constants.type_of_constants(entries)
+            kind = kind or type_of_constants(entries)
             sql = f"CAST(${name} AS {kind}[])" if kind else f"${name}"
         else:
             sql = constant_sql(fixed.entries[0], kind)
@@ -181,7 +289,7 @@ class _Binder:
         if "fixed" in text and not node["try_cast"]:
             self._convert(text, "TIMESTAMP", "a date")
         elif node["try_cast"]:
-            replace(text, filled(_constants.utc_time("$1"), dict(text)))
+            replace(text, filled(utc_time("$1"), dict(text)))
         else:
             _wrap(text, _AS_TIME)
 
@@ -219,7 +327,7 @@ class _Binder:
         entries = fixed.entries
         texts = [entry for entry in entries if isinstance(entry, str)]
         if texts and (is_number(kind) or (is_time(kind) and texts not in (["infinity"], ["-infinity"]))):
-            found = list(map(as_number, texts)) if is_number(kind) else _constants.as_times(texts)
+            found = list(map(as_number, texts)) if is_number(kind) else as_times(texts)
             read: dict[Constant, Constant] = dict(zip(texts, found, strict=True))
             for text in (text for text in texts if read[text] is None):
                 wanted = (
@@ -228,7 +336,7 @@ class _Binder:
                 place = "" if isinstance(other, str) else f", which {to_sql(other):.60} is"
                 raise self._refusal(f"{text!r:.60} is not {wanted}{place}")
             entries = [as_constant(read.get(entry)) for entry in entries]
-        own = _constants.type_of_constants(entries)
+        own = type_of_constants(entries)
         numbers: list[Any] = [entry for entry in entries if entry is not None]
         cast = ""
         if kind == "FLOAT" and is_number(own) and all(abs(number) < _LARGEST_FLOAT for number in numbers):
@@ -271,11 +379,11 @@ def _entries(node: Node) -> list[Node]:
 
 def _is_number_constant(node: Node) -> bool:
     fixed = node.get("fixed")
-    return bool(fixed and not fixed.is_list and is_number(_constants.type_of_constants(fixed.entries)))
+    return bool(fixed and not fixed.is_list and is_number(type_of_constants(fixed.entries)))
 
 
 def _is_date_constant(node: Node) -> bool:
-    return any(re.fullmatch(_constants.YEAR_FIRST, str(entry)) for entry in node["fixed"].entries[:1])
+    return any(re.fullmatch(YEAR_FIRST, str(entry)) for entry in node["fixed"].entries[:1])
 
 
 def _all_numbers(constants: list[Node]) -> bool:

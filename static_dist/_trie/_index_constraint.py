@@ -3,27 +3,52 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from static_dist._index import (
+from static_dist import _rules
+from static_dist._index import CatalogLike, FieldValues, Index, ItemIds, NewValues, flatten_ids, nested
+from static_dist._rules import (
     CacheCounters,
-    CatalogLike,
-    FieldValues,
-    Index,
-    ItemIds,
-    NewValues,
-    flatten_ids,
+    ItemRow,
+    PreparedRules,
+    Rule,
+    RuleCapacity,
+    RuleEvaluator,
+    RuleKinds,
 )
-from static_dist._trie._batch_rules import RuleCapacity
 from static_dist._trie._device_index import DeviceIndex
-from static_dist._trie._host_index import HostIndex
-from static_dist._trie.requests import _prepared, _restriction
-from static_dist._trie.requests._lookup import ItemRow, allowed_rows, fields_of
-from static_dist._trie.requests._prepared import Limits, PreparedRules, RequestRules, RuleKinds
+
+
+class Sender(Protocol):
+    """The way to the devices, in the shapes that `sharding.place` chose."""
+
+    def send(self, index: Index, replacing: tuple[Index, DeviceIndex] | None = None) -> DeviceIndex:
+        """Puts `index` on the devices. What it shares with the index that it is `replacing` is not sent again."""
+
+    def send_rules(
+        self, index: Index, on_devices: DeviceIndex, requests: Sequence[PreparedRules], kinds: RuleKinds
+    ) -> DeviceIndex:
+        """`on_devices`, which holds `index` and has no rules, with those of one batch."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class HostIndex:
+    """The host's side of a placed index. It is no part of any pytree, so a change in it never causes a compilation."""
+
+    index: Index
+    sender: Sender
+    rule_capacity: RuleCapacity
+    evaluator: RuleEvaluator
+    requests: tuple[PreparedRules, ...] | None = None  # after `restrict`
+
+    @functools.cached_property
+    def largest_code(self) -> int:
+        """The largest code that any item uses."""
+        return int(np.flatnonzero(self.index.codes_in_use().any(axis=0)).max(initial=0))
 
 
 @functools.partial(
@@ -86,7 +111,9 @@ class IndexConstraint(DeviceIndex):
         host = self._unrestricted_host("restrict")
         filters = {"where": where, "allow": allow, "prefix": prefix}
         arguments = {"subsets": subsets, "exclude": exclude, "boost": boost, "values": values, **filters}
-        prepared = _restriction.prepare_batch(host.evaluator, arguments, self._limits(max_exclude))
+        limit = _rules.exclusion_limit(max_exclude)
+        rules = _rules.checked_batch(host.index.contents, arguments, limit)
+        prepared = _rules.numbered(host.evaluator.prepare(rules, host.rule_capacity, limit))
         joins_subsets = subsets is not None and any(isinstance(entry, list | tuple) for entry in subsets)
         kinds = RuleKinds(
             subsets=subsets is not None,
@@ -146,8 +173,9 @@ class IndexConstraint(DeviceIndex):
             `place` left with `headroom=`, a ValueError says what has grown.
         """
         host = self._unrestricted_host("swap")
-        on_devices = host.placement.send(index, replacing=(host.index, self))
-        return self._joining(on_devices, host.replaced_by(index))
+        on_devices = host.sender.send(index, replacing=(host.index, self))
+        evaluator = host.evaluator.replaced_by(index.contents)
+        return self._joining(on_devices, dataclasses.replace(host, index=index, evaluator=evaluator))
 
     def items(self, tokens: ArrayLike) -> list[Any]:
         """The item ids of each ID, as nested lists, with only the items that its request allows.
@@ -157,26 +185,32 @@ class IndexConstraint(DeviceIndex):
         Args:
           tokens: IDs [..., length], such as `result.tokens`. After `restrict`, the first axis is the batch.
         """
-        return self._on_host().items(tokens)
+        host = self._on_host()
+        if host.requests is None:
+            return host.index.items_batch(tokens)
+        batch = len(host.requests)
+        ids, shape = flatten_ids(tokens, self.length, self.end_token)
+        if shape[:1] != (batch,):
+            raise ValueError(f"tokens must begin with the axis [batch={batch}], not {list(shape)}")
+        found = _rules.allowed_rows(host.index.contents, host.requests, ids)
+        return nested([[row.item for row in rows] for rows in found], shape)
 
     # `restrict` in two steps, for callers that take requests one at a time.
 
-    def prepare(
-        self, *, exclude: object = None, max_exclude: int | None = None, **rule: object
-    ) -> PreparedRules:
+    def prepare(self, *, max_exclude: int | None = None, **given: object) -> PreparedRules:
         """All the checking and the slow work for one request. It is safe under threads, and touches no device.
 
-        `rule` has any of `subset`, `where`, `boost`, `values`, `allow` and `prefix`. An error names its key.
+        `given` has any keys of `Rule.checked`. An error names its key.
         """
-        evaluator = self._unrestricted_host("restrict").evaluator
-        limits = self._limits(max_exclude)
-        request = RequestRules.checked(evaluator.contents, exclude, limits.max_exclude, **rule)
-        return _prepared.prepare(evaluator, [request], limits)[0]
+        host = self._unrestricted_host("restrict")
+        limit = _rules.exclusion_limit(max_exclude)
+        rule = Rule.checked(host.index.contents, **given, max_exclude=limit)
+        return next(host.evaluator.prepare([rule], host.rule_capacity, limit))
 
     def count_fitting(self, prepared: Sequence[PreparedRules]) -> int:
         """How many of the first requests have few enough different rules to share a batch: one at least."""
         counts = range(len(prepared), 1, -1)
-        return next((count for count in counts if _restriction.fits(prepared[:count], self.rule_capacity)), 1)
+        return next((count for count in counts if self.rule_capacity.holds(prepared[:count])), 1)
 
     def restrict_prepared(self, prepared: Sequence[PreparedRules], kinds: RuleKinds) -> "IndexConstraint":
         """The constraint for requests that fit one batch. It has `kinds`, and any more kinds that the requests need.
@@ -184,39 +218,24 @@ class IndexConstraint(DeviceIndex):
         Every process of a job must make the same calls of this, in the same order.
         """
         host = self._unrestricted_host("restrict")
-        rules = _restriction.batch_rules(
-            prepared, kinds, mask_words=self._built.coding.mask_words, row_levels=self._row_levels
-        )
-        on_devices = host.placement.send_rules(host.index, self, rules)
+        on_devices = host.sender.send_rules(host.index, self, prepared, kinds.for_batch(prepared))
         return self._joining(on_devices, dataclasses.replace(host, requests=tuple(prepared)))
 
     def allowed_rows(self, prepared: Sequence[PreparedRules], ids: ArrayLike) -> list[list[ItemRow]]:
         """`allowed_rows` for `ids` [requests, count, length], one request after another."""
-        flat, _ = flatten_ids(ids, self.length, self.end_token)
-        return allowed_rows(self.index.contents, prepared, flat)
+        flat, _ = flatten_ids(ids, self.index.length, self.index.end_token)
+        return _rules.allowed_rows(self.index.contents, prepared, flat)
 
     def fields_of(self, rows: Sequence[ItemRow], names: Sequence[str]) -> list[dict[str, Any]]:
-        return fields_of(self.index.contents, rows, names)
+        return _rules.fields_of(self.index.contents, rows, names)
 
     @property
     def rule_capacity(self) -> RuleCapacity:
-        return self._on_host().placement.rule_capacity
+        return self._on_host().rule_capacity
 
     def rule_cache(self) -> CacheCounters:
         """Of the host's cache. A rule counts once for the built items, and once more if additions are pending."""
         return self._on_host().evaluator.cache.counters()
-
-    def _limits(self, max_exclude: int | None) -> Limits:
-        return Limits(
-            capacity=self.rule_capacity,
-            row_levels=self._row_levels,
-            max_exclude=_prepared.exclusion_limit(max_exclude),
-        )
-
-    @functools.cached_property
-    def _row_levels(self) -> int:
-        """The most edges on the path to an item, in any index that fits these shapes."""
-        return max(sum(kinds.has_rows for kinds in trie.level_kinds) for trie in self._tries)
 
     def needed_codes(self) -> int:
         """Only the host knows which codes a catalog of text uses. Inside `jax.jit`, it may be any."""

@@ -23,11 +23,11 @@ class BeamFilters:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LoweredEdges:
-    """`LoweredBoosts` on the devices: for each request, the edges whose boost its exclusions have lowered."""
+    """For each request, the edges of either trie whose boost its exclusions have lowered."""
 
-    rows: jax.Array  # uint32 [B, capacity, 2]
-    ranks: jax.Array  # int32 [B, capacity]
-    boosts: jax.Array  # float32 [B, capacity]
+    rows: jax.Array  # uint32 [B, capacity, 2]: the link to the edge's row
+    ranks: jax.Array  # int32 [B, capacity]: its place in that row
+    boosts: jax.Array  # float32 [B, capacity]: -inf if no item is left below it
 
     def over_edges(self, links: jax.Array, ranks: jax.Array, boosts: jax.Array) -> jax.Array:
         """`boosts` [B, K], of the edges of these `ranks` in the rows `links`, with the lower ones in their place."""

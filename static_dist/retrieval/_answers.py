@@ -13,8 +13,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from static_dist._constraint import Constraint, ReasoningConstraint
+from static_dist._rules import ItemRow, PreparedRules
 from static_dist._search import SampleResult, SearchResult
-from static_dist._trie import IndexConstraint, ItemRow, PreparedRules
+from static_dist._trie import IndexConstraint
 from static_dist.retrieval._batching import Batch, ReadyRequest, Work
 from static_dist.retrieval._reasoning import Reasoning
 from static_dist.retrieval._request import ItemId, Request

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from static_dist._base import check_integer, per_level
+from static_dist._rules import PreparedRules, RuleKinds
 from static_dist._search import MAX_BEAM_SIZE
-from static_dist._trie import PreparedRules, RuleKinds
 from static_dist.retrieval._options import BEAM_DEFAULTS, DEFAULT_MAX_BEAM_SIZE, Options
 from static_dist.retrieval._request import HistorySkipped, Request
 

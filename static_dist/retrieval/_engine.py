@@ -15,7 +15,8 @@ from static_dist._base import DamagedIndexError
 from static_dist._constraint import Constraint, check_constraint
 from static_dist._hub import encode_setting, require_tokenizer
 from static_dist._index import MAX_ADDED, Index
-from static_dist._trie import IndexConstraint, PreparedRules, RuleKinds
+from static_dist._rules import PreparedRules, RuleKinds
+from static_dist._trie import IndexConstraint
 from static_dist.grammar import Grammar
 from static_dist.retrieval._answers import AnswerWriter, Outcome, RunningBatch
 from static_dist.retrieval._batching import Batch, Batcher, ReadyRequest, Work, compiled_beams

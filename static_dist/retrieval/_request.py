@@ -13,7 +13,8 @@ from pydantic_core import ErrorDetails
 from typing_extensions import TypedDict  # pydantic reads Python's own only from 3.12 on
 
 from static_dist._base import MAX_LENGTH
-from static_dist._index import MAX_ALLOW, Index
+from static_dist._index import Index
+from static_dist._rules import MAX_ALLOW
 from static_dist._search import MAX_BEAM_SIZE
 
 MAX_PROMPT_TOKENS = 2**13

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from static_dist._index import Index
-from static_dist._trie import RuleKinds
+from static_dist._rules import RuleKinds
 from static_dist.retrieval._answers import RunningBatch
 from static_dist.retrieval._batching import WIDTHS, Batch, ReadyRequest, Work
 from static_dist.retrieval._engine import Engine

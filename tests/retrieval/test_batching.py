@@ -3,7 +3,7 @@
 import numpy as np
 from hypothesis import given, strategies as st
 
-from static_dist._trie import RuleKinds
+from static_dist._rules import RuleKinds
 from static_dist.retrieval import Options, ReadyRequest, Request, ServingLimits
 from static_dist.retrieval._batching import WIDTHS, WINDOW_BATCHES, Batcher, compiled_beams
 

@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 import static_dist as sd
-from static_dist._index import Rule, RuleEvaluator
-from static_dist._index.rules import _formula
-from static_dist._sql import _allowed, _database, _evaluate
+from static_dist._rules import Rule, RuleEvaluator, _values
+from static_dist._sql import _database, _guard
 from tests.support import ROOT
 
 DAY = datetime.date(2026, 4, 1)
@@ -33,7 +32,7 @@ def index():
 def values_of(index, **rule):
     contents = index.contents
     checked = Rule.checked(contents, **rule)
-    [values] = RuleEvaluator.of(contents, None).values(checked, checked.digest())
+    [values] = RuleEvaluator.of(contents, None).values(checked)
     return values.items.at(np.arange(contents.outline.num_items)).tolist()
 
 
@@ -232,8 +231,8 @@ def test_the_database_itself_refuses_files_and_settings(tmp_path, statement):
 def test_an_expression_is_stopped_when_its_time_is_up(monkeypatch):
     count = 200_000
     index = sd.build_index(np.zeros((count, 1), np.uint8), 2, fields={"stock": np.arange(count)})
-    monkeypatch.setattr(_formula, "BASE_SECONDS", 0.01)
-    monkeypatch.setattr(_formula, "SECONDS_AN_ITEM", 0)
+    monkeypatch.setattr(_values, "BASE_SECONDS", 0.01)
+    monkeypatch.setattr(_values, "SECONDS_AN_ITEM", 0)
     where = " OR ".join(f"list_position($none, stock + {number}) > 0" for number in range(20))
     with pytest.raises(ValueError, match=r"where ran for more than 0\.01 s"):
         values_of(index, where=where, values={"none": list(range(-10_000, 0))})
@@ -242,14 +241,14 @@ def test_an_expression_is_stopped_when_its_time_is_up(monkeypatch):
 
 
 def test_the_time_to_bind_an_expression_counts_too(index, monkeypatch):
-    monkeypatch.setattr(_formula, "BASE_SECONDS", 0.01)
+    monkeypatch.setattr(_values, "BASE_SECONDS", 0.01)
     with pytest.raises(ValueError, match=r"where ran for more than 0\.01 s"):
         values_of(index, where=nested("({0} % {0})", 8) + " > 0")
 
 
 def test_rows_keep_their_order_over_threads_blocks_and_pending_changes(monkeypatch):
     count = 600_000
-    monkeypatch.setattr(_evaluate, "_BLOCK_ROWS", 400_000)
+    monkeypatch.setattr(_database, "_BLOCK_ROWS", 400_000)
     index = sd.build_index(np.zeros((count, 1), np.uint8), 2, fields={"number": np.arange(count)})
     index = index.update(set_fields={"number": {7: -1, 300_000: -2}})
     expected = np.arange(count)
@@ -259,13 +258,13 @@ def test_rows_keep_their_order_over_threads_blocks_and_pending_changes(monkeypat
 
 def test_every_allowed_function_is_documented_and_is_a_pure_scalar():
     manual = (ROOT / "docs/rules.md").read_text()
-    named = sorted(filter(str.isidentifier, _allowed.FUNCTIONS))
+    named = sorted(filter(str.isidentifier, _guard.FUNCTIONS))
     written_otherwise = [name for name in named if name.startswith("to_") or name == "list_value"]
     assert [name for name in named if f"`{name}`" not in manual] == written_otherwise
     listed = (
         "SELECT function_name, function_type, stability, parameter_types::VARCHAR FROM duckdb_functions()"
     )
     for name, kind, stability, types in duckdb.connect().execute(listed).fetchall():
-        if name in _allowed.FUNCTIONS:
+        if name in _guard.FUNCTIONS:
             assert kind in ("scalar", "macro") and stability != "VOLATILE", name
             assert stability != "CONSISTENT_WITHIN_QUERY" or "TZ" in types or "TIME ZONE" in types, name

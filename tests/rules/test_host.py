@@ -8,15 +8,15 @@ import pytest
 
 import static_dist as sd
 from static_dist import sharding
-from static_dist._index import Rule, RuleEvaluator, without_items
-from static_dist._index.rules import _edges, _evaluator
-from static_dist._index.rules._cache import RuleCache
+from static_dist._rules import Rule, RuleEvaluator, _evaluator, _values
+from static_dist._rules._evaluator import RuleCache
+from static_dist._rules._exclusions import without_items
 from tests.support import catalog
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_an_edge_has_the_largest_value_that_is_left_below_it(seed, monkeypatch):
-    monkeypatch.setattr(_edges, "_BLOCK", 64)
+    monkeypatch.setattr(_values, "_BLOCK", 64)
     rng = np.random.default_rng(seed)
     length = int(rng.choice([1, 3, 14]))
     vocab_size = int(rng.choice([2, 33, 300]))
@@ -26,7 +26,7 @@ def test_an_edge_has_the_largest_value_that_is_left_below_it(seed, monkeypatch):
     contents = sd.build_index(ids, vocab_size, fields={"score": scores}, dense_levels=dense_levels).contents
     trie = contents.built.trie
     rule = Rule.checked(contents, **({"boost": "score"} if seed % 2 else {"where": "isfinite(score)"}))
-    [values] = RuleEvaluator.of(contents, None).values(rule, rule.digest())
+    [values] = RuleEvaluator.of(contents, None).values(rule)
     excluded = np.flatnonzero(rng.random(700) < 0.5)
     _, lowered = without_items(trie, values, excluded)
     lowered = dict(zip(zip(lowered.rows, lowered.ranks, strict=True), lowered.values, strict=True))
@@ -155,7 +155,7 @@ def test_threads_with_different_rules_get_their_own_answers():
 
 def test_a_batch_fits_while_the_devices_have_a_slot_for_each_rule():
     constraint = place(rule_bytes=4000)
-    room = constraint._host.placement.rule_capacity.boosts
+    room = constraint.rule_capacity.boosts
     prepared = [constraint.prepare(boost=str(number)) for number in range(room + 1)]
     assert constraint.count_fitting(prepared[:room] * 2) == 2 * room
     assert constraint.count_fitting(prepared) == room

@@ -6,7 +6,7 @@ import pytest
 import static_dist as sd
 from static_dist import sharding
 from static_dist._base import AbandonedError, Patience
-from static_dist._index.rules import _formula
+from static_dist._rules import _values
 
 SLOW = {
     "where": " OR ".join(f"list_position($none, stock + {number}) > 0" for number in range(20)),
@@ -28,6 +28,6 @@ def test_an_expression_that_nobody_waits_for_is_interrupted():
 
 
 def test_an_accepted_expression_has_no_time_limit(monkeypatch):
-    monkeypatch.setattr(_formula, "BASE_SECONDS", -1)
+    monkeypatch.setattr(_values, "BASE_SECONDS", -1)
     with Patience(has_time_limit=False).applied():
-        assert constraint(1000).prepare(**SLOW).is_filtered
+        assert constraint(1000).prepare(**SLOW).values

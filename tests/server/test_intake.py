@@ -8,7 +8,7 @@ import types
 import pytest
 
 from static_dist._base import AbandonedError, Patience
-from static_dist._index.rules._cache import RuleCache
+from static_dist._rules._evaluator import RuleCache
 from static_dist.launch.server import _intake
 from static_dist.launch.server._metrics import Metrics
 from static_dist.launch.server._peers import Peers

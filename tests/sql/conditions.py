@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 import static_dist as sd
-from static_dist._index import Rule, RuleEvaluator
+from static_dist._rules import Rule, RuleEvaluator
 
 NOON = datetime.datetime(2026, 3, 31, 12)
 TIMES = [NOON + datetime.timedelta(hours=hours) for hours in (0, 1, 11, 12, 17, 24)]
@@ -47,7 +47,7 @@ def passing(index, **rule):
     """The items that a request's rule allows, found on the host."""
     contents = index.contents
     checked = Rule.checked(contents, **rule)
-    found = RuleEvaluator.of(contents, None).values(checked, checked.digest())
+    found = RuleEvaluator.of(contents, None).values(checked)
     item_ids = []
     for edited, values in zip(contents.tries, found, strict=True):
         positions = np.arange(edited.trie.outline.num_items)

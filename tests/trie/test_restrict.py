@@ -5,7 +5,6 @@ import pytest
 
 import static_dist as sd
 from static_dist import sharding
-from static_dist._trie import check_request_rules
 
 IDS = [[1, 2], [3, 4]]
 
@@ -22,8 +21,6 @@ IDS = [[1, 2], [3, 4]]
 )
 def test_ids_that_the_index_cannot_have_are_ignored(item_ids, exclude, left):
     index = sd.build_index(IDS, 8, item_ids=item_ids)
-    for one_request in exclude:
-        check_request_rules(index, None, one_request)
     batch = sharding.place(index).restrict(exclude=exclude)
     assert [[item for items in request for item in items] for request in batch.items([IDS, IDS])] == left
     first_codes = np.asarray(batch.mask(batch.start(2)))[:, 0]
@@ -56,7 +53,7 @@ def two_ids_each():
 )
 def test_one_request_is_refused_alone_exactly_if_it_is_in_a_batch(two_ids_each, subset, exclude, message):
     calls = [
-        lambda: check_request_rules(two_ids_each.index, subset, exclude),
+        lambda: two_ids_each.prepare(subset=subset, exclude=exclude),
         lambda: two_ids_each.restrict(subsets=[subset], exclude=[exclude]),
         lambda: two_ids_each.restrict(subsets=[None, subset], exclude=[range(3000), exclude]),
     ]

@@ -1,12 +1,10 @@
 """The devices' side of filters and boosts, given values for the edges that are worked out here, item by item."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
 import static_dist as sd
-from static_dist._trie import BatchRules, EdgeValues, LoweredBoosts
+from static_dist._rules import ChangedEdges, PreparedRules, RuleKinds, TrieValues
 from tests import reference, support
 
 BEAMS = 5
@@ -24,37 +22,34 @@ def edges_of(trie):
     return [(*edge, items) for edge, items in below.items()]
 
 
-def rule_values(index, boosts):
-    """The filter and the boost that give each item its entry of `boosts`."""
-    filters = []
-    largest = []
+def rule_values(index, boosts, boosted=True):
+    """Those that give each item its entry of `boosts`."""
+    found = []
     for edited in index.contents.tries:
         outline = edited.trie.outline
         values = np.full(-(-outline.slots(range(outline.length)) // 32) * 32, -np.inf, np.float32)
         for slot, _, _, items in edges_of(edited.trie):
             values[slot] = boosts[items].max()
         bits = np.packbits(values > -np.inf, bitorder="little").view(np.uint32)
-        filters.append(EdgeValues(bits.tobytes(), bits))
-        largest.append(EdgeValues(values.tobytes(), values))
-    return tuple(filters), tuple(largest)
+        found.append(
+            TrieValues(
+                key=values.tobytes(), items=None, edge_bits=bits, edge_boosts=values if boosted else None
+            )
+        )
+    return tuple(found)
 
 
-def lowered_edges(index, before, after, capacity=512):
-    columns = [np.zeros((len(before), capacity), dtype) for dtype in (np.uint64, np.int32, np.float32)]
+def boosted_rules(index, before, after):
+    """Under the boosts `before`, which exclusions have lowered to those `after`."""
     edges = [edge for edited in index.contents.tries for edge in edges_of(edited.trie)]
-    for request, (old, new) in enumerate(zip(before, after, strict=True)):
-        changed = [
-            (row, rank, new[items].max())
-            for _, row, rank, items in edges
-            if new[items].max() < old[items].max()
-        ]
-        for column, values in zip(columns, zip(*changed, strict=True), strict=False):
-            column[request, : len(values)] = values
-    return LoweredBoosts(rows=columns[0], ranks=columns[1], boosts=columns[2])
-
-
-def send(constraint, **rules):
-    return constraint._host.placement.send_rules(constraint.index, constraint, BatchRules(**rules))
+    changed = [
+        (row, rank, after[items].max())
+        for _, row, rank, items in edges
+        if after[items].max() < before[items].max()
+    ]
+    kinds = (np.uint64, np.int64, np.float32)
+    lowered = ChangedEdges(*(np.array([edge[at] for edge in changed], kind) for at, kind in enumerate(kinds)))
+    return PreparedRules(values=rule_values(index, before), lowered=lowered)
 
 
 def boosted_search(ids, boosts, logits_after):
@@ -90,13 +85,8 @@ def test_boosts_steer_the_beams(case):
         boosts[rng.random(boosts.shape) < np.array([[0], [0.5], [0.99], [0]])] = -np.inf
         lowered = np.where(rng.random(boosts.shape) < 0.1, boosts - 4, boosts)
         boosts[3] = lowered[3] = 0
-        filters, largest = zip(*(rule_values(constraint.index, each) for each in boosts[:3]), strict=True)
-        restricted = send(
-            constraint,
-            filters=[None, *filters[1:], None],
-            boosts=[*largest, None],
-            lowered=lowered_edges(constraint.index, boosts, lowered),
-        )
+        rules = [boosted_rules(constraint.index, *each) for each in zip(boosts[:3], lowered[:3], strict=True)]
+        restricted = constraint.restrict_prepared([*rules, PreparedRules()], RuleKinds(exclude=True))
         np.testing.assert_array_equal(restricted._boost(restricted.start(4))[:, 0], lowered.max(1))
         result = model.search(restricted, beam_size=BEAMS)
         for request in range(4):
@@ -142,15 +132,16 @@ def slices(fields, start, stop):
 def test_a_held_constraint_outlives_its_slots():
     ids = np.arange(64)[:, None]
     constraint = support.place(sd.build_index(ids, 64), None, rule_bytes=80)
-    capacity = constraint._host.placement.rule_capacity
-    assert dataclasses.astuple(capacity) == (3, 0)
+    assert (constraint.rule_capacity.filters, constraint.rule_capacity.boosts) == (3, 0)
 
     def only(item):
-        return rule_values(constraint.index, np.where(np.arange(64) == item, 0, -np.inf))[0]
+        return PreparedRules(
+            values=rule_values(constraint.index, np.where(np.arange(64) == item, 0, -np.inf), boosted=False)
+        )
 
     batches = [(0, 1, 1), (2, 3, 0), (0, 4, 5), (1, 2, 3), (3, 3, 9)]
-    held = [send(constraint, filters=[only(item) for item in batch]) for batch in batches]
+    held = [constraint.restrict_prepared([only(item) for item in batch], RuleKinds()) for batch in batches]
     for batch, each in zip(batches, held, strict=True):
         assert np.nonzero(each.mask(each.start(3))[:, 0])[1].tolist() == list(batch)
     with pytest.raises(ValueError, match=r"4 different filters.*room for 3.*rule_bytes"):
-        send(constraint, filters=[only(item) for item in range(4)])
+        constraint.restrict_prepared([only(item) for item in range(4)], RuleKinds())

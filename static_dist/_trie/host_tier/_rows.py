@@ -15,7 +15,7 @@ from static_dist._trie._segment import LinkKinds
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class HostRows:
-    """A trie, and by the number of its slot the `EdgeValues.values` of each rule in a batch."""
+    """A trie, and by the number of its slot the edges' bits or boosts of each rule in a batch."""
 
     edited: EditedTrie
     filters: Mapping[int, np.ndarray] = dataclasses.field(default_factory=dict)

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from static_dist._trie import IndexConstraint, ItemRow
+from static_dist._rules import ItemRow
+from static_dist._trie import IndexConstraint
 from static_dist.retrieval._answers import Outcome, shortest
 from static_dist.retrieval._engine import Engine
 from static_dist.retrieval._prompts import id_array

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from static_dist._base import unique_keys
 from static_dist._index import Index
-from static_dist._trie import check_request_rules
+from static_dist._rules import Rule
 from static_dist.retrieval._request import Request, parse_request
 
 MAX_LINE_CHARACTERS = 2**24
@@ -85,9 +85,7 @@ def _parse_line(line: str, index: Index | None, *, need_id: bool) -> Request:
         raise ValueError("the key 'id' is missing")
     if index is not None and (request.where or request.boost or request.values):
         # So that a slip is found before the model is loaded.
-        check_request_rules(
-            index, None, None, where=request.where, boost=request.boost, values=request.values
-        )
+        Rule.checked(index.contents, where=request.where, boost=request.boost, values=request.values)
     return request
 
 

@@ -1,4 +1,7 @@
-"""What leaving a few items out does to the values that a rule has given the edges."""
+"""What leaving a few items out does to the values that a rule has given the edges, and the tables that say so.
+
+Excluding an item closes one edge: the highest below which the request has nothing left.
+"""
 
 import dataclasses
 import itertools
@@ -6,11 +9,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from static_dist._base import spans
-from static_dist._index import _format
-from static_dist._index._host_trie import Trie
-from static_dist._index.rules._evaluator import TrieValues
-from static_dist._index.rules._items import NOT_ALLOWED
+from static_dist._base import WORD_BITS, spans
+from static_dist._index import SCOPE_SHIFT, Contents, Overlay, Trie, is_row
+from static_dist._rules._rule import Rule
+from static_dist._rules._values import NOT_ALLOWED, TrieValues
 
 _BLOCK = 2**20
 
@@ -33,6 +35,34 @@ class ChangedEdges:
         )
 
 
+NO_EDGES = ChangedEdges.joined([])
+
+
+def find_excluded(
+    contents: Contents, rules: Sequence[Rule]
+) -> list[tuple[tuple[np.ndarray, ...], ChangedEdges]]:
+    """For each rule, its excluded items' positions in each trie; and if it `is_stored`, the edges that they close."""
+    lists = {number: rule.exclude for number, rule in enumerate(rules) if rule.exclude is not None}
+    owners = np.repeat(list(lists), [len(item_ids) for item_ids in lists.values()])
+    is_stored = np.array([rule.is_stored for rule in rules])
+    watched = np.array([1 << max(rule.subset_bits, default=0) for rule in rules], np.uint32)
+    positions: list[list[np.ndarray]] = [[] for _ in rules]
+    closed: list[list[ChangedEdges]] = [[] for _ in rules]
+    for edited in contents.tries:
+        places, found = edited.trie.positions(np.concatenate(list(lists.values())))
+        keys = np.unique(owners[places] << SCOPE_SHIFT | found)  # a request's number above a position
+        stored = is_stored[keys >> SCOPE_SHIFT]
+        highest = np.zeros((len(keys), 2), np.uint64)
+        removals = Overlay(keys[stored], np.zeros(np.count_nonzero(stored), np.uint32))
+        _, highest[stored] = edited.consequences(removals, watched)
+        bounds = keys.searchsorted(np.arange(len(rules) + 1) << SCOPE_SHIFT)
+        for number, own in enumerate(map(slice, bounds, bounds[1:])):
+            positions[number].append(keys[own] - (number << SCOPE_SHIFT))
+            rows, ranks = highest[own][highest[own, 0] != 0].T
+            closed[number].append(ChangedEdges(rows, ranks.astype(np.int64), np.full(len(rows), NOT_ALLOWED)))
+    return list(zip(map(tuple, positions), map(ChangedEdges.joined, closed), strict=True))
+
+
 def without_items(trie: Trie, rule: TrieValues, positions: np.ndarray) -> tuple[ChangedEdges, ChangedEdges]:
     """Follows the loss of the items at `positions`, which ascend, up the trie for as long as it changes an edge.
 
@@ -50,7 +80,7 @@ def without_items(trie: Trie, rule: TrieValues, positions: np.ndarray) -> tuple[
         slots, firsts, which = np.unique(taken.slots[moving], return_index=True, return_inverse=True)
         edges = moving[firsts]
         links = taken.links[edges]
-        to_row = _format.is_row(links)
+        to_row = is_row(links)
         values = np.empty(len(slots), np.float32)
         begins, ends = trie.edge_bounds(links[to_row], taken.level + 1)
         values[to_row] = _largest(begins, ends, rule.at_edges, new=(slots_below, values_below))
@@ -91,3 +121,32 @@ def _largest(
         sizes = ends[start:stop] - begins[start:stop]
         largest[start:stop] = np.maximum.reduceat(values, np.cumsum(sizes) - sizes)
     return largest
+
+
+def closed_tables(
+    requests: Sequence[ChangedEdges], capacity: int, mask_words: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """uint32 [B, capacity, 2] and [B, capacity, mask_words], with zeros in the entries that are not used."""
+    links = np.zeros((len(requests), capacity), np.uint64)
+    bits = np.zeros((len(requests), capacity, mask_words), np.uint32)
+    for number, closed in enumerate(requests):
+        if closed:
+            rows, entries = np.unique(closed.rows, return_inverse=True)
+            links[number, : len(rows)] = rows
+            word, bit = np.divmod(closed.ranks, WORD_BITS)
+            np.bitwise_or.at(bits[number], (entries, word), np.uint32(1) << bit.astype(np.uint32))
+    return links[..., None].view(np.uint32), bits
+
+
+def lowered_tables(
+    requests: Sequence[ChangedEdges], capacity: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows uint32 [B, capacity, 2], and the ranks and boosts [B, capacity]. Unused entries are zeros."""
+    rows, ranks, boosts = (
+        np.zeros((len(requests), capacity), kind) for kind in (np.uint64, np.int32, np.float32)
+    )
+    for number, lowered in enumerate(requests):
+        rows[number, : len(lowered)] = lowered.rows
+        ranks[number, : len(lowered)] = lowered.ranks
+        boosts[number, : len(lowered)] = lowered.values
+    return rows[..., None].view(np.uint32), ranks, boosts

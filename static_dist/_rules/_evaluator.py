@@ -1,0 +1,214 @@
+"""Evaluates rules for one index, through a cache that it shares with the indexes that replace it."""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+
+from static_dist._base import AbandonedError
+from static_dist._index import Contents, Trie
+from static_dist._rules._exclusions import NO_EDGES, ChangedEdges, find_excluded, without_items
+from static_dist._rules._prepared import PreparedRules, RuleCapacity
+from static_dist._rules._rule import Rule
+from static_dist._rules._values import EdgeRanges, ListedItems, TrieValues, item_values, listed_to_edges
+
+_DEFAULT_BYTES = 500_000_000
+_DEFAULT_BYTES_AN_ITEM = 40  # room for about four boosts
+_ENTRY_BYTES = 1024  # for the key and the objects around the arrays
+
+
+class _Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+_Entry = TypeVar("_Entry", bound=_Sized)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CacheCounters:
+    hits: int
+    misses: int
+    bytes: int
+    entries: int
+    budget: int
+
+
+class RuleCache(Generic[_Entry]):
+    """Keeps the rules that were used last, within a budget of bytes.
+
+    Safe under threads. Those that ask for one key at the same time wait for one evaluation.
+    """
+
+    def __init__(self, budget: int):
+        self._budget = budget
+        self._entries: collections.OrderedDict[Hashable, _Entry] = collections.OrderedDict()
+        self._running: dict[Hashable, Future[_Entry]] = {}
+        self._lock = threading.Lock()
+        self._bytes = 0
+        self._hits = 0
+        self._misses = 0
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        """A copy starts empty."""
+        return RuleCache, (self._budget,)
+
+    def counters(self) -> CacheCounters:
+        with self._lock:
+            return CacheCounters(
+                hits=self._hits,
+                misses=self._misses,
+                bytes=self._bytes,
+                entries=len(self._entries),
+                budget=self._budget,
+            )
+
+    def get(self, key: Hashable, evaluate: Callable[[], _Entry]) -> _Entry:
+        with self._lock:
+            if key in self._entries:
+                self._hits += 1
+                self._entries.move_to_end(key)
+                return self._entries[key]
+            running = self._running.get(key)
+            if running is None:
+                self._misses += 1
+                self._running[key] = Future()
+            else:
+                self._hits += 1
+        if running is not None:
+            if isinstance(running.exception(), AbandonedError):  # by the one that began it
+                return self.get(key, evaluate)
+            return running.result()
+
+        try:
+            entry = evaluate()
+        except BaseException as error:
+            with self._lock:
+                self._running.pop(key).set_exception(error)
+            raise
+        with self._lock:
+            self._keep(key, entry)
+            self._running.pop(key).set_result(entry)
+        return entry
+
+    def _keep(self, key: Hashable, entry: _Entry) -> None:
+        if _size(entry) > self._budget:
+            return
+        self._entries[key] = entry
+        self._bytes += _size(entry)
+        while self._bytes > self._budget:
+            self._bytes -= _size(self._entries.popitem(last=False)[1])
+
+
+def _size(entry: _Sized) -> int:
+    return entry.nbytes + _ENTRY_BYTES
+
+
+class _KnownTrie:
+    """What all rules need of one trie, for as long as updates leave it in place."""
+
+    def __init__(self, trie: Trie):
+        self.trie = trie
+        self.name = object()  # stands for the trie in keys, which must not keep its arrays alive
+        self._ranges: EdgeRanges | None = None
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type, tuple[Trie]]:
+        return _KnownTrie, (self.trie,)
+
+    def ranges(self) -> EdgeRanges:
+        with self._lock:
+            if self._ranges is None:
+                self._ranges = EdgeRanges.of(self.trie)
+            return self._ranges
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RuleEvaluator:
+    contents: Contents
+    cache: RuleCache[TrieValues]
+    _tries: tuple[_KnownTrie, ...]
+
+    @classmethod
+    def of(cls, contents: Contents, budget: int | None) -> "RuleEvaluator":
+        if budget is None:
+            budget = max(_DEFAULT_BYTES, _DEFAULT_BYTES_AN_ITEM * contents.num_items)
+        return cls(contents, RuleCache(budget), ()).replaced_by(contents)
+
+    def replaced_by(self, contents: Contents) -> "RuleEvaluator":
+        """A trie's cached values stay in use unless its items or the rule's own fields have changed."""
+        known = {each.trie: each for each in self._tries}
+        tries = tuple(known.get(edited.trie) or _KnownTrie(edited.trie) for edited in contents.tries)
+        return RuleEvaluator(contents, self.cache, tries)
+
+    def prepare(self, rules: Sequence[Rule], room: RuleCapacity, max_exclude: int) -> Iterator[PreparedRules]:
+        """Each request's result is what it would be alone. Taking them together only saves time."""
+        excludes = any(rule.exclude is not None for rule in rules)
+        excluded = find_excluded(self.contents, rules) if excludes else []
+        evaluated: dict[bytes, tuple[TrieValues, ...]] = {}  # in case the cache has no room for them
+        for number, rule in enumerate(rules):
+            if rule.is_stored:
+                prepared = PreparedRules(subset_bit=max(rule.subset_bits, default=0))
+            else:
+                _check_room(rule, room)
+                evaluated[rule.digest] = evaluated.get(rule.digest) or self.values(rule)
+                prepared = PreparedRules(values=evaluated[rule.digest])
+            if rule.exclude is None:
+                yield prepared
+                continue
+            positions, closed = excluded[number]
+            lowered = NO_EDGES
+            if prepared.values:
+                tries = [known.trie for known in self._tries]
+                changes = zip(*map(without_items, tries, prepared.values, positions), strict=True)
+                closed, fallen = map(ChangedEdges.joined, changes)
+                lowered = fallen if rule.boost else NO_EDGES
+            # One entry of the table has room for a row with closed edges, and for a path of lowered ones.
+            needed = max(len(np.unique(closed.rows)), -(-len(lowered) // room.row_levels))
+            if needed > max_exclude:
+                raise ValueError(
+                    f"exclude: its items have more than {max_exclude:,} IDs between them; exclude fewer"
+                )
+            size = max(rule.exclude_count, needed)
+            yield dataclasses.replace(
+                prepared, excluded=positions, closed=closed, lowered=lowered, exclusion_size=size
+            )
+
+    def values(self, rule: Rule) -> tuple[TrieValues, ...]:
+        """For each of `Contents.tries`."""
+        found = []
+        for number, known in enumerate(self._tries):
+            versions = tuple(self.contents.field_version(number, name) for name in rule.fields)
+            key = (known.name, self._edit_digests[number], versions, rule.digest)
+            found.append(self.cache.get(key, functools.partial(self._evaluate, number, rule, key)))
+        return tuple(found)
+
+    @functools.cached_property
+    def _edit_digests(self) -> list[bytes]:
+        """For each trie, of its removals and its moves between subsets."""
+        edits = (edited.items for edited in self.contents.tries)
+        return [hashlib.sha256(items.keys.tobytes() + items.words.tobytes()).digest() for items in edits]
+
+    def _evaluate(self, number: int, rule: Rule, key: Hashable) -> TrieValues:
+        known = self._tries[number]
+        items = item_values(self.contents, number, rule)
+        if isinstance(items, ListedItems):
+            bits, boosts = listed_to_edges(known.trie, items, boosted=rule.boost is not None)
+        else:
+            bits = known.ranges().bits(items)
+            boosts = None if items.boosts is None else known.ranges().boosts(items.boosts)
+        return TrieValues(key=key, items=items, edge_bits=bits, edge_boosts=boosts)
+
+
+def _check_room(rule: Rule, capacity: RuleCapacity) -> None:
+    if capacity.filters and (capacity.boosts or not rule.boost):
+        return
+    given = {"boost": rule.boost, "where": rule.where, "allow": rule.allow, "prefix": rule.prefix or None}
+    key = next((key for key, part in given.items() if part is not None), "subset")
+    raise ValueError(f"{key}: the devices have no room for this rule; place the index with more rule_bytes")
