@@ -4,12 +4,16 @@ import os
 import signal
 import sys
 
+from static_dist.launch.cluster import _hangup
+
 _PASSED_ON = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
 
 
 def main() -> None:
     if os.getpid() == 1:
         _go_on_as_a_child()
+    if sys.argv[1:2] == ["serve"]:
+        _hangup.listen()
     from static_dist.launch import _cli
 
     _cli.main()

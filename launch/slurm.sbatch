@@ -21,7 +21,9 @@ export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
 
 # srun answers SIGTERM by killing its tasks, and a server would lose its queue. So srun gets a process group of its
 # own, and the signal goes round it: with no --batch or --full, scancel signals the tasks alone.
-trap 'env -u SCANCEL_BATCH -u SCANCEL_FULL scancel --quiet --signal=TERM "$SLURM_JOB_ID" || true' TERM
+signal_tasks() { env -u SCANCEL_BATCH -u SCANCEL_FULL scancel --quiet --signal="$1" "$SLURM_JOB_ID" || true; }
+trap 'signal_tasks TERM' TERM
+if [[ $1 == serve ]]; then trap 'signal_tasks HUP' HUP; fi # it loads its checkpoint and its index anew
 set -m
 srun --kill-on-bad-exit=1 "$program" "$@" &
 step=$!

@@ -20,6 +20,7 @@ from typing import IO, NoReturn
 
 import jax
 
+from static_dist.launch.cluster import _hangup
 from static_dist.launch.cluster._cluster import Member
 
 _VARIABLE = "STATIC_DIST_WORKER"
@@ -89,7 +90,10 @@ def supervise(arguments: Sequence[str], members: Sequence[Member], *, stop_secon
 
 def _wait(workers: Sequence[_Worker]) -> None:
     while not any(statuses := [worker.process.poll() for worker in workers]) and None in statuses:
-        time.sleep(_POLL_SECONDS)
+        if _hangup.requested.wait(_POLL_SECONDS):
+            _hangup.requested.clear()
+            for worker in workers:
+                worker.process.send_signal(signal.SIGHUP)
     if any(statuses):
         time.sleep(10 * _POLL_SECONDS)  # the worker at fault may be seen to end after its peers
         _, message = min(worker.cause() for worker in workers if worker.process.poll())

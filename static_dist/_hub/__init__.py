@@ -1,6 +1,6 @@
 """Hugging Face's files: a checkpoint's folder, and its tokenizer.
 
-A name on the hub stands for one commit in a process, so weights, settings and tokenizer always belong together.
+A name on the hub stands for one commit until `forget_files`, so weights, settings and tokenizer belong together.
 `PromptTokenizer` reads prompts, through transformers. `Tokenizer` is the same vocabulary for catalogs and grammars,
 whose texts never hold special tokens.
 """
@@ -9,8 +9,10 @@ from static_dist._hub._files import (
     COMPILED_PREFIX,
     SMALL_FILES,
     checkpoint_folders,
+    digest_files,
     fingerprint,
     local_folder,
+    model_files,
     read_settings,
 )
 from static_dist._hub._prompts import (
@@ -20,4 +22,10 @@ from static_dist._hub._prompts import (
     load_prompt_tokenizer,
     require_tokenizer,
 )
-from static_dist._hub._tokenizer import Tokenizer, load_tokenizer, matching_tokenizer, tokenizer_digest
+from static_dist._hub._tokenizer import (
+    Tokenizer,
+    forget_files,
+    load_tokenizer,
+    matching_tokenizer,
+    tokenizer_digest,
+)

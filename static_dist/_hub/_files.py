@@ -97,6 +97,11 @@ def _small_files(name: str) -> Path:
     return _download(name, SMALL_FILES, show_bar=False)
 
 
+def forget_commits() -> None:
+    hub_commit.cache_clear()
+    _small_files.cache_clear()
+
+
 def _download(name: str, patterns: Sequence[str], *, show_bar: bool) -> Path:
     class Bar(tqdm):
         """The hub draws its bars even for files that it has. Only weights get one, and only on a terminal."""
@@ -169,14 +174,21 @@ def checkpoint_folders(
     return (folder, None) if base is None else (local_folder(base, weights=weights, pickles=pickles), folder)
 
 
-def fingerprint(folder: Path) -> str:
-    """A short text that changes with the checkpoint's settings, tokenizer or weights, but not with its path.
-
-    Every byte counts, since tuning may change only a few rows. CRC-32 keeps that as fast as reading the files.
-    """
+def model_files(folder: Path) -> list[Path]:
+    """A checkpoint's settings, tokenizer and weights."""
     patterns = (*SMALL_FILES, "*.safetensors", "*.index.json", "pytorch_model*.bin", "adapter_model.bin")
+    return sorted({path for pattern in patterns for path in folder.glob(pattern)})
+
+
+def fingerprint(folder: Path) -> str:
+    """A short text that changes with any of `model_files`, but not with the folder's path."""
+    return digest_files(model_files(folder))
+
+
+def digest_files(paths: Sequence[Path]) -> str:
+    """Every byte counts, since tuning may change only a few rows. CRC-32 keeps that as fast as reading the files."""
     digest = hashlib.sha256()
-    for path in sorted({path for pattern in patterns for path in folder.glob(pattern)}):
+    for path in paths:
         digest.update(os.fsencode(path.name))
         with path.open("rb") as file:
             while block := file.read(_BLOCK_BYTES):

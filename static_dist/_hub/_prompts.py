@@ -36,12 +36,15 @@ _LOADING = (
 class PromptTokenizer:
     """Reads the name of a special token as that token, which a catalog's `Tokenizer` does not. Threads may share it.
 
+    It can be given wherever a tokenizer's path can, and then stands for what was read, though the files have changed.
+
     Attributes:
       source: what `load_tokenizer` finds it by: a name on the hub, or an absolute path.
       file: its `tokenizer.json`, which need not exist if transformers reads the vocabulary from other files.
       is_bare: whether that file stands alone, with no settings for transformers beside it.
       end_token: the `eos_token` of those settings.
       chat_template: the template's text, or "".
+      stop_settings: the `eos_token_id` of generation_config.json and of config.json.
     """
 
     def __init__(self, source: str, file: Path):
@@ -56,6 +59,16 @@ class PromptTokenizer:
         self.end_token: int | None = None if self._auto is None else self._auto.eos_token_id
         template = None if self._auto is None else self._auto.chat_template
         self.chat_template: str = (template.get("default") if isinstance(template, dict) else template) or ""
+        self.stop_settings = [
+            read_settings(file.with_name(name)).get("eos_token_id")
+            for name in ("generation_config.json", "config.json")
+        ]
+
+    def __fspath__(self) -> str:
+        return self.source
+
+    def __str__(self) -> str:
+        return self.source
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         try:
@@ -184,12 +197,18 @@ class PromptTokenizer:
 
 def load_prompt_tokenizer(source: PathName) -> PromptTokenizer:
     """`source` is a `tokenizer.json`, a folder, or a model's name on the Hugging Face hub."""
+    if isinstance(source, PromptTokenizer):
+        return source
     source = _with_vocabulary(source)
     file = _find_file(source)
     files = [file, *map(file.with_name, SMALL_FILES)]
     modified = tuple(each.stat().st_mtime_ns for each in files if each.is_file())
     with _LOADING:
         return _read(str(source) if is_hub_name(source) else os.path.abspath(source), file, modified)
+
+
+def forget_prompt_tokenizers() -> None:
+    _read.cache_clear()
 
 
 def checkpoint_tokenizer(checkpoint: PathName) -> PromptTokenizer | None:

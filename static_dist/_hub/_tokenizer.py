@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from static_dist._base import check_end_token, check_integer
-from static_dist._hub._files import PathName, read_settings
+from static_dist._hub._files import PathName, forget_commits
 from static_dist._hub._prompts import (
     PromptTokenizer,
+    forget_prompt_tokenizers,
     load_prompt_tokenizer,
     read_tokenizer_file,
 )
@@ -135,6 +136,14 @@ def matching_tokenizer(source: PathName, end_token: int | None, digest: str | No
     return alone if tokenizer_digest(alone) == digest else None
 
 
+def forget_files() -> None:
+    """From now on, names on the hub are resolved anew and tokenizers are read anew. What is loaded stays as it is."""
+    forget_commits()
+    forget_prompt_tokenizers()
+    for cached in (tokenizer_digest, _for_text, _read_alone):
+        cached.cache_clear()
+
+
 @functools.lru_cache(8)
 def tokenizer_digest(tokenizer: Tokenizer) -> str:
     """The same for every copy of a tokenizer, however its file is laid out."""
@@ -165,9 +174,10 @@ def _read_alone(file: Path, like: Tokenizer) -> Tokenizer:
 def _find_end_tokens(library: "tokenizers.Tokenizer", prompts: PromptTokenizer) -> list[int]:
     """The tokens at which the checkpoint stops. The first is the one that ends our outputs."""
     own = prompts.end_token
-    listed = _listed_end_tokens(library, prompts.file.with_name("generation_config.json"))
+    for_generation, of_model = prompts.stop_settings
+    listed = _listed_end_tokens(library, for_generation)
     if not listed:
-        listed = _listed_end_tokens(library, prompts.file.with_name("config.json")) if own is None else [own]
+        listed = _listed_end_tokens(library, of_model) if own is None else [own]
     if not listed:
         return [_guess_end_token(library, prompts.file)]
     # A chat model may end its turn with another token than its tokenizer's, as Gemma does.
@@ -176,8 +186,7 @@ def _find_end_tokens(library: "tokenizers.Tokenizer", prompts: PromptTokenizer) 
     return sorted(listed, key=lambda token: token != preferred)
 
 
-def _listed_end_tokens(library: "tokenizers.Tokenizer", settings: Path) -> list[int]:
-    value = read_settings(settings).get("eos_token_id")
+def _listed_end_tokens(library: "tokenizers.Tokenizer", value: object) -> list[int]:
     tokens = value if isinstance(value, list) else [value]
     known = set(library.get_vocab().values())
     return [token for token in tokens if isinstance(token, int) and token in known]

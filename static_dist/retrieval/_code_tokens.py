@@ -51,13 +51,13 @@ class CodeTokens:
                 raise ValueError("give only one of token_format and level_offsets")
             code_tokens = cls.make(allowed, offsets=level_offsets)
             if tokenizer is not None:
-                check_offsets(allowed, tokenizer.source, code_tokens.layout.offsets)
+                check_offsets(allowed, tokenizer, code_tokens.layout.offsets)
             return code_tokens
         if token_format is None and reading.code_formats is None and reading.level_offsets:
             return cls.make(allowed, offsets=reading.level_offsets)  # the catalog held the tokens
-        source = require_tokenizer(tokenizer, "without level_offsets, finding the codes' tokens").source
+        tokenizer = require_tokenizer(tokenizer, "without level_offsets, finding the codes' tokens")
         try:
-            return cls.make(allowed, token_map=make_token_map(allowed, source, token_format))
+            return cls.make(allowed, token_map=make_token_map(allowed, tokenizer, token_format))
         except MissingTokensError as error:  # if few items use them, those are withheld
             return dataclasses.replace(cls.make(allowed, token_map=error.token_map), missing=str(error))
 

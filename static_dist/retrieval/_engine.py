@@ -102,7 +102,7 @@ class Engine:
                 f"the new index's end token is {index.end_token}, not {self.index.end_token}; start again for it"
             )
         if self.model.tokenizer is not None:
-            check_same_tokenizer(index, self.model.tokenizer.source)
+            check_same_tokenizer(index, self.model.tokenizer)
         task = dataclasses.replace(self.task, allowed=index)
         model = self.model.refit(self.model, task)
         if self._decode is None:  # a text means what it says, whichever item has it

@@ -85,5 +85,6 @@ def check_same_ids(old: Index, old_tokens: CodeTokens, new: Index, new_tokens: C
     if changed > max(_MOST_CHANGED * len(pairs), min(_FEW_CHANGED, len(pairs) / 2)):
         raise ValueError(
             f"{changed:,} of {len(pairs):,} items compared have other IDs than before, as after refitting the codes, "
-            "and the model has learned the old ones; start the server again, with a model trained on the new IDs"
+            "and the model has learned the old ones; put a model that was trained on the new IDs in the checkpoint's "
+            "place, and send the server SIGHUP"
         )

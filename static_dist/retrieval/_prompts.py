@@ -194,7 +194,7 @@ class PromptMaker:
 
     def candidate_texts(self, texts: Sequence[str], prompt_length: int) -> np.ndarray:
         """int32 [texts, length], padded with -1. Each has an end token, or "New" would always beat "New York"."""
-        source = require_tokenizer(self.model.tokenizer, "a text among candidates").source
+        tokenizer = require_tokenizer(self.model.tokenizer, "a text among candidates")
         room = self.model.text_room
         if room is None:
             raise ValueError(
@@ -205,7 +205,7 @@ class PromptMaker:
                 f"the prompt has {prompt_length:,} tokens, and the model has room for {room.max_prompt_tokens:,} "
                 "beside texts as candidates; shorten it"
             )
-        reader = load_tokenizer(source, self.allowed.end_token if self.decode else None)
+        reader = load_tokenizer(tokenizer, self.allowed.end_token if self.decode else None)
         sequences = np.full((len(texts), room.length), -1, np.int32)
         for row, text, tokens in zip(sequences, texts, reader.encode(texts), strict=True):
             if len(tokens) >= room.length:
@@ -271,4 +271,4 @@ def text_decoder(allowed: Index | Grammar, model: LoadedModel) -> Callable[[Sequ
     if model.tokenizer is None or not is_text or not model.code_tokens.is_identity:
         return None
     # Any end token will do for decoding, and the checkpoint need not name one.
-    return load_tokenizer(model.tokenizer.source, allowed.end_token or 0).decode
+    return load_tokenizer(model.tokenizer, allowed.end_token or 0).decode

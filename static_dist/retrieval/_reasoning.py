@@ -33,7 +33,7 @@ class Reasoning:
                 *answer_prefix,
             ],
             budget=int(options.reasoning_budget),
-            tokenizer=load_tokenizer(tokenizer.source, end_token),
+            tokenizer=load_tokenizer(tokenizer, end_token),
         )
 
     @property

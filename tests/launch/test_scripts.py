@@ -163,8 +163,9 @@ def test_slurm_tasks_share_a_command_or_it_runs_once(tmp_path, command):
     assert (tmp_path / "ran").read_text().splitlines() == [command, *FLAGS] * (2 if command in SHARED else 1)
 
 
+@pytest.mark.parametrize("name", ["TERM", "HUP"])
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
-def test_sigterm_goes_to_the_slurm_tasks_and_not_to_srun(tmp_path, send):
+def test_a_signal_goes_to_the_slurm_tasks_and_not_to_srun(tmp_path, send, name):
     """The real srun would kill its tasks. The script then ends as they do."""
     program(tmp_path / "srun", "touch ~/started; until [ -e ~/ran ]; do sleep 0.05; done; sleep 0.1; exit 7")
     program(tmp_path / "scancel", RECORD)
@@ -172,9 +173,9 @@ def test_sigterm_goes_to_the_slurm_tasks_and_not_to_srun(tmp_path, send):
     command = ["bash", ROOT / "launch/slurm.sbatch", "serve"]
     script = subprocess.Popen(command, env=environment, start_new_session=True)
     wait_until((tmp_path / "started").exists)
-    send(script.pid, signal.SIGTERM)
+    send(script.pid, signal.Signals[f"SIG{name}"])
     assert script.wait(timeout=30) == 7
-    assert (tmp_path / "ran").read_text().split() == ["--quiet", "--signal=TERM", "12"]
+    assert (tmp_path / "ran").read_text().split() == ["--quiet", f"--signal={name}", "12"]
 
 
 def test_a_slurm_job_asks_for_cpus_and_memory():
