@@ -78,9 +78,11 @@ class Placement:
         if self.spare is None:
             return DeviceIndex((built,), RequestFilters())
 
-        # This runs even with no edits, so that the first update compiles nothing.
-        tries = [self._patched(built, shape, applied, contents.built)]
-        if self.added_shape is not None:
+        # This runs even for a new trie with no edits, so that the first update compiles nothing.
+        tries = [built if applied is contents.built else self._patched(built, shape, applied, contents.built)]
+        if replacing is not None and replacing[0].contents.added is contents.added:
+            tries += replacing[1]._tries[1:]
+        elif self.added_shape is not None:
             added = contents.tries[1].trie if contents.added else None
             tries.append(self.send_trie(self._fit_additions(self.added_shape, contents), added))
         not_removed = self.put(np.zeros((), np.int32))  # an edge's bit 0 says that some item lies below it
@@ -225,7 +227,7 @@ class Placement:
                     devices=self.devices,
                     segment=segment_shape,
                     array=array,
-                    applied=applied.edge_edits(array),
+                    applied=applied,
                     edited=edited,
                 )
             segments.append(dataclasses.replace(segment, arrays=arrays))

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from static_dist._base import WORD_BITS
-from static_dist._index import EdgeArray, EditedTrie, Overlay, Packing, Trie
+from static_dist._index import EDGE_SETS, EdgeArray, EditedTrie, Packing, Trie
 from static_dist.sharding._exchange import Axes
 from static_dist.sharding._segment_shape import OWNED_SHAPE, SegmentShape
 
@@ -122,16 +122,14 @@ def patch_bitmaps(
     devices: Devices,
     segment: SegmentShape,
     array: EdgeArray,
-    applied: Overlay,
+    applied: EditedTrie,
     edited: EditedTrie,
 ) -> jax.Array:
-    """A copy of `bitmaps`, which have the edits `applied`, that has those of `edited` instead."""
-    assert array.packing is Packing.BITMAPS
-    wanted = edited.edge_edits(array)
-    slots = np.union1d(applied.keys, wanted.keys)
-    as_built = edited.trie.edge_entries(array, slots).astype(np.uint32)
-    new = wanted.over(slots, as_built)
-    differences = applied.over(slots, as_built) ^ new
+    """A copy of `bitmaps`, which have the edits of `applied`, that has those of `edited` instead."""
+    assert array is EDGE_SETS
+    slots = edited.edges_edited_since(applied)
+    new = edited.edge_sets(slots)
+    differences = applied.edge_sets(slots) ^ new
     count = segment.slot_bits[array]
 
     def patched(part: jax.Array, shard: int) -> jax.Array:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from static_dist._base import AbandonedError, Patience
-from static_dist._index import Index, load_index
+from static_dist._index import Index, load_again
 from static_dist.launch.cluster import _cluster
 from static_dist.launch.server import _peers
 from static_dist.launch.server._body import parse_body
@@ -122,11 +122,11 @@ class Follower:
         for version in list(self._versions):
             if version > self._current:
                 del self._versions[version]
-        digest, keeps_trie = json.loads(message.payload)
+        digest, manifest, keeps_trie = json.loads(message.payload)
+        served = served_index(self._versions[self._current])
         for _ in range(_OPEN_ATTEMPTS):
-            index = load_index(self._folder.path)
+            index = load_again(served, self._folder.path, manifest)  # the folder may have moved on since
             if index.loaded_as.digest == digest:
-                served = served_index(self._versions[self._current])
                 self._opened = with_trie_of(served, index) if keeps_trie else index
                 return
             time.sleep(_OPEN_PAUSE_SECONDS)

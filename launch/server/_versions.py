@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any
 
-from static_dist._index import Index, StoredArray, StoredAs, load_index, stored_as
+from static_dist._index import Index, StoredArray, StoredAs, load_again, stored_as
 from static_dist.launch.server._metrics import Metrics
 from static_dist.launch.server._peers import Kind, Peers
 from static_dist.launch.server._reporting import log
@@ -72,7 +72,7 @@ class IndexFolder:
         if not self._verifies:
             return
         stored = {
-            (str(array.folder), name, array.entry.checksums): array
+            (str(array.path), name, array.entry.checksums): array
             for name, array in index.contents.arrays().items()
             if isinstance(array, StoredArray)
         }
@@ -98,15 +98,14 @@ def is_update(index: Index, served: Index) -> bool:
     def built_files(of: Index) -> object:
         trie = of.contents.built.trie
         stored = {name: array for name, array in trie.arrays.items() if isinstance(array, StoredArray)}
-        return trie.outline, {name: (array.folder, array.entry) for name, array in stored.items()}
+        return trie.outline, {name: (array.path, array.entry) for name, array in stored.items()}
 
     return built_files(index) == built_files(served)
 
 
 def with_trie_of(served: Index, update: Index) -> Index:
     """Holding the very same trie tells the devices and the cache of rules that what they have of it is still good."""
-    built = dataclasses.replace(update.contents.built, trie=served.contents.built.trie)
-    return Index(dataclasses.replace(update.contents, built=built), *update.loaded_as)
+    return Index(update.contents.sharing(served.contents), update.stored)
 
 
 class Watcher(threading.Thread):
@@ -158,7 +157,7 @@ class Watcher(threading.Thread):
         elif time.monotonic() < self._retry_at:
             return
         try:
-            self._take_up(load_index(self._folder.path))
+            self._take_up(load_again(served_index(self._versions.current.serving), self._folder.path))
         finally:
             self._retry_at = time.monotonic() + self._retry_seconds
             self._retry_seconds = min(2 * self._retry_seconds, _LAST_RETRY_SECONDS)
@@ -172,7 +171,7 @@ class Watcher(threading.Thread):
         if keeps_trie:
             index = with_trie_of(served_index(served.serving), index)
         opening = self._peers.tell(
-            Kind.OPEN, served.number, json.dumps([index.loaded_as.digest, keeps_trie]).encode()
+            Kind.OPEN, served.number, json.dumps([*index.loaded_as, keeps_trie]).encode()
         )
         if problem := self._peers_problem(opening):
             if stored_as(self._folder.path) != index.loaded_as:

@@ -21,7 +21,8 @@ import numpy as np
 
 from static_dist._base import spans
 from static_dist._catalog import Fields, arrow, arrow_type, fields_of, one_array
-from static_dist._index.store._arrays import Array, checksums_of
+from static_dist._index.store._arrays import checksums_of
+from static_dist._index.store._layers import Layer, Layers, find_keys, pushed
 from static_dist._sql import in_nfc
 
 if TYPE_CHECKING:
@@ -221,41 +222,41 @@ def _as_bytes(flags: "pyarrow.Array") -> np.ndarray:
 @dataclasses.dataclass(frozen=True, eq=False)
 class EditedColumn:
     built: Column  # in ID order
-    positions: Array = dataclasses.field(default_factory=lambda: np.empty(0, np.int64))  # ascending
-    new_values: Column | None = None  # one for each of `positions`
+    layers: Layers = ()  # each has positions as its `keys`, and the arrays of a column with their new values
 
-    @classmethod
-    def from_stored(cls, built: Column, changes: Mapping[str, Array]) -> "EditedColumn":
-        """The inverse of `change_arrays`. Nothing is read."""
-        if not changes:
-            return cls(built)
-        arrays = {name: array for name, array in changes.items() if name != "positions"}
-        return cls(built, changes["positions"], Column(built.type, arrays))
-
-    def change_arrays(self) -> dict[str, Array]:
-        return {} if self.new_values is None else {"positions": self.positions, **self.new_values.arrays}
+    @functools.cached_property
+    def _new_values(self) -> list[tuple[np.ndarray, Column]]:
+        return [(layer["keys"][:], Column(self.built.type, layer)) for layer in self.layers]
 
     @functools.cached_property
     def version(self) -> str:
-        if self.new_values is None:
-            return self.built.version
-        parts = (self.built.version, checksums_of(self.positions), self.new_values.version)
+        parts = [self.built.version, *(Column(self.built.type, layer).version for layer in self.layers)]
         return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
     def with_values(self, positions: np.ndarray, values: "pyarrow.Array") -> "EditedColumn":
         if len(positions) == 0:
             return self
-        if self.new_values is not None:
-            positions = np.concatenate([positions, self.positions[:]])
-            values = arrow().concat_arrays([values, self.new_values.read(0, len(self.new_values))])
-        merged, latest = np.unique(positions, return_index=True)
-        return EditedColumn(self.built, merged, Column.of(self.built.type, values.take(latest)))
+        return EditedColumn(self.built, pushed(self.layers, self._layer_of(positions, values), self._merged))
+
+    def _layer_of(self, positions: np.ndarray, values: "pyarrow.Array") -> Layer:
+        """Of two values for one position, the first counts."""
+        keys, firsts = np.unique(positions, return_index=True)
+        return {"keys": keys, **Column.of(self.built.type, values.take(firsts)).arrays}
+
+    def _merged(self, older: Layer, newer: Layer) -> Layer:
+        values = [Column(self.built.type, layer).read(0, len(layer["keys"])) for layer in (newer, older)]
+        return self._layer_of(
+            np.concatenate([newer["keys"][:], older["keys"][:]]), arrow().concat_arrays(values)
+        )
 
     @functools.cached_property
     def whole(self) -> "pyarrow.ChunkedArray":
         count = len(self.built)
-        starts = np.unique(self.positions[:] // _BLOCK_ROWS) * _BLOCK_ROWS
-        bounds = np.unique([0, *starts, *np.minimum(starts + _BLOCK_ROWS, count), count]).tolist()
+        blocks = np.append(np.arange(0, count, _BLOCK_ROWS), count)
+        changed = np.flatnonzero(
+            np.any([np.diff(keys.searchsorted(blocks)) for keys, _ in self._new_values], axis=0)
+        )
+        bounds = np.unique([0, *blocks[changed], *blocks[changed + 1], count]).tolist()
         built = self.built.composed
         return arrow().chunked_array(
             [self._changed(built[start:stop], start) for start, stop in itertools.pairwise(bounds)]
@@ -266,31 +267,24 @@ class EditedColumn:
 
     def take(self, positions: np.ndarray) -> "pyarrow.Array":
         values = in_nfc(self.built.take(positions))
-        if self.new_values is None:
-            return values
-        places = np.minimum(self._positions.searchsorted(positions), len(self._positions) - 1)
-        changed = np.flatnonzero(self._positions[places] == positions)
-        return replaced(values, changed, in_nfc(self.new_values.take(places[changed])))
+        for keys, column in self._new_values:
+            places, rows = find_keys(keys, positions)
+            if len(places):
+                values = replaced(values, places, in_nfc(column.take(rows)))
+        return values
 
     def bytes_before(self, positions: np.ndarray) -> np.ndarray:
-        """As for a `Column`, counting both the old value and the new one."""
-        sizes = self.built.bytes_before(positions)
-        if self.new_values is None:
-            return sizes
-        return sizes + self.new_values.bytes_before(self._positions.searchsorted(positions))
-
-    @functools.cached_property
-    def _positions(self) -> np.ndarray:
-        return self.positions[:]
+        """As for a `Column`, counting both the old value and the new ones."""
+        new = (column.bytes_before(keys.searchsorted(positions)) for keys, column in self._new_values)
+        return sum(new, self.built.bytes_before(positions))
 
     def _changed(self, values: "pyarrow.Array", start: int) -> "pyarrow.Array":
         """The built values from position `start` on, with the new ones in their places."""
-        if self.new_values is None:
-            return values
-        first, last = self._positions.searchsorted([start, start + len(values)]).tolist()
-        return replaced(
-            values, self._positions[first:last] - start, in_nfc(self.new_values.read(first, last))
-        )
+        for keys, column in self._new_values:
+            first, last = keys.searchsorted([start, start + len(values)]).tolist()
+            if first < last:
+                values = replaced(values, keys[first:last] - start, in_nfc(column.read(first, last)))
+        return values
 
 
 def replaced(values: "pyarrow.Array", places: np.ndarray, new_values: "pyarrow.Array") -> "pyarrow.Array":

@@ -19,12 +19,12 @@ from static_dist._index._column import EditedColumn
 from static_dist._index._format import LINKS, Outline
 from static_dist._index._host_trie import Trie
 from static_dist._index._provenance import LAST_ROW, VERSION, IdRange, Provenance, joined_range
-from static_dist._index.build._builder import build_trie
 from static_dist._index.changes import _removed
-from static_dist._index.changes._additions import Additions
+from static_dist._index.changes._additions import Additions, with_lookup
 from static_dist._index.changes._edits import SCOPE_SHIFT, EditedTrie, Overlay
 from static_dist._index.changes._removed import RemovedIds
 from static_dist._index.store._arrays import Array
+from static_dist._index.store._layers import Layer, Layers, unshared
 from static_dist._index.store._store import Stored
 
 if TYPE_CHECKING:
@@ -36,8 +36,9 @@ _LOOKUP_SLOTS = 2**21  # read at a time, in a batched lookup
 _CHUNK_ROWS = 2**16
 _CHUNK_TOKENS = 2**19
 _VERSION_1_LAST_ROW = 2**62  # that version stopped counting here, though its item ids went on
-_CHANGE = "change_"  # begins the names of the stored arrays that hold pending changes
-_NEW_VALUES = "new_"  # comes next, for the values that have been set in a field
+_OLD_CHANGE = (
+    "change_"  # in format versions 1 and 2, begins the names of the arrays that hold pending changes
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,7 +84,7 @@ class Contents:
         """The type that holds every item id: object for strings, int64 or uint64."""
         if self.has_text_ids:
             return np.dtype(object)
-        tables = [self.built.trie.arrays, *([self.added.arrays] if self.added else [])]
+        tables = [self.built.trie.arrays, *(self.added.layers if self.added else ())]
         unsigned = any("item_ids" in table and table["item_ids"].dtype == np.uint64 for table in tables)
         return np.dtype(np.uint64 if unsigned and self.id_range and self.id_range[1] >= 2**63 else np.int64)
 
@@ -93,12 +94,12 @@ class Contents:
 
     @property
     def num_removed(self) -> int:
-        return len(self.built.items.words) - int(np.count_nonzero(self.built.items.words))
+        return self.built.num_removed
 
     @property
     def pending(self) -> bool:
-        has_new_values = any(len(column.positions) for column in self.built_fields.values())
-        return self.added is not None or len(self.built.items.keys) > 0 or has_new_values
+        has_new_values = any(column.layers for column in self.built_fields.values())
+        return self.added is not None or bool(self.built.item_layers) or has_new_values
 
     @property
     def num_items(self) -> int:
@@ -110,7 +111,7 @@ class Contents:
         emptied = ~_format.is_row(self.built.trie.edge_entries(LINKS, edges.keys[edges.words == 0]))
         count = self.outline.num_ids - int(np.count_nonzero(emptied))
         if self.added:
-            for _, ids in self.lookup_blocks(np.unique(self.added.ids, axis=0)):
+            for _, ids in self.lookup_blocks(np.unique(self.added.whole.ids, axis=0)):
                 _, slots, _ = self.built.trie.find(ids.astype(np.int64))
                 count += len(ids) - int(np.count_nonzero(self.built.edge_sets(slots)))
         return count
@@ -118,17 +119,7 @@ class Contents:
     @functools.cached_property
     def tries(self) -> tuple[EditedTrie, ...]:
         """The built trie, and that of the added items if there are any."""
-        if self.added is None:
-            return (self.built,)
-        coding = self.outline.coding
-        trie = build_trie(
-            self.added.whole,
-            coding,
-            dense_levels=_format.added_dense_levels(coding, self.outline.length),
-            origin=_format.ADDED_ORIGIN,
-            length=self.outline.length,
-        )
-        return self.built, EditedTrie(trie)
+        return (self.built,) if self.added is None else (self.built, self.added.edited_trie)
 
     @property
     def field_types(self) -> dict[str, str]:
@@ -168,17 +159,7 @@ class Contents:
         if trie_number == 0:
             return self.built_fields[name]
         assert self.added is not None
-        if name not in self._added_fields:
-            column = self.added.columns[name]
-            rows = self.tries[trie_number].trie.rows(np.arange(len(column)))
-            in_id_order = column.read(0, len(column)).take(rows)
-            self._added_fields[name] = EditedColumn(_column.Column.of(column.type, in_id_order))
-        return self._added_fields[name]
-
-    @functools.cached_property
-    def _added_fields(self) -> dict[str, EditedColumn]:
-        """Those that have been asked for so far, in the order of the added items' trie."""
-        return {}
+        return self.added.column(name)
 
     def items(
         self,
@@ -245,7 +226,7 @@ class Contents:
     def codes_in_use(self) -> np.ndarray:
         """As `_codes` stores them, with those of the added items."""
         return _codes.join_codes(
-            [self._built_codes, *([self._codes_of(self.added.ids)] if self.added else [])]
+            [self._built_codes, *([self._codes_of(self.added.whole.ids)] if self.added else [])]
         )
 
     @functools.cached_property
@@ -328,52 +309,75 @@ class Contents:
             provenance = dataclasses.replace(provenance, id_range=trie.id_range())
         return dataclasses.replace(self, built=built, provenance=provenance)
 
+    def built_arrays(self) -> dict[str, Array]:
+        removed = self.removed.layers[0] if self.removed else {}
+        return {**self.built.trie.arrays, **_column.with_prefix(_removed.PREFIX, removed)}
+
+    def changes(self) -> dict[str, Layers]:
+        """The layers of each kind of change that is pending."""
+        kinds = {
+            "items": self.built.item_layers,
+            "edges": self.built.edge_layers,
+            "added": self.added.layers if self.added else (),
+            "removed": self.newly_removed.layers,
+            **{f"field{number}": column.layers for number, column in enumerate(self.built_fields.values())},
+        }
+        return {kind: layers for kind, layers in kinds.items() if layers}
+
     def arrays(self) -> dict[str, Array]:
-        """All that is stored: the built trie's arrays, and those of the pending changes."""
-        changes: dict[str, Array] = dict(self.added.arrays) if self.added else {}
-        if len(self.built.items.keys):
-            for name, overlay in (("items", self.built.items), ("edges", self.built.edges)):
-                changes |= {name: overlay.keys, f"{name}_sets": overlay.words}
-        for number, column in enumerate(self.built_fields.values()):
-            changes |= _column.with_prefix(_NEW_VALUES + _column.field_prefix(number), column.change_arrays())
-        changes |= _column.with_prefix(_removed.PREFIX, self.newly_removed.arrays)
-        built = {**self.built.trie.arrays, **_column.with_prefix(_removed.PREFIX, self.removed.arrays)}
-        # As plain arrays, they are always written anew, so that the folder of the previous changes can go.
-        return built | {_CHANGE + name: array[:] for name, array in changes.items()}
+        """All that is stored."""
+        arrays = self.built_arrays()
+        for kind, layers in self.changes().items():
+            for number, layer in enumerate(layers):
+                arrays |= _column.with_prefix(f"change_{kind}.{number}.", layer)
+        return arrays
+
+    def layers_over(self, trie_number: int, fields: Iterable[str]) -> Layers:
+        """Those that change that trie's items or these of their fields. Their keys are positions."""
+        columns = [self.built_fields[name] for name in fields] if trie_number == 0 else []
+        return (
+            *self.tries[trie_number].item_layers,
+            *(layer for column in columns for layer in column.layers),
+        )
+
+    def sharing(self, earlier: "Contents") -> "Contents":
+        """The same, made of the objects of `earlier` where it can be, so that what is cached for those still serves.
+
+        Both must have been built alike, and differ only in their pending changes.
+        """
+        built = earlier.built
+        if unshared(self.built.item_layers + self.built.edge_layers, built.item_layers + built.edge_layers):
+            built = dataclasses.replace(
+                built, item_layers=self.built.item_layers, edge_layers=self.built.edge_layers
+            )
+        fields = dict(earlier.built_fields)
+        for name, column in self.built_fields.items():
+            if unshared(column.layers, fields[name].layers):
+                fields[name] = EditedColumn(fields[name].built, column.layers)
+        added = self.added
+        if added and earlier.added and not unshared(added.layers, earlier.added.layers):
+            added = earlier.added
+        return dataclasses.replace(self, built=built, built_fields=fields, added=added)
 
     @classmethod
     def from_stored(cls, stored: Stored) -> "Contents":
-        """The inverse of `arrays`."""
-        built = {name: array for name, array in stored.arrays.items() if not name.startswith(_CHANGE)}
-        changes = {
-            name.removeprefix(_CHANGE): stored.arrays[name] for name in stored.arrays if name not in built
-        }
-        removed, newly_removed = (
-            RemovedIds(_take_out(_removed.PREFIX, arrays)) for arrays in (built, changes)
-        )
-        overlays = {
-            name: Overlay(changes.pop(name)[:], changes.pop(f"{name}_sets")[:])
-            for name in ("items", "edges")
-            if name in changes
-        }
-        edited = EditedTrie(
-            Trie(stored.outline, built), overlays.get("items", Overlay()), overlays.get("edges", Overlay())
-        )
+        """The inverse of `built_arrays` and `changes`."""
+        built = dict(stored.arrays)
+        removed = _take_out(_removed.PREFIX, built)
         fields = stored.provenance.fields
-        new_values = _take_out(_NEW_VALUES, changes)
-        built_fields = {
-            name: EditedColumn.from_stored(
-                column, _column.without_prefix(_column.field_prefix(number), new_values)
-            )
-            for number, (name, column) in enumerate(_column.columns_in(built, fields).items())
-        }
+        changes: Mapping[str, Layers] = stored.changes or _as_layers(
+            _take_out(_OLD_CHANGE, built), len(fields)
+        )
         contents = cls(
-            edited,
+            EditedTrie(Trie(stored.outline, built), changes.get("items", ()), changes.get("edges", ())),
             stored.provenance,
-            Additions(stored.outline, changes, fields) if changes else None,
-            built_fields,
-            removed,
-            newly_removed,
+            Additions(stored.outline, fields, changes["added"]) if "added" in changes else None,
+            {
+                name: EditedColumn(column, changes.get(f"field{number}", ()))
+                for number, (name, column) in enumerate(_column.columns_in(built, fields).items())
+            },
+            RemovedIds((removed,) if removed else ()),
+            RemovedIds(changes.get("removed", ())),
         )
         if (
             stored.provenance.version == 1
@@ -383,6 +387,20 @@ class Contents:
             next_row = min(LAST_ROW, max(_VERSION_1_LAST_ROW, contents.id_range[1] + 1))
             return dataclasses.replace(contents, provenance=Provenance(version=1, next_row=next_row))
         return contents
+
+
+def _as_layers(arrays: dict[str, Array], field_count: int) -> dict[str, Layers]:
+    """The pending changes of format versions 1 and 2, as one layer of each kind."""
+    found: dict[str, Layer] = {}
+    for kind in ("items", "edges"):
+        if kind in arrays:
+            found[kind] = {"keys": arrays.pop(kind), "words": arrays.pop(f"{kind}_sets")}
+    for number in range(field_count):
+        if values := _take_out(f"new_field{number}.", arrays):
+            found[f"field{number}"] = {"keys": values.pop("positions"), **values}
+    if arrays:
+        found["added"] = with_lookup({"keys": np.arange(len(arrays["sets"])), **arrays})
+    return {kind: (layer,) for kind, layer in found.items() if len(layer["keys"])}
 
 
 def _take_out(prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:

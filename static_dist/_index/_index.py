@@ -38,9 +38,10 @@ NewValues = Mapping[str, Mapping[Any, Any]]  # by field, and then by item id
 class Index:
     """A set of IDs, and the items that have them. Made by `build_index` or `load_index`, and never changed."""
 
-    def __init__(self, contents: Contents, digest: str = "", data_folders: frozenset[str] = frozenset()):
+    def __init__(self, contents: Contents, stored: _store.Stored | None = None):
         self.contents = contents
-        self.loaded_as = _store.StoredAs(digest, data_folders)  # what `stored_as` gave for its folder then
+        self.stored = stored  # the files that it was loaded from
+        self.loaded_as = stored.stored_as if stored else _store.StoredAs()  # what `stored_as` gave then
 
     @property
     def reading(self) -> Reading | None:
@@ -98,9 +99,9 @@ class Index:
         """
         contents = self.contents.in_current_format()
         with _store.Writer(path) as writer:
-            for name, array in contents.arrays().items():
+            for name, array in contents.built_arrays().items():
                 writer.keep_or_copy(name, array)
-            writer.commit(contents.outline, contents.provenance)
+            writer.commit(contents.outline, contents.provenance, contents.changes())
 
     def summary(self, *, verify: bool = False, progress: bool = False) -> IndexSummary:
         """What `static-dist inspect` shows: counts, sizes, subsets, fields, pending changes and the trie's levels.
@@ -284,7 +285,16 @@ def load_index(path: str | os.PathLike[str]) -> Index:
       path: the index's folder.
     """
     stored = _store.read(path)
-    return Index(Contents.from_stored(stored), *stored.stored_as)
+    return Index(Contents.from_stored(stored), stored)
+
+
+def load_again(earlier: Index, path: str | os.PathLike[str], manifest: str = "") -> Index:
+    """`load_index`, which opens only the files that are new since `earlier` was loaded.
+
+    With the `manifest` of another process's `loaded_as`, it opens that version, if the folder still has its files.
+    """
+    stored = _store.read(path, opened=earlier.stored, wanted=manifest)
+    return Index(Contents.from_stored(stored), stored)
 
 
 def check_max_length(max_length: int | None, end_token: int | None, *, least: int) -> int | None:

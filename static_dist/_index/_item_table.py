@@ -57,12 +57,17 @@ def _text_bounds(arrays: Mapping[str, Array], rows: np.ndarray) -> tuple[np.ndar
     return np.where(rows > 0, before, 0), ends
 
 
+def text_bytes(arrays: Mapping[str, Array], rows: np.ndarray) -> np.ndarray:
+    """The length of each row's item id; 0 for an integer."""
+    if "item_text" not in arrays:
+        return np.zeros(len(rows), np.int64)
+    begins, ends = _text_bounds(arrays, rows)
+    return ends - begins
+
+
 def bounded_groups(arrays: Mapping[str, Array], rows: np.ndarray) -> list[slice]:
     """Splits `rows` so that the item ids of each group take little memory, however long they are."""
-    if "item_text" not in arrays:
-        return [slice(0, len(rows))]
-    begins, ends = _text_bounds(arrays, rows)
-    groups = np.cumsum(ends - begins) // _TEXT_BYTES_AT_ONCE
+    groups = np.cumsum(text_bytes(arrays, rows)) // _TEXT_BYTES_AT_ONCE
     bounds = [0, *np.flatnonzero(np.diff(groups)) + 1, len(rows)]
     return [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
 

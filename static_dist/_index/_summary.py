@@ -8,6 +8,7 @@ import numpy as np
 
 from static_dist._base import progress_bar
 from static_dist._index._contents import Contents, ItemId
+from static_dist._index.store._layers import keys_in
 
 _EXAMPLES = 3
 _VERIFY_ENTRIES = 2**22
@@ -104,7 +105,7 @@ def summarize(contents: Contents, digest: str) -> IndexSummary:
         )
         for number, level in enumerate(outline.levels)
     )
-    built_arrays = [*contents.built.trie.arrays.values(), *contents.removed.arrays.values()]
+    built_arrays = contents.built_arrays().values()
     return IndexSummary(
         num_items=contents.num_items,
         num_ids=contents.num_ids,
@@ -123,7 +124,7 @@ def summarize(contents: Contents, digest: str) -> IndexSummary:
         num_added=contents.num_added,
         num_removed=contents.num_removed,
         num_moved=len(contents.built.items.keys) - contents.num_removed,
-        num_set=sum(len(column.positions) for column in contents.built_fields.values()),
+        num_set=sum(len(keys_in(column.layers)) for column in contents.built_fields.values()),
         device_bytes=outline.device_bytes(),
         disk_bytes=sum(len(array) * array.dtype.itemsize for array in built_arrays),
         format_version=contents.provenance.version,

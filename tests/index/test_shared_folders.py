@@ -34,7 +34,6 @@ def test_a_reader_keeps_its_files_through_a_rebuild_and_a_run_of_updates(tmp_pat
     sd.build_index(IDS, 40).save(tmp_path)
     sd.update_index(tmp_path, remove=[0])
     mapped = files_in_use(tmp_path)
-    assert len({path.parent for path in mapped}) == 2
     let_time_pass(tmp_path, 5 * HOUR)  # the time counts from the replacement, not from the build
     rebuild(tmp_path)
     for item in range(1, 4):

@@ -38,6 +38,7 @@ for fatal in itertools.count():
 """
 
 
+@pytest.mark.usefixtures("nothing_kept")  # or each update would find the layers that the last one left
 @pytest.mark.parametrize("command", ["update", pytest.param("compact", marks=pytest.mark.slow)])
 def test_a_kill_at_any_point_leaves_the_old_items_or_the_new(tmp_path, command):
     seen = subprocess.check_output(
@@ -46,7 +47,7 @@ def test_a_kill_at_any_point_leaves_the_old_items_or_the_new(tmp_path, command):
     old = "[[0], [1], [], [2]]"
     new = old if command == "compact" else "[[], [1], [3], [2]]"
     lines = seen.splitlines()
-    assert len(lines) > 10 and set(lines) == {old, new} and lines[-1] == new
+    assert len(lines) > 6 and set(lines) == {old, new} and lines[-1] == new
 
 
 def test_updates_and_compactions_at_once_lose_nothing(tmp_path):

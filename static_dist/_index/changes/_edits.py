@@ -9,8 +9,9 @@ import numpy as np
 
 from static_dist._base import spans
 from static_dist._index import _format
-from static_dist._index._format import EDGE_SETS, SETS_REDUCTION, EdgeArray
+from static_dist._index._format import EDGE_SETS, SETS_REDUCTION
 from static_dist._index._host_trie import Trie
+from static_dist._index.store._layers import Layer, Layers, keys_in, pushed, unshared
 
 # A key is a request's number above a position or a slot, so that a whole batch is worked out at once.
 SCOPE_SHIFT = _format.ADDRESS_BITS
@@ -45,26 +46,66 @@ class Overlay:
         merged, places = np.unique(np.concatenate([keys, self.keys]), return_index=True)
         return Overlay(merged, np.concatenate([words, self.words])[places])
 
+    @classmethod
+    def of(cls, layers: Layers) -> "Overlay":
+        overlays = [cls(layer["keys"][:], layer["words"][:]) for layer in reversed(layers)] or [cls()]
+        return functools.reduce(lambda newer, older: older.updated(newer.keys, newer.words), overlays)
+
+    def on_top_of(self, layers: Layers) -> Layers:
+        def merged(older: Layer, newer: Layer) -> Layer:
+            return vars(Overlay.of((older, newer)))
+
+        return pushed(layers, vars(self), merged) if len(self.keys) else layers
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class EditedTrie:
-    """The overlays hold words of `item_sets` and `edge_sets`. A removed item's word is 0."""
+    """The layers are overlays for `item_sets` and `edge_sets`. A removed item's word is 0, and stays so."""
 
     trie: Trie
-    items: Overlay = Overlay()
-    edges: Overlay = Overlay()
+    item_layers: Layers = ()
+    edge_layers: Layers = ()
     # For the crowded IDs met so far, how many items had each bit when the trie was built. Later edits share it.
     _built_counts: dict[ItemRange, np.ndarray] = dataclasses.field(default_factory=dict)
 
-    def edge_edits(self, array: EdgeArray) -> Overlay:
-        """By slot, the entries of `array` that pending changes have replaced."""
-        return self.edges if array is EDGE_SETS else Overlay()
+    @functools.cached_property
+    def items(self) -> Overlay:
+        """All the layers in one, at a cost that follows their size."""
+        return Overlay.of(self.item_layers)
+
+    @functools.cached_property
+    def edges(self) -> Overlay:
+        return Overlay.of(self.edge_layers)
+
+    @functools.cached_property
+    def num_removed(self) -> int:
+        return sum(
+            len(layer["words"]) - int(np.count_nonzero(layer["words"][:])) for layer in self.item_layers
+        )
+
+    @functools.cached_property
+    def _item_overlays(self) -> list[Overlay]:
+        return [Overlay.of((layer,)) for layer in self.item_layers]
+
+    @functools.cached_property
+    def _edge_overlays(self) -> list[Overlay]:
+        return [Overlay.of((layer,)) for layer in self.edge_layers]
 
     def item_sets(self, positions: np.ndarray) -> np.ndarray:
-        return self.items.over(positions, self._built_item_sets(positions))
+        words = self._built_item_sets(positions)
+        for overlay in self._item_overlays:
+            words = overlay.over(positions, words)
+        return words
 
     def edge_sets(self, slots: np.ndarray) -> np.ndarray:
-        return self.edges.over(slots, self.trie.edge_entries(EDGE_SETS, slots).astype(np.uint32))
+        words = self.trie.edge_entries(EDGE_SETS, slots).astype(np.uint32)
+        for overlay in self._edge_overlays:
+            words = overlay.over(slots, words)
+        return words
+
+    def edges_edited_since(self, other: "EditedTrie") -> np.ndarray:
+        """Ascending slots, among which are all whose words differ in `other`, a version of the same trie."""
+        return keys_in(unshared(self.edge_layers, other.edge_layers))
 
     def present(self, item_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`Trie.positions`, without removed items."""
@@ -81,8 +122,8 @@ class EditedTrie:
         edges, _ = self.consequences(items, watched=np.array([2**32 - 1], np.uint32))
         return dataclasses.replace(
             self,
-            items=self.items.updated(items.keys, items.words),
-            edges=self.edges.updated(edges.keys, edges.words),
+            item_layers=items.on_top_of(self.item_layers),
+            edge_layers=edges.on_top_of(self.edge_layers),
         )
 
     def consequences(self, items: Overlay, watched: np.ndarray) -> tuple[Overlay, np.ndarray]:

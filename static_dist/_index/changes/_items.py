@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from static_dist._catalog import Changes, Chunk, conform_item_ids, field_values, find_field
-from static_dist._index._column import replaced
 from static_dist._index._contents import Contents
-from static_dist._index.changes._additions import Additions
 
 if TYPE_CHECKING:
     import pyarrow  # type: ignore[import-untyped]
@@ -26,8 +24,8 @@ def words_of(contents: Contents, item_ids: np.ndarray) -> np.ndarray:
     places, positions = contents.built.present(item_ids)
     np.bitwise_or.at(words, places, contents.built.item_sets(positions))
     if contents.added:
-        places, rows = contents.added.find(item_ids)
-        np.bitwise_or.at(words, places, contents.added.arrays["sets"].take(rows))
+        places, keys = contents.added.find(item_ids)
+        np.bitwise_or.at(words, places, contents.added.sets(keys))
     return words
 
 
@@ -61,18 +59,17 @@ def edited(contents: Contents, item_ids: np.ndarray, change: Change) -> Contents
     result = dataclasses.replace(contents, built=built)
     if (added := contents.added) is None:
         return result
-    places, rows = added.find(item_ids)
-    if len(rows) == 0:
+    places, keys = added.find(item_ids)
+    if len(keys) == 0:
         return result
-    sets = added.arrays["sets"][:].copy()
-    sets[rows] = change(sets[rows], places, lambda name: added.columns[name].take(rows))
-    if sets.all():
-        return dataclasses.replace(
-            result, added=dataclasses.replace(added, arrays={**added.arrays, "sets": sets})
-        )
-    kept = dataclasses.replace(added.whole_with_fields, sets=sets).part(np.flatnonzero(sets))
-    result = dataclasses.replace(result, added=Additions.of(contents.outline, kept) if sets.any() else None)
-    return with_last_ids(result, added.whole.part(np.flatnonzero(sets == 0)))
+    keys, firsts = np.unique(keys, return_index=True)
+    before = added.sets(keys)
+    after = change(before, places[firsts], lambda name: added.values(name, keys))
+    if not (moving := before != after).any():
+        return result
+    rows = dataclasses.replace(added.rows(keys[moving]), sets=after[moving])
+    result = dataclasses.replace(result, added=added.with_rows(rows, keys[moving]))
+    return with_last_ids(result, rows.part(np.flatnonzero(after[moving] == 0)))
 
 
 def without_items(contents: Contents, item_ids: np.ndarray) -> Contents:
@@ -111,8 +108,8 @@ def current_values(contents: Contents, name: str, item_ids: np.ndarray) -> tuple
     values = contents.built_fields[name].take(positions).to_pylist()
     if contents.added is None:
         return places, values
-    more_places, rows = contents.added.find(item_ids)
-    return np.concatenate([places, more_places]), values + contents.added.columns[name].take(rows).to_pylist()
+    more_places, keys = contents.added.find(item_ids)
+    return np.concatenate([places, more_places]), values + contents.added.values(name, keys).to_pylist()
 
 
 def _with_values(contents: Contents, name: str, item_ids: np.ndarray, values: "pyarrow.Array") -> Contents:
@@ -121,12 +118,13 @@ def _with_values(contents: Contents, name: str, item_ids: np.ndarray, values: "p
     column = contents.built_fields[name].with_values(positions, values.take(places))
     added = contents.added
     if added:
-        places, rows = added.find(item_ids)
-        if len(rows):
-            rows, firsts = np.unique(rows, return_index=True)
-            chunk = added.whole_with_fields
-            assert chunk.fields is not None
-            changed = replaced(chunk.fields[name].chunk(0), rows, values.take(places[firsts]))
-            fields = chunk.fields.set_column(chunk.fields.column_names.index(name), name, changed)
-            added = Additions.of(contents.outline, dataclasses.replace(chunk, fields=fields))
+        places, keys = added.find(item_ids)
+        if len(keys):
+            keys, firsts = np.unique(keys, return_index=True)
+            rows = added.rows(keys)
+            assert rows.fields is not None
+            fields = rows.fields.set_column(
+                rows.fields.column_names.index(name), name, values.take(places[firsts])
+            )
+            added = added.with_rows(dataclasses.replace(rows, fields=fields), keys)
     return dataclasses.replace(contents, added=added, built_fields={**contents.built_fields, name: column})

@@ -8,7 +8,7 @@ rows. A row with no tokens is one that the build's `where` left out, and whose I
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from static_dist._base import spans
 from static_dist._catalog import Chunk, Ragged
 from static_dist._index import _item_table
 from static_dist._index._format import Outline
-from static_dist._index.store._arrays import Array
+from static_dist._index.store._layers import Layer, Layers, pushed
 
 PREFIX = "removed."  # of these arrays' names in a stored index
 _CHUNK_ROWS = 2**14
@@ -24,50 +24,61 @@ _CHUNK_ROWS = 2**14
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RemovedIds:
-    arrays: Mapping[str, Array] = dataclasses.field(default_factory=dict)  # none, if there are no rows
+    layers: Layers = ()  # an item's rows are those of the last layer that has it
 
     @classmethod
     def of(cls, chunks: Iterable[Chunk], outline: Outline) -> "RemovedIds":
         parts: dict[str, list[np.ndarray]] = {}
         for name, part in encode(chunks, outline):
             parts.setdefault(name, []).append(part)
-        return cls({name: np.concatenate(blocks) for name, blocks in parts.items()})
+        return cls(({name: np.concatenate(blocks) for name, blocks in parts.items()},) if parts else ())
 
     def __len__(self) -> int:
-        return len(self.arrays["item_ends"]) if self.arrays else 0
+        return sum(len(layer["item_ends"]) for layer in self.layers)
 
     def has(self, item_ids: np.ndarray) -> np.ndarray:
         """A boolean for each item."""
         found = np.zeros(len(item_ids), bool)
-        if self.arrays:
-            found[_item_table.find_rows(self.arrays, as_texts(item_ids))[0]] = True
+        for layer in self.layers:
+            found[_item_table.find_rows(layer, as_texts(item_ids))[0]] = True
         return found
 
     def ids_of(self, item_ids: np.ndarray) -> list[list[list[int]]]:
         """The IDs of each item, in no order."""
-        found: list[list[list[int]]] = [[] for _ in item_ids]
-        if self.arrays:
-            places, rows = _item_table.find_rows(self.arrays, as_texts(item_ids))
-            ids = self._ids(rows)
+        found: dict[int, list[list[int]]] = {}
+        for layer in self.layers:
+            places, rows = _item_table.find_rows(layer, as_texts(item_ids))
+            found |= {place: [] for place in places.tolist()}
+            ids = _ids(layer, rows)
             for place, start, size in zip(places.tolist(), ids.starts, ids.sizes, strict=True):
                 if size:
                     found[place].append(ids.tokens[start : start + size].tolist())
-        return found
+        return [found.get(place, []) for place in range(len(item_ids))]
 
     def chunks(self) -> Iterator[Chunk]:
-        for start in range(0, len(self), _CHUNK_ROWS):
-            rows = np.arange(start, min(len(self), start + _CHUNK_ROWS))
-            for group in _item_table.bounded_groups(self.arrays, rows):
-                yield Chunk(self._ids(rows[group]), _item_table.decode(self.arrays, rows[group]))
+        for number, layer in enumerate(self.layers):
+            later = RemovedIds(self.layers[number + 1 :])
+            count = len(layer["item_ends"])
+            for start in range(0, count, _CHUNK_ROWS):
+                rows = np.arange(start, min(count, start + _CHUNK_ROWS))
+                for group in _item_table.bounded_groups(layer, rows):
+                    yield without(
+                        Chunk(_ids(layer, rows[group]), _item_table.decode(layer, rows[group])), later.has
+                    )
 
     def updated(self, chunk: Chunk, outline: Outline) -> "RemovedIds":
         """With the rows of `chunk` in the place of any that their items have here."""
-        new = RemovedIds.of([chunk], outline)
-        return RemovedIds.of([*(without(old, new.has) for old in self.chunks()), chunk], outline)
 
-    def _ids(self, rows: np.ndarray) -> Ragged:
-        begins, ends = self.arrays["token_bounds"].take(np.stack([rows, rows + 1]))
-        return Ragged.unchecked(self.arrays["tokens"].take(spans(begins, ends)), ends - begins)
+        def merged(older: Layer, newer: Layer) -> Layer:
+            return RemovedIds.of(RemovedIds((older, newer)).chunks(), outline).layers[0]
+
+        new = RemovedIds.of([chunk], outline)
+        return RemovedIds(pushed(self.layers, new.layers[0], merged)) if new else self
+
+
+def _ids(layer: Layer, rows: np.ndarray) -> Ragged:
+    begins, ends = layer["token_bounds"].take(np.stack([rows, rows + 1]))
+    return Ragged.unchecked(layer["tokens"].take(spans(begins, ends)), ends - begins)
 
 
 def encode(chunks: Iterable[Chunk], outline: Outline) -> Iterator[tuple[str, np.ndarray]]:

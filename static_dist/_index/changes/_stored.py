@@ -15,6 +15,7 @@ from static_dist._index._index import (
     ItemIds,
     NewValues,
     check_not_empty,
+    load_again,
     load_index,
 )
 from static_dist._index._provenance import VERSION
@@ -22,6 +23,7 @@ from static_dist._index.build._budget import Budget
 from static_dist._index.build._on_disk import DiskBuild
 from static_dist._index.build._scratch import clear_scratch
 from static_dist._index.store import _store
+from static_dist._index.store._arrays import StoredArray
 
 
 def update_index(
@@ -49,9 +51,10 @@ def update_index(
       join: for a subset's name, the item ids that enter it.
       leave: the same, for those that leave it.
     """
-    load_index(path)  # refuses a wrong path before a lock is made there
+    _store.stored_as(path)  # refuses a wrong path before a lock is made there
     with _store.locked(path):
-        updated = load_index(path).update(
+        index = load_index(path)
+        updated = index.update(
             add=add,
             item_ids=item_ids,
             subsets=subsets,
@@ -62,7 +65,7 @@ def update_index(
             leave=leave,
         )
         updated.save(path)
-        return load_index(path)
+        return load_again(index, path)
 
 
 def compact_index(
@@ -77,7 +80,7 @@ def compact_index(
       memory_limit: for the whole process: bytes, or a size such as "2GB".
       progress: whether to show progress bars.
     """
-    _store.read(path, keep_pages=False)  # refuses a wrong path before a lock is made there
+    _store.stored_as(path)  # refuses a wrong path before a lock is made there
     with _store.locked(path):
         stored = _store.read(path, keep_pages=False)
         contents = Contents.from_stored(stored)
@@ -97,13 +100,14 @@ def compact_index(
             provenance=contents.provenance,
             progress=progress,
             source=stored.stored_as.digest,
-            removed=lambda: _releasing_pages(contents.removed_chunks(), stored),
+            removed=lambda: _releasing_pages(contents.removed_chunks(), contents),
         )
-        return build.run(_releasing_pages(contents.chunks(), stored), path, contents.num_items)
+        return build.run(_releasing_pages(contents.chunks(), contents), path, contents.num_items)
 
 
-def _releasing_pages(chunks: Iterator[Chunk], stored: _store.Stored) -> Iterator[Chunk]:
+def _releasing_pages(chunks: Iterator[Chunk], contents: Contents) -> Iterator[Chunk]:
+    arrays = [array for array in contents.arrays().values() if isinstance(array, StoredArray)]
     for chunk in chunks:
         yield chunk
-        for array in stored.arrays.values():
+        for array in arrays:
             array.release_pages()

@@ -162,9 +162,7 @@ def _with_rows(contents: Contents, add: Chunk, words: np.ndarray) -> Contents:
         sets = np.where(add.sets >> bit & 1, sets | own_bit, sets & ~own_bit)
     ids = id_columns(add.ids.astype(outline.coding.dtype), 0, outline.length)
     new = Chunk(ids, item_ids, subsets=outline.subsets, sets=sets, fields=add.fields)
-    added = Additions.of(
-        outline, join_chunks([contents.added.whole_with_fields, new] if contents.added else [new])
-    )
+    added = (contents.added or Additions(outline, contents.provenance.fields)).with_rows(new)
     return dataclasses.replace(_counting_past(contents, item_ids), added=added)
 
 

@@ -1,1 +1,1 @@
-"""The index in a folder: checksummed arrays, and a manifest that is replaced atomically."""
+"""The index in a folder: checksummed arrays, layers of changes, and a manifest that is replaced atomically."""

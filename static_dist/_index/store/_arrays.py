@@ -15,7 +15,7 @@ from static_dist._base import DamagedIndexError, spans, write_synced
 
 BLOCK_BYTES = 2**16
 _WINDOW_BYTES = 2**24  # of a file, resident at once where memory is limited
-_DTYPES = ("|u1", "<u2", "<u4", "<u8", "<i4", "<i8", "<f4", "<f8")
+DTYPES = ("|u1", "<u2", "<u4", "<u8", "<i4", "<i8", "<f4", "<f8")
 
 
 class Sliceable(Protocol):
@@ -33,6 +33,11 @@ class Entry:
     dtype: str
     count: int
     checksums: str  # SHA-256 of the file of block checksums
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return self.count * np.dtype(self.dtype).itemsize
 
 
 class ArrayWriter:
@@ -69,33 +74,44 @@ class ArrayWriter:
 
 
 class StoredArray:
-    """A memory-mapped array that offers slices and `take`.
+    """An array in a file's `content`, from the byte `start` on, that offers slices and `take`.
 
     Pages that have been read count as the process's memory. With `keep_pages=False`, scattered reads go through
     the file one window at a time, and hand each window's pages back to the system on leaving it.
     """
 
-    def __init__(self, folder: Path, name: str, entry: Entry, *, keep_pages: bool = True):
-        self.folder = folder
+    def __init__(
+        self,
+        path: Path,
+        entry: Entry,
+        content: bytes | mmap.mmap,
+        checksums: bytes,
+        *,
+        start: int = 0,
+        keep_pages: bool,
+    ):
+        self.path = path
         self.entry = entry
-        self._path = folder / f"{name}.bin"
+        self.dtype = np.dtype(entry.dtype)
+        self._start = start
         self._keep_pages = keep_pages
         self._resident_window = 0
-        if entry.dtype not in _DTYPES:
-            raise DamagedIndexError(self._path, f"is said to hold the unknown type {entry.dtype!r}")
-        self.dtype = np.dtype(entry.dtype)
-        size = self._path.stat().st_size
-        if size != (expected := entry.count * self.dtype.itemsize):
-            raise DamagedIndexError(self._path, f"has {size:,} bytes, not {expected:,}")
-        checksums = (folder / f"{name}.crc").read_bytes()
         if hashlib.sha256(checksums).hexdigest() != entry.checksums:
-            raise DamagedIndexError(folder / f"{name}.crc", "does not match the manifest")
+            raise DamagedIndexError(path, "has checksums that do not match the manifest")
         self._checksums = np.frombuffer(checksums, "<u4")
         self._verified = np.zeros(len(self._checksums), bool)
         self._per_block = BLOCK_BYTES // self.dtype.itemsize
-        with self._path.open("rb") as file:  # an empty file cannot be mapped
-            self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else None
-        self._data = np.frombuffer(self._mapping or b"", self.dtype)
+        self._mapping = content if isinstance(content, mmap.mmap) else None
+        self._data = np.frombuffer(content, self.dtype, entry.count, start)
+
+    @classmethod
+    def open(cls, path: Path, entry: Entry, *, keep_pages: bool) -> "StoredArray":
+        """Maps what an `ArrayWriter` wrote."""
+        check_size(path, entry.size)
+        checksums = path.with_suffix(".crc").read_bytes()
+        if hashlib.sha256(checksums).hexdigest() != entry.checksums:
+            raise DamagedIndexError(path.with_suffix(".crc"), "does not match the manifest")
+        return cls(path, entry, mapped(path), checksums, keep_pages=keep_pages)
 
     def __getstate__(self) -> dict[str, object]:
         """A pickled or copied array holds its entries in memory."""
@@ -152,7 +168,9 @@ class StoredArray:
         for block in np.unique(blocks[~self._verified[blocks]]).tolist():
             data = self._data[block * self._per_block : (block + 1) * self._per_block]
             if zlib.crc32(data.data) != self._checksums[block]:
-                raise DamagedIndexError(self._path, f"fails its checksum at byte {block * BLOCK_BYTES:,}")
+                raise DamagedIndexError(
+                    self.path, f"fails its checksum at byte {self._start + block * BLOCK_BYTES:,}"
+                )
             self._verified[block] = True
 
 
@@ -163,9 +181,23 @@ def checksums_of(array: Array) -> str:
     """`Entry.checksums`, which an array in memory would have if it were stored."""
     if isinstance(array, StoredArray):
         return array.entry.checksums
+    return hashlib.sha256(block_checksums(array)).hexdigest()
+
+
+def block_checksums(array: np.ndarray) -> bytes:
     data = np.ascontiguousarray(array).view(np.uint8).data
     checksums = [zlib.crc32(data[start : start + BLOCK_BYTES]) for start in range(0, len(data), BLOCK_BYTES)]
-    return hashlib.sha256(np.array(checksums, "<u4").tobytes()).hexdigest()
+    return np.array(checksums, "<u4").tobytes()
+
+
+def check_size(path: Path, expected: int) -> None:
+    if (size := path.stat().st_size) != expected:
+        raise DamagedIndexError(path, f"has {size:,} bytes, not {expected:,}")
+
+
+def mapped(path: Path) -> bytes | mmap.mmap:
+    with path.open("rb") as file:  # an empty file cannot be mapped
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
 
 
 def take_texts(array: Array, begins: np.ndarray, ends: np.ndarray) -> np.ndarray:

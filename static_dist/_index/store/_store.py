@@ -1,7 +1,8 @@
-"""The stored index: a manifest that names the folder of each array. Replacing the manifest commits a write.
+"""The stored index: a manifest that names the file of each array. Replacing the manifest commits a write.
 
 A local disk keeps a deleted file for the processes that have mapped it. NFS and gcsfuse do not: a process on another
 host dies with SIGBUS at its next read. So the files stay for a time, however many writes follow in that time.
+Small layers of changes are not mapped, so they stay only for those who have just read the manifest that names them.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ import secrets
 import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -24,33 +25,39 @@ import numpy as np
 from static_dist._base import DamagedIndexError, write_synced
 from static_dist._index._format import Level, Outline
 from static_dist._index._provenance import VERSION, Provenance
-from static_dist._index.store._arrays import ArrayWriter, Entry, Sliceable, StoredArray
+from static_dist._index.store import _layers
+from static_dist._index.store._arrays import DTYPES, ArrayWriter, Entry, Sliceable, StoredArray
+from static_dist._index.store._layers import Layer, Layers, StoredLayer
 
 FORMAT = "static_dist index"
 MANIFEST = "manifest.json"
 WORK_FOLDER = ".build"
 _LOCK = ".write-lock"
 _DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
+_CHANGES_FOLDER = "data-changes"
+_LAYER_FILE = re.compile(r"[0-9a-f]{32}\.bin")
 _COPY_ENTRIES = 2**21
 _SPELLING = ("tokenizer_digest", "text_prefix", "level_offsets", "code_formats")  # of a `Reading`
 _VERSION_1_NEXT_ROW = "change_next_row"  # an array, since that version's manifest has no provenance
-_held = threading.local()
-
-Manifest = dict[str, Any]
 _VARIABLE = "STATIC_DIST_KEEP_REPLACED_SECONDS"
 _DEFAULT_SECONDS = 3600
 _MARK = ".replaced"  # in a data folder; its modification time is when the manifest stopped naming that folder
+_SMALL_LAYERS_KEPT = 64  # of those that were replaced last
+_SMALL_LAYERS_SECONDS = 60
+_held = threading.local()
+
+Manifest = dict[str, Any]
 
 
 class StoredAs(NamedTuple):
     """Tells one write of an index from any other."""
 
-    digest: str  # equal for indexes that give equal answers, whichever files they were read from
-    data_folders: frozenset[str]
+    digest: str = ""  # equal only for indexes that give equal answers, whichever files they were read from
+    manifest: str = ""
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
-        return cls(manifest["digest"], frozenset(manifest["folders"].values()))
+        return cls(manifest["digest"], json.dumps(manifest))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,19 +66,20 @@ class Stored:
 
     outline: Outline
     arrays: dict[str, StoredArray]
+    changes: dict[str, tuple[StoredLayer, ...]]  # by kind
     provenance: Provenance
     stored_as: StoredAs
 
 
 def prepare_folder(path: str | os.PathLike[str]) -> Path:
     """Makes the folder for an index, and refuses one that holds something else."""
-    seconds_to_keep()  # refuses a bad setting before any work is done
+    _seconds_to_keep()  # refuses a bad setting before any work is done
     folder = Path(path)
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file; an index is stored in a folder")
     folder.mkdir(parents=True, exist_ok=True)
     names = [entry.name for entry in folder.iterdir() if not entry.name.startswith(".")]
-    others = sorted(name for name in names if not _DATA_FOLDER.fullmatch(name))
+    others = sorted(name for name in names if not _DATA_FOLDER.fullmatch(name) and name != _CHANGES_FOLDER)
     if others and not (MANIFEST in names and len(others) < len(names)):
         raise ValueError(f"{folder} holds {others[0]} and no index; choose a new or empty folder")
     return folder
@@ -121,95 +129,183 @@ class Writer(contextlib.ExitStack):
 
     def keep_or_copy(self, name: str, array: Sliceable) -> None:
         """An array that is already stored in this index's folder is only named in the manifest."""
-        if (
-            isinstance(array, StoredArray)
-            and array.folder.parent == self._folder.resolve()
-            and array.folder.exists()
-        ):
+        if isinstance(array, StoredArray) and self._holds(array.path):
             self._kept[name] = array
         else:
             self.copy(name, array)
 
-    def commit(self, outline: Outline, provenance: Provenance) -> None:
+    def _holds(self, path: Path) -> bool:
+        return path.parent.parent == self._folder.resolve() and path.exists()
+
+    def _keep_or_write(self, layer: Layer) -> dict[str, Any]:
+        """Gives its record for the manifest."""
+        if isinstance(layer, StoredLayer) and self._holds(layer.path):
+            return layer.record
+        record, content = _layers.encode(layer)
+        path = self._folder / _CHANGES_FOLDER / record["file"]
+        if not (path.exists() and path.read_bytes() == content):
+            write_synced(self._data / path.name, content)
+            path.parent.mkdir(exist_ok=True)
+            (self._data / path.name).replace(path)
+        return record
+
+    def commit(
+        self, outline: Outline, provenance: Provenance, changes: Mapping[str, Layers] | None = None
+    ) -> None:
         arrays = {name: dataclasses.asdict(array.finish()) for name, array in self._arrays.items()}
         folders = dict.fromkeys(arrays, self._data.name)
         for name, array in self._kept.items():
             arrays[name] = dataclasses.asdict(array.entry)
-            folders[name] = array.folder.name
+            folders[name] = array.path.parent.name
         manifest: Manifest = {
             "format": FORMAT,
             "version": VERSION,
             "outline": dataclasses.asdict(outline),
             "arrays": arrays,
             "folders": folders,
+            "changes": {
+                kind: list(map(self._keep_or_write, layers)) for kind, layers in (changes or {}).items()
+            },
             "provenance": provenance.to_json(),
             "fields": provenance.fields_to_json(),
         }
         manifest["digest"] = _digest(manifest)
         manifest["checksum"] = _checksum(manifest)
         write_synced(self._data / MANIFEST, json.dumps(manifest, indent=1).encode())
-        _sync_folder(self._data)
-        self._mark_replaced_folders(still_used={self._data.name, *folders.values()})
+        if self._arrays:
+            _sync_folder(self._data)
+        if changes:
+            _sync_folder(self._folder / _CHANGES_FOLDER)
+        self._mark_replaced(still_used={self._data.name, *_names_in(manifest)})
         (self._data / MANIFEST).replace(self._folder / MANIFEST)
         _sync_folder(self._folder)
 
-    def _mark_replaced_folders(self, still_used: set[str]) -> None:
-        """Comes before the manifest is replaced, so that a kill cannot leave such a folder unmarked."""
-        used = _folders_in_use(self._folder)
-        for data in _data_folders(self._folder):
-            if data.name not in still_used and (used is None or data.name in used):
-                mark_replaced(data)
+    def _mark_replaced(self, still_used: set[str]) -> None:
+        """Comes before the manifest is replaced, so that a kill cannot leave such a folder or layer unmarked."""
+        used = _names_in_use(self._folder)
+        for path in _data_folders(self._folder) + _layer_files(self._folder):
+            if path.name not in still_used and (used is None or path.name in used):
+                (path / _MARK if path.is_dir() else path).touch()
 
 
 def remove_unused(folder: Path) -> None:
-    """Removes the arrays of writes that failed, and of indexes that were replaced long enough ago."""
+    """Removes the files of writes that failed, and of indexes that were replaced long enough ago."""
     with locked(folder):
-        used = _folders_in_use(folder)
+        used = _names_in_use(folder)
         if used is None:
             return
+        seconds = _seconds_to_keep()
         for data in _data_folders(folder):
-            if data.name not in used and not may_have_readers(data):
+            mark = data / _MARK  # a folder with none is left from a write that failed
+            if data.name not in used and not (mark.exists() and _age(mark.stat()) < seconds):
                 shutil.rmtree(data, ignore_errors=True)  # NFS keeps files that this host has open
+        layers = {path: path.stat() for path in _layer_files(folder) if path.name not in used}
+        for rank, path in enumerate(sorted(layers, key=lambda path: -layers[path].st_mtime_ns)):
+            age = _age(layers[path])
+            is_recent = rank < _SMALL_LAYERS_KEPT and age < _SMALL_LAYERS_SECONDS
+            if age >= seconds or not (is_recent or layers[path].st_size > _layers.MOST_READ_BYTES):
+                path.unlink()
+        with contextlib.suppress(OSError):  # unless it is empty
+            (folder / _CHANGES_FOLDER).rmdir()
+
+
+def _seconds_to_keep() -> int:
+    text = os.environ.get(_VARIABLE) or str(_DEFAULT_SECONDS)
+    if not text.isdecimal():
+        raise ValueError(f"{_VARIABLE} must be a whole number of seconds, such as 3600; got {text!r}")
+    return int(text)
+
+
+def _age(file: os.stat_result) -> float:
+    return max(0.0, time.time() - file.st_mtime)  # a file server's clock may be ahead of ours
 
 
 def _data_folders(folder: Path) -> list[Path]:
     return [entry for entry in folder.iterdir() if _DATA_FOLDER.fullmatch(entry.name)]
 
 
-def _folders_in_use(folder: Path) -> set[str] | None:
-    """The data folders that the manifest names. None if that is unknown, for a damaged or newer index."""
+def _layer_files(folder: Path) -> list[Path]:
+    changes = folder / _CHANGES_FOLDER
+    return (
+        [entry for entry in changes.iterdir() if _LAYER_FILE.fullmatch(entry.name)]
+        if changes.exists()
+        else []
+    )
+
+
+def _names_in_use(folder: Path) -> set[str] | None:
+    """None if that is unknown, for a damaged or newer index."""
     if not (folder / MANIFEST).exists():
         return set()
     try:
-        return set(_read_manifest(folder)["folders"].values())
+        return _names_in(_read_manifest(folder))
     except ValueError:
         return None
 
 
-def read(path: str | os.PathLike[str], *, keep_pages: bool = True) -> Stored:
-    """Opens the index in a folder. `keep_pages` is as in `StoredArray`."""
+def _names_in(manifest: Manifest) -> set[str]:
+    """Those of its data folders, and of its layers' files."""
+    return {*manifest["folders"].values(), *(record["file"] for record in _layer_records(manifest))}
+
+
+def _layer_records(manifest: Manifest) -> list[dict[str, Any]]:
+    return [record for records in manifest.get("changes", {}).values() for record in records]
+
+
+def read(
+    path: str | os.PathLike[str], *, keep_pages: bool = True, opened: Stored | None = None, wanted: str = ""
+) -> Stored:
+    """Opens the index in a folder.
+
+    Args:
+      path: the folder.
+      keep_pages: as in `StoredArray`.
+      opened: an earlier version, whose files are not opened again.
+      wanted: a manifest that has been read elsewhere. If the folder has its files, that version is opened.
+    """
     folder = Path(path)
+    if wanted:
+        with contextlib.suppress(FileNotFoundError):
+            return _open(folder.resolve(), json.loads(wanted), keep_pages, opened)
     while True:
         manifest = _read_manifest(folder)
         try:
-            arrays = {
-                name: StoredArray(
-                    folder.resolve() / manifest["folders"][name], name, Entry(**entry), keep_pages=keep_pages
-                )
-                for name, entry in manifest["arrays"].items()
-            }
+            return _open(folder.resolve(), manifest, keep_pages, opened)
         except FileNotFoundError as error:
-            if _read_manifest(folder) == manifest:
+            if _read_manifest(folder) == manifest:  # or else a writer replaced the index meanwhile
                 raise DamagedIndexError(Path(error.filename), "is missing") from None
-            continue  # a writer replaced the index meanwhile
-        levels = tuple(Level(**level) for level in manifest["outline"]["levels"])
-        subsets = tuple(map(tuple, manifest["outline"]["subsets"]))
-        outline = Outline(**manifest["outline"] | {"levels": levels, "subsets": subsets})
-        if manifest["version"] == 1:
-            provenance = Provenance(version=1, next_row=_pop_version_1_next_row(outline, arrays))
-        else:
-            provenance = Provenance.from_json(manifest["provenance"], manifest["fields"])
-        return Stored(outline, arrays, provenance, StoredAs.of(manifest))
+
+
+def _open(folder: Path, manifest: Manifest, keep_pages: bool, opened: Stored | None) -> Stored:
+    def layer(kind: str, record: dict[str, Any]) -> StoredLayer:
+        for known in opened.changes.get(kind, ()) if opened else ():
+            if known.record == record and known.path.parent.parent == folder:
+                return known
+        return StoredLayer(folder / _CHANGES_FOLDER, record, keep_pages=keep_pages)
+
+    def array(name: str, entry: Entry) -> StoredArray:
+        path = folder / manifest["folders"][name] / f"{name}.bin"
+        if (
+            opened
+            and (known := opened.arrays.get(name)) is not None
+            and (known.path, known.entry) == (path, entry)
+        ):
+            return known
+        return StoredArray.open(path, entry, keep_pages=keep_pages)
+
+    changes = {
+        kind: tuple(layer(kind, record) for record in records)
+        for kind, records in manifest.get("changes", {}).items()
+    }
+    arrays = {name: array(name, Entry(**entry)) for name, entry in manifest["arrays"].items()}
+    levels = tuple(Level(**level) for level in manifest["outline"]["levels"])
+    subsets = tuple(map(tuple, manifest["outline"]["subsets"]))
+    outline = Outline(**manifest["outline"] | {"levels": levels, "subsets": subsets})
+    if manifest["version"] == 1:
+        provenance = Provenance(version=1, next_row=_pop_version_1_next_row(outline, arrays))
+    else:
+        provenance = Provenance.from_json(manifest["provenance"], manifest["fields"])
+    return Stored(outline, arrays, changes, provenance, StoredAs.of(manifest))
 
 
 def _pop_version_1_next_row(outline: Outline, arrays: dict[str, StoredArray]) -> int | None:
@@ -252,6 +348,10 @@ def _read_manifest(folder: Path) -> Manifest:
         )
     if not _is_intact(manifest):
         raise DamagedIndexError(path, "fails its checksum")
+    for holder in (manifest, *_layer_records(manifest)):
+        for name, entry in holder["arrays"].items():
+            if entry["dtype"] not in DTYPES:
+                raise DamagedIndexError(path, f"says that {name} holds the unknown type {entry['dtype']!r}")
     return manifest
 
 
@@ -264,12 +364,13 @@ def _is_intact(manifest: Manifest) -> bool:
         and manifest.get("checksum") == (None if version == 1 else _checksum(manifest))
         and isinstance(folders, dict)
         and all(_DATA_FOLDER.fullmatch(str(folders.get(name))) for name in manifest["arrays"])
+        and all(_LAYER_FILE.fullmatch(record["file"]) for record in _layer_records(manifest))
     )
 
 
 def _digest(manifest: Manifest) -> str:
     """Covers all that answers depend on: the arrays, and from version 3 on which tokens the codes stand for."""
-    content: Manifest = {"fields": manifest.get("fields"), "spelling": {}}
+    content: Manifest = {"fields": manifest.get("fields"), "changes": manifest.get("changes"), "spelling": {}}
     if manifest["version"] >= 3:
         reading = (manifest.get("provenance") or {}).get("reading") or {}
         content["spelling"] = {key: reading[key] for key in _SPELLING if reading.get(key)}
@@ -291,24 +392,3 @@ def _sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def seconds_to_keep() -> int:
-    text = os.environ.get(_VARIABLE) or str(_DEFAULT_SECONDS)
-    if not text.isdecimal():
-        raise ValueError(f"{_VARIABLE} must be a whole number of seconds, such as 3600; got {text!r}")
-    return int(text)
-
-
-def mark_replaced(data_folder: Path) -> None:
-    (data_folder / _MARK).touch()
-
-
-def may_have_readers(data_folder: Path) -> bool:
-    """For a folder that the manifest does not name. One with no mark is left from a write that failed."""
-    try:
-        replaced_at = (data_folder / _MARK).stat().st_mtime
-    except FileNotFoundError:
-        return False
-    age = max(0.0, time.time() - replaced_at)  # a file server's clock may be ahead of ours
-    return age < seconds_to_keep()
