@@ -1,8 +1,8 @@
 """What a user's SQL expression means. Builds, subsets, updates and requests all come here, so they cannot disagree.
 
 `_database` connects to DuckDB, reads its syntax trees and runs queries over Arrow columns, whose text is in NFC
-(`_unicode`). `_meaning` binds an expression to its columns' types and to its values. `_guard` checks an expression
-that a stranger may have written.
+(`_unicode`). `_meaning` binds an expression to its columns' types and to its values, and leaves some searches
+in lists to `_lists`. `_guard` checks an expression that a stranger may have written.
 """
 
 from static_dist._sql._database import (

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from static_dist._base import AbandonedError, Patience, optional
+from static_dist._sql._lists import ListSearch
 
 if TYPE_CHECKING:
     import duckdb
@@ -125,18 +126,26 @@ class Query:
     sql: str
     lists: dict[str, Any]
     subject: str  # what its errors are about
+    searches: dict[str, ListSearch]  # by the name of the column that the SQL expects their verdicts in
 
     def run(self, table: "pyarrow.Table", seconds: float | None = None) -> np.ndarray:
         """For each row, a bool that is false for NULL, or a float64 that is 0 for it. Text must be in NFC."""
         blocks = []
         with connection(self.subject, seconds) as database:
             for start in range(0, max(1, len(table)), _BLOCK_ROWS):
-                database.register(TABLE, table.slice(start, _BLOCK_ROWS))
+                database.register(TABLE, with_verdicts(table.slice(start, _BLOCK_ROWS), self.searches))
                 blocks.append(np.asarray(database.execute(self.sql, self.lists).fetchnumpy()["output"]))
         found = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
         return (
             np.where(is_nan, 0, found) if found.dtype != bool and (is_nan := np.isnan(found)).any() else found
         )
+
+
+def with_verdicts(table: "pyarrow.Table", searches: dict[str, ListSearch]) -> "pyarrow.Table":
+    for name, search in searches.items():
+        _raise_if_stopped.get()()  # DuckDB's interrupts do not reach these
+        table = table.append_column(name, search.verdicts(table))
+    return table
 
 
 def parse(text: str, subject: str = "") -> Node:

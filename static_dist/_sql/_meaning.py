@@ -12,7 +12,7 @@ import decimal
 import math
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,7 +35,9 @@ from static_dist._sql._database import (
     replace,
     to_sql,
     walk,
+    with_verdicts,
 )
+from static_dist._sql._lists import ListSearch, Match
 from static_dist._sql._unicode import in_nfc
 
 if TYPE_CHECKING:
@@ -50,6 +52,10 @@ _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?|nan)", re
 _EXACT_DIGITS = 9  # of a number with a point. Products of longer ones would overflow DuckDB's DECIMAL.
 ARITHMETIC = frozenset(["+", "-", "*", "/", "//", "%"])
 _SEARCHES = re.compile(r"contains|(list|array)_(contains|has(_any|_all)?|position|indexof)|&&|@>|<@")
+_SEARCHED_APART: dict[str, Callable[[Any], bool]] = {  # for a type of column, whether it can hold a constant
+    "VARCHAR[]": lambda entry: isinstance(entry, str),
+    "BIGINT[]": lambda entry: type(entry) is int and abs(entry) < 2**63,
+}
 _CHOICES = frozenset(["ifnull", "nullif", "least", "greatest"])
 _PARTS = ("ARRAY_EXTRACT", "STRUCT_EXTRACT")
 
@@ -162,13 +168,18 @@ def _type_of(node: Node, types: Mapping[str, str], lists: Mapping[str, Any] | No
 
 
 def bind(
-    tree: Node, types: Mapping[str, str], subject: str, values: Mapping[str, Value] | None = None
+    tree: Node,
+    types: Mapping[str, str],
+    subject: str,
+    values: Mapping[str, Value] | None = None,
+    searches: dict[str, ListSearch] | None = None,
 ) -> tuple[str, dict[str, Any]]:
     """The SQL to run over columns of these `types`, and the lists to run it with. It uses up `tree`.
 
     The columns must have NULL for NaN, and text in NFC. The result itself may be NaN, which counts as NULL.
+    If `searches` is given, it gets those of lists that are quicker outside DuckDB, and the SQL reads their verdicts.
     """
-    binder = _Binder(tree, types, subject, values or {})
+    binder = _Binder(tree, types, subject, values or {}, searches)
     binder.visit(tree, keep_nan=True)
     used = {node.get("identifier") for node in walk(tree)}
     return to_sql(tree, subject), {name: entries for name, entries in binder.lists.items() if name in used}
@@ -186,14 +197,17 @@ def query(
     with connection(subject, seconds) as database:
         database.register(TABLE, table.slice(0, 0))
         types = {row[0]: row[1] for row in database.execute(f"DESCRIBE {TABLE}").fetchall()}
-        sql, lists = bind(parse(text, subject), types, subject, values)
+        searches: dict[str, ListSearch] = {}
+        sql, lists = bind(parse(text, subject), types, subject, values, searches)
+        if searches:
+            database.register(TABLE, with_verdicts(table.slice(0, 0), searches))
         source = f"(SELECT {sql} FROM {TABLE}) AS evaluated(result)"
         [(kind,)] = database.execute(f"SELECT typeof(any_value(result)) FROM {source}", lists).fetchall()
         if kind != '"NULL"' and not (is_number(kind) if wants_number else kind == "BOOLEAN"):
             meaning = "a number" if wants_number else "true or false"
             raise ValueError(f"{subject} must give {meaning} for each item, not {kind}")
     output = "coalesce(CAST(result AS DOUBLE), 0)" if wants_number else "coalesce(result, false)"
-    return Query(f"SELECT {output} AS output FROM {source}", lists, subject)
+    return Query(f"SELECT {output} AS output FROM {source}", lists, subject, searches)
 
 
 def rows_meeting(condition: str, columns: "pyarrow.Table") -> np.ndarray:
@@ -222,11 +236,20 @@ class _Fixed:
 
 
 class _Binder:
-    def __init__(self, tree: Node, types: Mapping[str, str], subject: str, values: Mapping[str, Value]):
+    def __init__(
+        self,
+        tree: Node,
+        types: Mapping[str, str],
+        subject: str,
+        values: Mapping[str, Value],
+        searches: dict[str, ListSearch] | None = None,
+    ):
         hidden = lambda_variables(tree)
         self._types = {name.casefold(): kind for name, kind in types.items() if name.casefold() not in hidden}
         self._subject = subject
         self._values = values
+        self._columns = {name.casefold(): name for name in types}
+        self._searches = searches
         self.lists: dict[str, list[Any]] = {}
 
     def visit(self, node: Node, keep_nan: bool = False) -> None:
@@ -256,6 +279,8 @@ class _Binder:
                     "Give a list, or use = for the whole text, or contains(text, part) for a part of it"
                 )
             self._match(node, _peers(node, function, below))
+            if function in ("list_has_any", "list_has_all") and self._search_apart(node, function, below):
+                return
             is_made = node.get("class") in ("FUNCTION", "CAST") or node.get("type") in _PARTS
             is_made = is_made or len(node.get("column_names", ())) > 1
             may_be_nan = is_made and not keep_nan and self.type_of(node) in ("FLOAT", "DOUBLE")
@@ -281,6 +306,33 @@ class _Binder:
         else:
             sql = constant_sql(fixed.entries[0], kind)
         replace(node, parse(sql) | {"fixed": fixed})
+
+    def _search_apart(self, node: Node, function: str, below: list[Node]) -> bool:
+        """Makes the node a column of verdicts, if it compares a column of texts or integers with a fixed list."""
+        columns = [each for each in below if len(each.get("column_names", ())) == 1]
+        if self._searches is None or len(below) != 2 or len(columns) != 1:
+            return False
+        column_is_first = columns[0] is below[0]
+        other = below[column_is_first]
+        is_list = other["fixed"].is_list if "fixed" in other else function_name(other) == "list_value"
+        parts = [other] if "fixed" in other else operands(other)
+        if not is_list or not all(
+            "fixed" in part and (part is other or not part["fixed"].is_list) for part in parts
+        ):
+            return False
+        entries = [entry for part in parts for entry in part["fixed"].entries if entry is not None]
+        fits = _SEARCHED_APART.get(self.type_of(columns[0]))
+        if fits is None or not all(map(fits, entries)):
+            return False
+        name = f"search{len(self._searches)}"
+        while name in self._columns:
+            name += "_"
+        match = Match.ANY if function == "list_has_any" else Match.ALL if column_is_first else Match.ONLY
+        column = self._columns[columns[0]["column_names"][0].casefold()]
+        self._searches[name] = ListSearch(column, tuple(dict.fromkeys(entries)), match)
+        self._types[name] = "BOOLEAN"
+        replace(node, parse(name))
+        return True
 
     def _cast_to_time(self, node: Node) -> None:
         text = node["child"]
