@@ -53,6 +53,7 @@ nav:
       - meshes.md
       - pods.md
       - serving.md
+      - operations.md
   - Reference:
       - api.md
       - format.md
