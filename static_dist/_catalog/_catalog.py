@@ -55,7 +55,7 @@ class Catalog(ChunkSource):
     ):
         if drop_padding and conversion.settings.end_token is not None:
             raise ValueError("level_offsets, codebook_sizes and drop_padding are for IDs of one length")
-        for condition in filter(compares_rows, options.expressions if len(files) > 1 else ()):
+        for condition in options.comparing_rows if len(files) > 1 else ():
             raise ValueError(f"the rule {condition!r} compares rows, which needs the catalog in one file")
         self._files = files
         self._given_options = options

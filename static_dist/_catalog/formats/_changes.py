@@ -11,7 +11,7 @@ from static_dist._catalog.formats._options import ReadOptions
 from static_dist._catalog.formats._table import Table, is_made_up
 from static_dist._catalog.formats._table_rows import column_of_items, is_blank, item_rows
 from static_dist._catalog.rows._chunks import Chunk, join_chunks
-from static_dist._catalog.rows._fields import Field, Fields, field_columns
+from static_dist._catalog.rows._fields import Field, Fields, field_columns, field_compares_rows
 from static_dist._sql import column_names, compares_rows, literal, quoted
 
 
@@ -117,7 +117,7 @@ def _fields_in(table: Table, fields: Fields, known: set[str], item: str) -> Fiel
     for field in fields:
         needed = field_columns(field) & known if field.expression else field_columns(field)
         changed = needed & available - {item.casefold()}
-        if changed and needed <= available and not compares_rows(field.expression):
+        if changed and needed <= available and not field_compares_rows(field):
             found.append(field)
         elif table.find(field.name) not in (None, item) and field.name.casefold() not in needed:
             # The table has the value that the expression would give.

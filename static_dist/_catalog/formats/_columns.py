@@ -9,6 +9,7 @@ from static_dist._catalog.formats import _conditions, _table
 from static_dist._catalog.formats._options import ReadOptions
 from static_dist._catalog.formats._table import Sample, Table
 from static_dist._catalog.rows import _id_text
+from static_dist._catalog.rows._fields import field_columns
 
 _ID_NAME = re.compile(r"sem.*id|(^|_)sids?($|_)|code|token", re.IGNORECASE)
 _TEXT_NAME = re.compile(r"text|name|title", re.IGNORECASE)
@@ -306,11 +307,8 @@ def is_key(values: list[str]) -> bool:
 
 def _in_fields(table: Table, options: ReadOptions) -> set[str]:
     """The columns that fields are made from."""
-    computed = [
-        field.expression for field in options.fields if field.expression and not table.find(field.expression)
-    ]
-    plain = (table.find(field.expression or field.name) for field in options.fields)
-    return _conditions.columns_used(table, computed) | set(filter(None, plain))
+    names = {name for field in options.fields for name in field_columns(field)}
+    return {column for column in table.types if column.casefold() in names}
 
 
 def _open_columns(table: Table, ids: tuple[str, ...], options: ReadOptions) -> list[str]:

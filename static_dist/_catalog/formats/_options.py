@@ -9,7 +9,8 @@ from static_dist._base import RowName, check_integer
 from static_dist._catalog.formats._text import TextEncoder
 from static_dist._catalog.rows import _id_text
 from static_dist._catalog.rows._chunks import Chunk
-from static_dist._catalog.rows._fields import Fields
+from static_dist._catalog.rows._fields import Fields, field_compares_rows
+from static_dist._sql import compares_rows
 
 BATCH_BYTES = 2**22  # of input, for one chunk. As Python objects it takes up to several times that.
 BATCH_ROWS = 2**17
@@ -66,9 +67,10 @@ class ReadOptions:
         return [*([] if self.where is None else [self.where]), *self.subsets.values()]
 
     @property
-    def expressions(self) -> list[str]:
-        """All the caller's SQL."""
-        return [*self.conditions, *(field.expression for field in self.fields if field.expression)]
+    def comparing_rows(self) -> list[str]:
+        """The caller's SQL in which one row's result depends on others."""
+        fields = filter(field_compares_rows, self.fields)
+        return [*filter(compares_rows, self.conditions), *(field.expression for field in fields)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

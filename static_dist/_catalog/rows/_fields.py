@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from static_dist._base import RowName, optional
-from static_dist._sql import column_names, in_nfc
+from static_dist._sql import column_names, compares_rows, in_nfc
 
 if TYPE_CHECKING:
     import pyarrow  # type: ignore[import-untyped]
@@ -88,6 +88,14 @@ def field_columns(field: Field) -> frozenset[str]:
         return column_names(field.expression) | as_one_name if field.expression else as_one_name
     except ValueError:  # it is the name of a column, such as `Unit Price`, and no SQL
         return as_one_name
+
+
+def field_compares_rows(field: Field) -> bool:
+    """As `compares_rows`, for a field, whose expression may be the name of a column and no SQL."""
+    try:
+        return compares_rows(field.expression)
+    except ValueError:
+        return False
 
 
 def stands_for_column(field: Field) -> bool:
