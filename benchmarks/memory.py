@@ -1,6 +1,6 @@
 """The peak memory of `static-dist build` and `static-dist compact` under a memory limit, with long item ids.
 
-    python -m benchmarks.memory [--items=5000000] [--id_bytes=36,200] [--memory_limit=500MB]
+    python -m benchmarks.memory [--items=5000000] [--id_bytes=36,200] [--memory_limit=500MB] [--join]
 
 Each command runs in a process of its own. The exit status is 1 if a peak passes the limit and its allowance.
 """
@@ -45,6 +45,18 @@ def _write_catalog(path: Path, items: int, id_bytes: int) -> list[str]:
     return first_items
 
 
+def _write_metadata(path: Path, catalog: Path) -> None:
+    """Writes a CSV file with a price and a brand for 99% of the catalog's items, in another order."""
+    import duckdb
+
+    rows = (
+        "SELECT item_id, hash(item_id) % 10000 / 100 AS price, 'brand ' || hash(item_id) % 997 AS brand "
+        f"FROM read_parquet('{catalog}') WHERE hash(item_id) % 100 > 0 ORDER BY hash(item_id)"
+    )
+    with duckdb.connect() as database:
+        database.execute(f"COPY ({rows}) TO '{path}'")
+
+
 def _run_command(*arguments: str) -> float:
     started = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()):
@@ -54,14 +66,20 @@ def _run_command(*arguments: str) -> float:
     return time.perf_counter() - started
 
 
-def peaks(items: int, id_bytes: int, memory_limit: str) -> Iterator[tuple[str, float, float]]:
+def peaks(items: int, id_bytes: int, memory_limit: str, join: bool) -> Iterator[tuple[str, float, float]]:
     """For each command: its name, its seconds, and its peak resident memory in GB."""
     with tempfile.TemporaryDirectory() as folder:
         catalog = Path(folder, "catalog.parquet")
         index = Path(folder, "index")
         limit = f"--memory_limit={memory_limit}"
         removed = _write_catalog(catalog, items, id_bytes)
-        yield "build", *measure(_run_command, "build", f"--catalog={catalog}", f"--output={index}", limit)
+        build = ["build", f"--catalog={catalog}", f"--output={index}", limit]
+        if join:
+            _write_metadata(metadata := Path(folder, "metadata.csv"), catalog)
+            build += [f"--fields_from={metadata}", "--fields=price,brand"]
+            yield "build --fields_from", *measure(_run_command, *build)
+            return
+        yield "build", *measure(_run_command, *build)
         sd.update_index(index, remove=removed)
         yield "compact", *measure(_run_command, "compact", f"--index={index}", limit)
         summary = sd.load_index(index).summary()
@@ -73,13 +91,14 @@ def main() -> None:
     parser.add_argument("--items", type=int, default=5_000_000)
     parser.add_argument("--id_bytes", default="36,200", help="the lengths of item ids to try")
     parser.add_argument("--memory_limit", default="500MB")
+    parser.add_argument("--join", action="store_true", help="only build, with fields from a second table")
     options = parser.parse_args()
     most = parse_size("memory_limit", options.memory_limit) + ALLOWANCE
     print(f"{options.items:,} items, --memory_limit={options.memory_limit}\n")
     print("| Item id | Command | Peak, MB | Seconds |\n|---|---|---|---|")
     highest = 0.0
     for id_bytes in map(int, options.id_bytes.split(",")):
-        for command, seconds, peak in peaks(options.items, id_bytes, options.memory_limit):
+        for command, seconds, peak in peaks(options.items, id_bytes, options.memory_limit, options.join):
             print(f"| {id_bytes} bytes | `{command}` | {peak * 1000:.0f} | {seconds:.0f} |", flush=True)
             highest = max(highest, peak * 1e9)
     if highest > most:

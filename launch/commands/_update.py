@@ -44,6 +44,10 @@ def run(values: flags.FlagValues) -> None:
         raise flags.Error("missing --add or --remove, or one of --set, --join and --leave")
     if not values.add and (values.where or values.subset):
         raise flags.Error("--where and --subset apply to --add only")
+    if not values.add and (values.fields_from or values.fields_key):
+        raise flags.Error(
+            "--fields_from applies to --add only; to change items' values, give that table to --set"
+        )
     if not values.add and not values.set and (values.fields or values.field):
         raise flags.Error("--fields and --field apply to --add and --set only")
     if values.empty and not values.set:

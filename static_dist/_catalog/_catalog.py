@@ -17,6 +17,7 @@ from static_dist._catalog.formats import (
     Paths,
     ReadOptions,
     Rows,
+    SecondTable,
     find_files,
     item_ids_in,
     missing_keys_in,
@@ -50,6 +51,7 @@ class Catalog(ChunkSource):
         options: ReadOptions,
         conversion: Conversion,
         *,
+        second: SecondTable | None,
         drop_padding: bool,
         progress: bool,
     ):
@@ -58,6 +60,8 @@ class Catalog(ChunkSource):
         for condition in options.comparing_rows if len(files) > 1 else ():
             raise ValueError(f"the rule {condition!r} compares rows, which needs the catalog in one file")
         self._files = files
+        self._second = second
+        self._join = second.join if second else None
         self._given_options = options
         # With an index's `where`, the caller's own only chooses which of the files' rows belong to the update.
         inherited = conversion.like.where if conversion.like else None
@@ -80,13 +84,14 @@ class Catalog(ChunkSource):
                 bar.update(len(rows.kept))
         if self._survey.num_rows == 0:
             raise ValueError(f"{files[0].path}: the catalog has no rows")
+        self._joined = second.summary() if second else ""
         self._describe(self._survey)
         self.reading = dataclasses.replace(self.reading, where=self._where)
         types = self._survey.field_types
         self._fields = tuple(dataclasses.replace(field, type=types[field.name]) for field in options.fields)
 
     def __str__(self) -> str:
-        return str(self._survey)
+        return f"{self._survey}\n{self._joined}".strip()
 
     def __repr__(self) -> str:
         return (
@@ -111,7 +116,7 @@ class Catalog(ChunkSource):
         options = dataclasses.replace(self._options, where=failing, collect_tags=False, lenient=True)
         start = 0
         for file in self._files:
-            for rows in read_file(file, options, first_row=start):
+            for rows in read_file(file, options, start, self._join):
                 item_ids = (
                     start + np.flatnonzero(rows.kept) if rows.chunk.item_ids is None else rows.chunk.item_ids
                 )
@@ -122,6 +127,8 @@ class Catalog(ChunkSource):
     def missing_keys(self) -> Iterator[tuple[str, Chunk]]:
         for file in self._files:
             yield from missing_keys_in(file, self._options)
+        if self._second:
+            yield from self._second.missing_keys(self._options)
 
     def _among_chosen(self, condition: str | None) -> str | None:
         """A line break ends a comment in either."""
@@ -138,13 +145,20 @@ class Catalog(ChunkSource):
         options = dataclasses.replace(self._given_options, subsets=subsets, fields=fields)
         if conversion is self._conversion and options == self._given_options:
             return self
-        return Catalog(self._files, options, conversion, drop_padding=self._drop_padding, progress=False)
+        return Catalog(
+            self._files,
+            options,
+            conversion,
+            second=self._second,
+            drop_padding=self._drop_padding,
+            progress=False,
+        )
 
     def _read(self, options: ReadOptions) -> Iterator[tuple[Rows, bool]]:
         """The rows as the index will have them, and whether their file gave them item ids."""
         start = 0
         for file in self._files:
-            for rows in read_file(file, options, first_row=start):
+            for rows in read_file(file, options, start, self._join):
                 chunk = self._conversion.unpacked(rows.chunk)
                 has_item_ids = chunk.item_ids is not None
                 if not has_item_ids and (options.where is not None or self._drop_padding):
@@ -188,6 +202,8 @@ def read_catalog(
     where: str | None = None,
     subsets: Mapping[str, str] | None = None,
     fields: Sequence[str] | Mapping[str, str] | None = None,
+    fields_from: Paths | None = None,
+    fields_key: str | None = None,
     header: bool | None = None,
     skip_lines: int | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
@@ -213,6 +229,9 @@ def read_catalog(
       fields: the columns to store with the index, for requests to filter and boost by. Or, for each field's name,
         its column or an SQL expression: `{"price": "price", "tags": "string_split(tags, '|')"}`. With `like`, the
         index's other fields are read too, unless this is empty.
+      fields_from: files or globs of a second table, with a row for each item. `fields`, `subsets` and `where` may use
+        its columns as if they were the catalog's. An item that has no row there gets NULLs.
+      fields_key: that table's column of item ids; by default, the only likely one.
       header: whether a CSV file's first line names its columns; by default, detected.
       skip_lines: lines above that one; by default, detected.
       tokenizer: makes IDs from texts, or from lists of token strings. It is a model's name on the Hugging Face
@@ -254,7 +273,14 @@ def read_catalog(
         level_offsets=level_offsets,
         codebook_sizes=codebook_sizes,
     )
-    return Catalog(files, options, settings.resolve(reading), drop_padding=drop_padding, progress=progress)
+    if fields_from is None and fields_key is not None:
+        raise ValueError("fields_key names a column of fields_from, which was not given")
+    if fields_from is not None and like is None and not (options.fields or options.conditions):
+        raise ValueError("nothing would be read from fields_from; name its columns with fields (--fields)")
+    second = None if fields_from is None else SecondTable(find_files(fields_from), fields_key)
+    return Catalog(
+        files, options, settings.resolve(reading), second=second, drop_padding=drop_padding, progress=progress
+    )
 
 
 def read_item_ids(

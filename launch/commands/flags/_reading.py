@@ -32,6 +32,11 @@ def define_flags(values: flags.FlagValues) -> None:
         "field",
         "NAME=EXPRESSION, a field that is computed: \"tags=string_split(tags, '|')\". May be repeated.",
     )
+    rules.repeated(
+        "fields_from",
+        "A second table, joined by item id, whose columns fields and conditions may use; or a glob. May be repeated.",
+    )
+    rules.string("fields_key", "That table's column of item ids. By default detected.")
     rules.string("where", 'An SQL condition that rows must meet: "stock > 0".')
     rules.repeated(
         "subset", 'NAME=CONDITION, a subset that requests can choose: "fresh=age_days < 7". May be repeated.'
@@ -87,6 +92,8 @@ def catalog(
         where=values.where,
         subsets=(rules or {}) | named(values, "subset", "NAME=CONDITION"),
         fields=fields(values),
+        fields_from=values.fields_from or None,
+        fields_key=values.fields_key,
         tokenizer=values.tokenizer,
         text_prefix=values.text_prefix,
         allow_unknown=values.allow_unknown,

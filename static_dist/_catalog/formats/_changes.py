@@ -54,7 +54,8 @@ def _narrowed(table: Table, item: str, options: ReadOptions, chosen: bool) -> Re
     This keeps the ones whose columns the table has. If the caller has `chosen` the fields, the table must have them
     all, and its other columns are passed over.
     """
-    known = {name.casefold() for name in (*options.stored.columns, *table.types)}
+    original = options.stored.columns + options.stored.joined_columns
+    known = {name.casefold() for name in (*original, *table.types)}
     present = {name.casefold() for name in table.types if name != item}
     available = present | {item.casefold()}
     fields = options.fields if chosen else _fields_in(table, options.fields, known, item)
@@ -73,7 +74,7 @@ def _narrowed(table: Table, item: str, options: ReadOptions, chosen: bool) -> Re
         elif changed - used:  # if they are all fields, the update itself refuses what it cannot follow
             raise _incomplete(table, "the index", condition, needed - available)
     used |= {name for condition in subsets.values() for name in column_names(condition)}
-    expected = used | {name.casefold() for name in options.stored.columns}
+    expected = used | {name.casefold() for name in original}
     filled = [name for name in table.types if table.sample[name] or not is_made_up(name)]
     unknown = [name for name in filled if name != item and name.casefold() not in expected]
     if (unknown and not chosen) or not (fields or subsets):

@@ -227,6 +227,10 @@ def names_items(column: str) -> bool:
     return any(pattern.fullmatch(column) for pattern in (*_ITEM_NAMES, _KEY_NAME, _SHORT_KEY_NAME))
 
 
+def is_named_item(column: str) -> bool:
+    return _ITEM_NAMES[0].fullmatch(column) is not None
+
+
 def given_item(table: Table, options: ReadOptions) -> str | None:
     """The item column that the caller or the index names: "" for row numbers, and None if that is open."""
     if options.item_column is not None:

@@ -146,9 +146,9 @@ class Scope:
         if refusal and (needs_value or (function and not _sql.result_type(parent, self._types))):
             raise ValueError(refusal)
         if is_ordered and any(map(_is_date, constants)):
-            _typing.refuse_as_dates(self._table, column)
+            _typing.refuse_as_dates(self._table.holder(column), column)
         elif function in _sql.ARITHMETIC or (is_ordered and any(map(_is_number, constants))):
-            _typing.refuse_as_numbers(self._table, column)
+            _typing.refuse_as_numbers(self._table.holder(column), column)
             _sql.replace(node, _sql.parse(f"CAST({quoted(column)} AS DOUBLE)"))
 
     def _stored(self, column: str) -> Field | None:
@@ -160,7 +160,11 @@ class Scope:
         declared = self._table.declared[column]
         if declared != TEXT and not _sql.is_number(declared):
             return column
-        text = _typing.cell(column) if self._table.dialect else f"CAST({quoted(column)} AS VARCHAR)"
+        text = (
+            _typing.cell(column)
+            if self._table.holder(column).dialect
+            else f"CAST({quoted(column)} AS VARCHAR)"
+        )
         self.columns[_WRITTEN + column] = f"nfc_normalize({text})"
         self._types[_WRITTEN + column] = TEXT
         return _WRITTEN + column

@@ -27,6 +27,7 @@ class FileLayout:
       header: as the caller declared it.
       item_first: whether each line began with its item id; None if that was neither declared nor found.
       keys_are_items: the same for the keys of a JSON map.
+      joined_columns: all columns of the table of `fields_from`.
     """
 
     columns: tuple[str, ...] = ()
@@ -35,6 +36,7 @@ class FileLayout:
     header: bool | None = None
     item_first: bool | None = None
     keys_are_items: bool | None = None
+    joined_columns: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,6 +57,7 @@ class ReadOptions:
     encoder: TextEncoder | None = None
     takes_numbers: bool = True  # False if the caller gave the tokenizer, which then must have text to work on
     stored: FileLayout = dataclasses.field(default_factory=FileLayout)  # an index's, to settle what is open
+    is_second: bool = False  # the file is one of `fields_from`, to which the catalog's flags do not apply
     collect_tags: bool = True
     lenient: bool = False  # a table gives no fields, and no tokens for an ID that cannot be read
 

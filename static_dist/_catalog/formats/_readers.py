@@ -12,6 +12,7 @@ from static_dist._catalog.formats import _json, _lines, _table, _table_rows
 from static_dist._catalog.formats._changes import Cell, NewValues, cells, changes
 from static_dist._catalog.formats._files import CatalogFile, OpenFile
 from static_dist._catalog.formats._options import FileLayout, ReadOptions, Rows
+from static_dist._catalog.formats._table_rows import Join
 from static_dist._catalog.rows._chunks import Chunk, join_chunks
 from static_dist._catalog.rows._fields import field_columns
 from static_dist._sql import compares_rows
@@ -22,22 +23,24 @@ _LONGEST_USUAL_ID = 32  # in tokens
 _Kind = Literal["npy", "lines", "json value", "parquet", "csv", "json", "jsonl"]  # the last four are tables
 
 
-def read_file(original: CatalogFile, options: ReadOptions, first_row: int) -> Iterator[Rows]:
+def read_file(
+    original: CatalogFile, options: ReadOptions, first_row: int, join: Join | None
+) -> Iterator[Rows]:
     """`first_row` is the number of the file's first row in the whole catalog."""
     with original.opened() as file:
         kind = _kind(file, options, as_text=options.encoder is not None)
         if kind == "npy":
-            yield from _with_conditions(_read_npy(file, options), file, options, first_row)
+            yield from _with_conditions(_read_npy(file, options), file, options, first_row, join)
         elif kind == "lines":
-            yield from _with_conditions(_lines.read_lines(file, options), file, options, first_row)
+            yield from _with_conditions(_lines.read_lines(file, options), file, options, first_row, join)
         elif kind != "json value":
             with _table.open_table(file, kind, options) as table:
-                yield from _table_rows.read_rows(table, options)
+                yield from _table_rows.read_rows(table, options, join)
         elif isinstance(found := _json.load(file, options), _json.Entries):
-            yield from _with_conditions(found.read(options), file, options, first_row)
+            yield from _with_conditions(found.read(options), file, options, first_row, join)
         else:
             with found.open_table(file, options) as table:
-                for rows in _table_rows.read_rows(table, found.with_key_column(options)):
+                for rows in _table_rows.read_rows(table, found.with_key_column(options), join):
                     layout = dataclasses.replace(rows.layout, keys_are_items=found.keys_are_items)
                     yield dataclasses.replace(rows, layout=layout)
 
@@ -75,6 +78,8 @@ def missing_keys_in(original: CatalogFile, options: ReadOptions) -> Iterator[tup
         kind = _kind(file, options, as_text=options.encoder is not None)
         if not kind.startswith("json"):
             return
+        if kind == "json value" and isinstance(_json.load(file, options), _json.Entries):
+            return
         with _as_table(file, kind, options) as (table, options):
             if not any(table.sample.values()):
                 return
@@ -82,6 +87,21 @@ def missing_keys_in(original: CatalogFile, options: ReadOptions) -> Iterator[tup
     for field in options.fields:
         for column in sorted(field_columns(field) & found.cells.keys()):
             yield field.name, found.chunk.part(np.flatnonzero(found.cells[column] == Cell.MISSING))
+
+
+@contextlib.contextmanager
+def open_keyed_table(
+    original: CatalogFile, options: ReadOptions
+) -> Iterator[tuple[_table.Table, ReadOptions]]:
+    """As `_as_table`, for a file that holds no IDs."""
+    with original.opened() as file:
+        kind = (
+            "csv"
+            if file.format == "csv"
+            else _kind(file, dataclasses.replace(options, item_first=False), as_text=False)
+        )
+        with _as_table(file, kind, options) as opened:
+            yield opened
 
 
 @contextlib.contextmanager
@@ -105,7 +125,7 @@ def _no_columns(file: OpenFile, options: ReadOptions) -> ValueError:
     names = ", ".join(field.name for field in options.fields)
     return ValueError(
         f"{file.path} has no columns, so it cannot give fields{f' ({names})' if names else ''}; "
-        "save it as Parquet, CSV with a header, or JSON records"
+        "save it as Parquet, CSV with a header, or JSON records, or name such a table with fields_from"
     )
 
 
@@ -127,11 +147,14 @@ def _kind(file: OpenFile, options: ReadOptions, as_text: bool) -> _Kind:
 
 
 def _with_conditions(
-    parts: Iterator[Rows], file: OpenFile, options: ReadOptions, first_row: int
+    parts: Iterator[Rows], file: OpenFile, options: ReadOptions, first_row: int, join: Join | None
 ) -> Iterator[Rows]:
     """Applies the options that a table's reader applies by itself."""
     if options.id_columns or options.item_column:
         raise ValueError(f"{file.path} has no columns to choose from: leave out id_columns and item_column")
+    if join:
+        yield from _table_rows.read_joined(parts, file, options, join)
+        return
     if options.fields:
         raise _no_columns(file, options)
     if any(map(compares_rows, options.conditions)):

@@ -61,6 +61,13 @@ class Table:
     row_name: RowName
     types: dict[str, str]  # as the file declares them, or as DuckDB guesses them from text
     dialect: Dialect | None = None
+    # With a second table: all of its columns, and the two tables that `source` shows side by side.
+    joined_columns: tuple[str, ...] = ()
+    holders: tuple["Table", ...] = ()
+
+    def holder(self, column: str) -> "Table":
+        """The table that this column comes from, which says how its cells are written and where they are."""
+        return next((table for table in self.holders if column in table.types), self)
 
     @property
     def path(self) -> Path:
@@ -73,7 +80,7 @@ class Table:
 
     @property
     def listed_columns(self) -> str:
-        return f"{', '.join(self.types):.400}"
+        return f"{', '.join(dict.fromkeys([*self.types, *self.joined_columns])):.400}"
 
     def find(self, name: str) -> str | None:
         """The column of this name, in any case of letters."""
@@ -117,10 +124,7 @@ def open_table(
         name = records or file.original.row_name
         dialect = None
         if kind == "parquet":
-            connection.execute("SET threads = 1")  # each thread, and each read ahead, holds pages of its own
-            connection.execute("SET disable_parquet_prefetching = true")
-            # A file's least and greatest values leave NaN out, so DuckDB would conclude that there is none.
-            connection.execute("SET disabled_optimizers = 'statistics_propagation'")
+            read_parquet_exactly(connection)
             relation = connection.read_parquet(str(file.plain), hive_partitioning=False)
             types = _types(relation)
         elif kind == "csv":
@@ -137,11 +141,31 @@ def open_table(
         yield Table(connection=connection, file=file, row_name=name, types=types, dialect=dialect)
 
 
+def read_parquet_exactly(connection: "duckdb.DuckDBPyConnection") -> None:
+    """And in little memory."""
+    connection.execute("SET threads = 1")  # each thread, and each read ahead, holds pages of its own
+    connection.execute("SET disable_parquet_prefetching = true")
+    # A file's least and greatest values leave NaN out, so DuckDB would conclude that there is none.
+    connection.execute("SET disabled_optimizers = 'statistics_propagation'")
+
+
 @contextlib.contextmanager
-def open_arrow(file: OpenFile, columns: "pyarrow.Table", name: RowName) -> Iterator[Table]:
-    """Rows that have been read from the file already."""
+def limited(connection: "duckdb.DuckDBPyConnection", memory_bytes: int) -> Iterator[None]:
+    """With less memory than usual."""
+    connection.execute(f"SET memory_limit = '{min(_MEMORY_BYTES, memory_bytes)}B'")
+    yield
+    connection.execute(f"SET memory_limit = '{_MEMORY_BYTES}B'")
+
+
+@contextlib.contextmanager
+def open_rows(file: OpenFile, rows: "pyarrow.Table | None", name: RowName) -> Iterator[Table]:
+    """Rows that have been read from the file already. With None, they were written to its copy, as Parquet."""
     with _connect(file) as connection:
-        relation = connection.from_arrow(columns)
+        if rows is None:
+            read_parquet_exactly(connection)
+            relation = connection.read_parquet(str(file.copy), hive_partitioning=False)
+        else:
+            relation = connection.from_arrow(rows)
         relation.create_view("source")
         yield Table(connection=connection, file=file, row_name=name, types=_types(relation))
 
@@ -168,10 +192,8 @@ def _find_dialect(connection: "duckdb.DuckDBPyConnection", file: OpenFile, optio
     """While it guesses, DuckDB keeps as much of the file as it may. What it needs grows only with the columns."""
     with file.plain.open("rb") as lines:
         widest = max(len(re.findall(rb"[,;|\t]", lines.readline(2**20))) for _ in range(20))
-    connection.execute(f"SET memory_limit = '{min(_MEMORY_BYTES, 2**26 + widest * 2**18)}B'")
-    dialect = _corrected_dialect(connection, file, options)
-    connection.execute(f"SET memory_limit = '{_MEMORY_BYTES}B'")
-    return dialect
+    with limited(connection, 2**26 + widest * 2**18):
+        return _corrected_dialect(connection, file, options)
 
 
 def _read_csv(
@@ -298,7 +320,7 @@ def _corrected_dialect(
         tolerant = True
         found = sniff()
     if options.skip_lines is None:
-        _check_skipped(file, found)
+        _check_skipped(file, found, options.is_second)
     if options.header is None and (header := _known_header(file, found, options)) not in (None, found.header):
         return sniff(header=header, skip=found.skip)
     return found
@@ -313,13 +335,16 @@ def _delimiter_beside_tags(head: bytes) -> str | None:
     return "\t" if "\t" in found else max(found, key=first_line.count, default=",")
 
 
-def _check_skipped(file: OpenFile, found: Dialect) -> None:
+def _check_skipped(file: OpenFile, found: Dialect, is_second: bool) -> None:
     with file.plain.open(encoding="utf-8", errors="replace") as lines:
         if any(map(_HOLDS_AN_ID.search, itertools.islice(lines, found.skip))):
+            advice = (
+                f"or pass skip_lines={found.skip} if they are a title. If IDs vary in length, "
+                "put them in one column, and set end_token (--end_token)"
+            )
             raise ValueError(
                 f"{file.path}, line {found.skip + 1}: has other columns than the lines above it, which may be rows; "
-                f"mend them, or pass skip_lines={found.skip} if they are a title. If IDs vary in length, "
-                "put them in one column, and set end_token (--end_token)"
+                f"mend them, {'or remove them if they are a title' if is_second else advice}"
             )
 
 

@@ -1,8 +1,9 @@
 """Streams a table's rows out of DuckDB, and from Arrow to NumPy: tokens, item ids, fields, and conditions' verdicts."""
 
+import contextlib
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,7 +16,7 @@ from static_dist._catalog.formats._table import Table
 from static_dist._catalog.formats._text import TextEncoder
 from static_dist._catalog.formats._typing import Selection
 from static_dist._catalog.rows import _id_text
-from static_dist._catalog.rows._chunks import Chunk, name_among
+from static_dist._catalog.rows._chunks import Chunk, joined_names, name_among
 from static_dist._catalog.rows._ragged import Ids, Ragged
 from static_dist._sql import compares_rows, literal, quoted
 
@@ -30,7 +31,11 @@ _NO_ITEM_ID = re.compile(r"FLOAT|DOUBLE|BOOLEAN|DECIMAL\(\d+,[1-9]\d*\)|.*\]|STR
 _VARYING = "; if IDs vary in length, set end_token (--end_token)"
 
 
-def read_rows(table: Table, options: ReadOptions) -> Iterator[Rows]:
+# Gives a table, by its column of item ids, the columns of a second one.
+Join = Callable[[Table, str, ReadOptions], Table]
+
+
+def read_rows(table: Table, options: ReadOptions, join: Join | None) -> Iterator[Rows]:
     if not any(table.sample.values()):
         return
     choice = _columns.choose(table, options)
@@ -54,6 +59,11 @@ def read_rows(table: Table, options: ReadOptions) -> Iterator[Rows]:
     description += f"item ids from {item}" if item else "items numbered by row"
     if table.dialect and table.dialect.skip:
         description += f"; {table.dialect.skip} lines skipped at the top"
+    if join:
+        if not item:
+            raise _no_item_ids(table.file)
+        table = join(table, item, options)
+        layout = dataclasses.replace(layout, joined_columns=table.joined_columns)
 
     fields = Selection.of(table, options.fields)
     start = 0
@@ -83,18 +93,55 @@ def read_rows(table: Table, options: ReadOptions) -> Iterator[Rows]:
         )
 
 
-def apply_conditions(rows: Rows, file: OpenFile, options: ReadOptions, first_row: int) -> Rows:
-    """For a file that is no table, conditions see the columns `item` and `id`."""
+def _item_and_id(chunk: Chunk, first_row: int) -> "pyarrow.Table":
+    """The columns that conditions see, in a file that is no table."""
     arrow = optional("pyarrow", "tables")
-    chunk = rows.chunk
     items = np.arange(first_row, first_row + len(chunk.ids)) if chunk.item_ids is None else chunk.item_ids
-    if isinstance(chunk.ids, Ragged):
-        ids = arrow.ListArray.from_arrays(
-            np.append(0, chunk.ids.sizes.cumsum()), chunk.ids.flat().astype(np.int64)
-        )
-    else:
-        ids = arrow.FixedSizeListArray.from_arrays(chunk.ids.astype(np.int64).ravel(), chunk.ids.shape[1])
-    with _table.open_arrow(file, arrow.table({"item": items, "id": ids}), chunk.name) as table:
+    ids = Ragged.of_table(chunk.ids)
+    tokens = ids.flat() if isinstance(chunk.ids, Ragged) else chunk.ids.ravel()
+    is_whole = tokens.dtype.kind != "f" or (tokens % 1 == 0).all()  # other tokens are refused later
+    tokens = tokens.astype(np.int64) if is_whole else tokens
+    return arrow.table(
+        {"item": items, "id": arrow.ListArray.from_arrays(np.append(0, ids.sizes.cumsum()), tokens)}
+    )
+
+
+def read_joined(parts: Iterable[Rows], file: OpenFile, options: ReadOptions, join: Join) -> Iterator[Rows]:
+    """For a file that is no table. It is written out as one, since a join and the types of fields need all rows."""
+    names: list[RowName] = []
+    sizes = []
+    tags: _id_text.LevelTags = frozenset()
+    with contextlib.ExitStack() as stack:
+        for last in (rows for rows in parts if len(rows.kept)):
+            if last.chunk.item_ids is None:
+                raise _no_item_ids(file)
+            columns = _item_and_id(last.chunk, 0)
+            if not names:
+                write = optional("pyarrow.parquet", "tables").ParquetWriter
+                writer = stack.enter_context(write(file.copy, columns.schema))
+            writer.write_table(columns)
+            names.append(last.chunk.name)
+            sizes.append(len(columns))
+            tags |= last.tags
+    if not names:
+        return
+    tabled = dataclasses.replace(options, id_columns=("id",), item_column="item", encoder=None)
+    with _table.open_rows(file, None, joined_names(names, sizes)) as table:
+        for rows in read_rows(table, tabled, join):
+            layout = dataclasses.replace(last.layout, joined_columns=rows.layout.joined_columns)
+            yield dataclasses.replace(last, chunk=rows.chunk, kept=rows.kept, layout=layout, tags=tags)
+
+
+def _no_item_ids(file: OpenFile) -> ValueError:
+    return ValueError(
+        f"{file.path} has no item ids, so fields_from has nothing to join by; give each row an item id"
+    )
+
+
+def apply_conditions(rows: Rows, file: OpenFile, options: ReadOptions, first_row: int) -> Rows:
+    """For a file that is no table."""
+    chunk = rows.chunk
+    with _table.open_rows(file, _item_and_id(chunk, first_row), chunk.name) as table:
         verdicts = _joined(list(_batches(table, {}, options, {}, whole_file=False)))
     kept = _meets_where(verdicts, options)
     return dataclasses.replace(

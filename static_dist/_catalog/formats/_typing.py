@@ -58,6 +58,7 @@ _UNSTORABLE = re.compile(r"(STRUCT|MAP|UNION|BLOB|INTERVAL|TIME\b).*")
 
 def select_column(table: Table, field: Field, column: str, whole_file: bool = True) -> tuple[str, str]:
     """SQL for a field's values, and their type; "" if the file declares it."""
+    table = table.holder(column)
     find = functools.partial(_select_column, table, field, column)
     return (
         table.file.original.remember((field, column, *table.declared.items()), find) if whole_file else find()
@@ -313,8 +314,9 @@ class Selection:
                 expressions[f"field{number}"] = field.expression
             elif _UNSTORABLE.fullmatch(declared := table.declared[column]):
                 raise ValueError(
-                    f"{table.path}: the column {column} is {declared:.80}, but a field holds {STORABLE}. "
-                    "Make the field from a part of it, or convert it, with an expression (--field=NAME=EXPRESSION)"
+                    f"{table.holder(column).path}: the column {column} is {declared:.80}, but a field holds "
+                    f"{STORABLE}. Make the field from a part of it, or convert it, with an expression "
+                    "(--field=NAME=EXPRESSION)"
                 )
             else:
                 columns[f"field{number}"], kind = select_column(table, field, column)
@@ -336,6 +338,7 @@ def _column_of(table: Table, field: Field) -> str | None:
         return table.find(field.expression)
     if (column := table.find(field.name)) is None:
         hint = f". If these rows have no value for it, set the field to NULL (--field={field.name}=NULL)"
+        hint += "; if they are in another table, name that with fields_from" * (not table.joined_columns)
         raise ValueError(
             f"{table.path} has no column for the field {field.name!r}; its columns are {table.listed_columns}"
             + (hint if field.type else "")

@@ -107,22 +107,26 @@ def _name_among(name: RowName, rows: range | np.ndarray, row: int) -> str:
     return name(int(rows[row]))
 
 
-def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
-    ids = [chunk.ids for chunk in chunks]
-    item_ids = [chunk.item_ids for chunk in chunks if chunk.item_ids is not None]
-    sets = [chunk.sets for chunk in chunks if chunk.sets is not None]
-    fields = [chunk.fields for chunk in chunks if chunk.fields is not None]
-    names = [chunk.name for chunk in chunks]
-    starts = np.cumsum([0, *map(len, ids)])
+def joined_names(names: Sequence[RowName], sizes: Sequence[int]) -> RowName:
+    """Names the rows of consecutive parts, which have these names and sizes."""
+    starts = np.cumsum([0, *sizes])
 
     def name(row: int) -> str:
         number = int(starts.searchsorted(row, "right")) - 1
         return names[number](row - int(starts[number]))
 
+    return name
+
+
+def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
+    ids = [chunk.ids for chunk in chunks]
+    item_ids = [chunk.item_ids for chunk in chunks if chunk.item_ids is not None]
+    sets = [chunk.sets for chunk in chunks if chunk.sets is not None]
+    fields = [chunk.fields for chunk in chunks if chunk.fields is not None]
     return Chunk(
         ids=Ragged.joined(ids) if isinstance(ids[0], Ragged) else np.concatenate(ids),
         item_ids=join_item_ids(item_ids) if item_ids else None,
-        name=name,
+        name=joined_names([chunk.name for chunk in chunks], list(map(len, ids))),
         subsets=chunks[0].subsets,
         sets=np.concatenate(sets) if sets else None,
         fields=arrow().concat_tables(fields) if fields else None,

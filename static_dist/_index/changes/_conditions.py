@@ -47,7 +47,8 @@ class Condition:
         }
         reading = contents.provenance.reading
         # A file that is no table shows a condition the columns `item` and `id`.
-        columns = {name.casefold() for name in (reading.columns if reading else ())} or names
+        known = reading.columns + reading.joined_columns if reading else ()
+        columns = {name.casefold() for name in known} or names
         fields = {name: stored[name] for name in sorted(names & stored.keys())}
         obstacle = None
         if compares_rows(sql):
