@@ -7,16 +7,17 @@ import hashlib
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from static_dist import _sql
 from static_dist._base import AbandonedError
 from static_dist._index import Contents, Trie
 from static_dist._rules._exclusions import NO_EDGES, ChangedEdges, find_excluded, without_items
 from static_dist._rules._prepared import PreparedRules, RuleCapacity
 from static_dist._rules._rule import Rule
-from static_dist._rules._values import EdgeRanges, ListedItems, TrieValues, item_values, listed_to_edges
+from static_dist._rules._values import EdgeRanges, ListedItems, Part, TrieValues, item_values, listed_to_edges
 
 _DEFAULT_BYTES = 500_000_000
 _DEFAULT_BYTES_AN_ITEM = 40  # room for about four boosts
@@ -40,7 +41,7 @@ class CacheCounters:
     budget: int
 
 
-class RuleCache(Generic[_Entry]):
+class RuleCache:
     """Keeps the rules that were used last, within a budget of bytes.
 
     Safe under threads. Those that ask for one key at the same time wait for one evaluation.
@@ -48,8 +49,8 @@ class RuleCache(Generic[_Entry]):
 
     def __init__(self, budget: int):
         self._budget = budget
-        self._entries: collections.OrderedDict[Hashable, _Entry] = collections.OrderedDict()
-        self._running: dict[Hashable, Future[_Entry]] = {}
+        self._entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+        self._running: dict[Hashable, Future[Any]] = {}
         self._lock = threading.Lock()
         self._bytes = 0
         self._hits = 0
@@ -69,21 +70,22 @@ class RuleCache(Generic[_Entry]):
                 budget=self._budget,
             )
 
-    def get(self, key: Hashable, evaluate: Callable[[], _Entry]) -> _Entry:
+    def get(self, key: Hashable, evaluate: Callable[[], _Entry], counts: bool = True) -> _Entry:
+        """Without `counts`, it is neither a hit nor a miss."""
         with self._lock:
             if key in self._entries:
-                self._hits += 1
+                self._hits += counts
                 self._entries.move_to_end(key)
                 return self._entries[key]
             running = self._running.get(key)
             if running is None:
-                self._misses += 1
+                self._misses += counts
                 self._running[key] = Future()
             else:
-                self._hits += 1
+                self._hits += counts
         if running is not None:
             if isinstance(running.exception(), AbandonedError):  # by the one that began it
-                return self.get(key, evaluate)
+                return self.get(key, evaluate, counts)
             return running.result()
 
         try:
@@ -97,7 +99,7 @@ class RuleCache(Generic[_Entry]):
             self._running.pop(key).set_result(entry)
         return entry
 
-    def _keep(self, key: Hashable, entry: _Entry) -> None:
+    def _keep(self, key: Hashable, entry: _Sized) -> None:
         if _size(entry) > self._budget:
             return
         self._entries[key] = entry
@@ -132,7 +134,7 @@ class _KnownTrie:
 @dataclasses.dataclass(frozen=True, eq=False)
 class RuleEvaluator:
     contents: Contents
-    cache: RuleCache[TrieValues]
+    cache: RuleCache
     _tries: tuple[_KnownTrie, ...]
 
     @classmethod
@@ -189,6 +191,16 @@ class RuleEvaluator:
             found.append(self.cache.get(key, functools.partial(self._evaluate, number, rule, key)))
         return tuple(found)
 
+    def part(self, number: int, expression: _sql.Expression) -> Part:
+        """In one of `Contents.tries`."""
+        evaluate = functools.partial(Part.of, self.contents, number, expression)
+        return self.cache.get(self._part_key(number, expression), evaluate, counts=False)
+
+    def _part_key(self, number: int, expression: _sql.Expression) -> tuple[Hashable, ...]:
+        versions = tuple(self.contents.field_version(number, name) for name in expression.columns)
+        digest = hashlib.sha256(f"{expression.argument} {expression.key}".encode()).digest()
+        return self._tries[number].name, versions, digest
+
     @functools.cached_property
     def _edit_digests(self) -> list[bytes]:
         """For each trie, of its removals and its moves between subsets."""
@@ -197,7 +209,7 @@ class RuleEvaluator:
 
     def _evaluate(self, number: int, rule: Rule, key: Hashable) -> TrieValues:
         known = self._tries[number]
-        items = item_values(self.contents, number, rule)
+        items = item_values(self.contents, number, rule, part=functools.partial(self.part, number))
         if isinstance(items, ListedItems):
             bits, boosts = listed_to_edges(known.trie, items, boosted=rule.boost is not None)
         else:

@@ -5,14 +5,15 @@ it, and its items are a range of positions.
 """
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from static_dist import _sql
-from static_dist._base import WORD_BITS, optional, spans
+from static_dist._base import WORD_BITS, DamagedIndexError, optional, spans
 from static_dist._index import FIRST, LINKS, SETS_REDUCTION, Contents, EditedTrie, Trie, is_row
 from static_dist._rules._rule import Rule
 
@@ -63,6 +64,11 @@ class AllItems:
     bits: np.ndarray  # uint64 words with a bit for each position, the first lowest, and then a word of zeros
     boosts: np.ndarray | None  # float32 [items]
 
+    @classmethod
+    def of(cls, allowed: np.ndarray, boosts: np.ndarray | None) -> "AllItems":
+        packed = np.packbits(allowed, bitorder="little")
+        return cls(np.pad(packed, (0, -len(packed) % 8 + 8)).view(np.uint64), boosts)
+
     @property
     def nbytes(self) -> int:
         return self.bits.nbytes + (0 if self.boosts is None else self.boosts.nbytes)
@@ -72,6 +78,30 @@ class AllItems:
 
 
 ItemValues = ListedItems | AllItems
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part:
+    """What a boost, or one of a condition's parts, gives every item of a trie, removed or not. Rules share it."""
+
+    items: AllItems | None  # None if it fails for some item, which a rule may yet leave out
+
+    @property
+    def nbytes(self) -> int:
+        return self.items.nbytes if self.items else 0
+
+    @classmethod
+    def of(cls, contents: Contents, trie_number: int, expression: _sql.Expression) -> "Part":
+        trie = contents.tries[trie_number].trie
+        every = range(trie.outline.num_items)
+        try:
+            results = _for_allowed(contents, trie_number, expression, every, allowed=np.ones(1, bool))
+            boosts = None if results.dtype == bool else _checked_boosts(results, trie, every)
+        except (_sql.TooSlowError, DamagedIndexError):
+            raise
+        except ValueError:
+            return cls(None)
+        return cls(AllItems.of(results if boosts is None else boosts > NOT_ALLOWED, boosts))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -94,41 +124,64 @@ class TrieValues:
         return self.edge_boosts[slots]
 
 
-def item_values(contents: Contents, trie_number: int, rule: Rule) -> ItemValues:
-    """Only the items that `allow` and `prefix` leave are read."""
+def item_values(
+    contents: Contents,
+    trie_number: int,
+    rule: Rule,
+    positions: np.ndarray | None = None,
+    part: Callable[[_sql.Expression], Part] = lambda expression: Part(None),
+) -> ItemValues:
+    """Only the items that `allow`, `prefix` and ascending `positions` leave are read. If those are all, by `part`."""
     edited = contents.tries[trie_number]
-    candidates = _candidates(edited.trie, rule)
-    allowed = _in_subsets(edited, candidates, rule.subset_bits)
+    count = edited.trie.outline.num_items
+    candidates = _candidates(edited.trie, rule, positions)
+    is_whole = isinstance(candidates, range) and len(candidates) == count
+    allowed = in_subsets(edited, candidates, rule.subset_bits)
     if rule.where:
-        allowed &= _for_allowed(contents, trie_number, rule.where, candidates, allowed)
+        parts: list[AllItems | None] = [None]
+        if is_whole:
+            with _sql.connection("where", seconds_for(count)):  # one time limit for all the parts
+                parts = [part(each).items for each in rule.where.parts]
+        if None in parts:
+            allowed &= _for_allowed(contents, trie_number, rule.where, candidates, allowed)
+        else:
+            bits = functools.reduce(np.bitwise_and, (each.bits for each in parts if each))
+            allowed &= np.unpackbits(bits.view(np.uint8), count=count, bitorder="little").view(bool)
     boosts = None
     if rule.boost:
-        numbers = _for_allowed(contents, trie_number, rule.boost, candidates, allowed)
-        boosts = _checked_boosts(np.where(allowed, numbers, -np.inf), edited.trie, candidates)
+        if is_whole and (known := part(rule.boost).items) and known.boosts is not None:
+            boosts = known.boosts if allowed.all() else np.where(allowed, known.boosts, NOT_ALLOWED)
+        else:
+            numbers = _for_allowed(contents, trie_number, rule.boost, candidates, allowed)
+            boosts = _checked_boosts(np.where(allowed, numbers, -np.inf), edited.trie, candidates)
         allowed = boosts > NOT_ALLOWED
 
-    count = edited.trie.outline.num_items
     if isinstance(candidates, range) and np.count_nonzero(allowed) >= _LISTED_SHARE * count:
         if len(candidates) < count:
             around = (candidates.start, count - candidates.stop)
             allowed = np.pad(allowed, around)
             boosts = None if boosts is None else np.pad(boosts, around, constant_values=NOT_ALLOWED)
-        packed = np.packbits(allowed, bitorder="little")
-        return AllItems(np.pad(packed, (0, -len(packed) % 8 + 8)).view(np.uint64), boosts)
+        return AllItems.of(allowed, boosts)
     places = np.flatnonzero(allowed)
     positions = places + candidates.start if isinstance(candidates, range) else candidates[places]
     return ListedItems(positions, np.zeros(len(places), np.float32) if boosts is None else boosts[places])
 
 
-def _candidates(trie: Trie, rule: Rule) -> Candidates:
+def seconds_for(items: int) -> float:
+    return BASE_SECONDS + SECONDS_AN_ITEM * items
+
+
+def _candidates(trie: Trie, rule: Rule, positions: np.ndarray | None) -> Candidates:
     under_prefix = trie.under_prefix(rule.prefix)
-    if rule.allow is None:
+    if rule.allow is not None:
+        named = np.unique(trie.positions(rule.allow)[1])
+        positions = named if positions is None else np.intersect1d(named, positions, assume_unique=True)
+    if positions is None:
         return under_prefix
-    positions = np.unique(trie.positions(rule.allow)[1])
     return positions[(positions >= under_prefix.start) & (positions < under_prefix.stop)]
 
 
-def _in_subsets(edited: EditedTrie, candidates: Candidates, subset_bits: tuple[int, ...]) -> np.ndarray:
+def in_subsets(edited: EditedTrie, candidates: Candidates, subset_bits: tuple[int, ...]) -> np.ndarray:
     """bool [candidates]: those that are in all these subsets, and have not been removed."""
     wanted = sum(1 << bit for bit in (0, *subset_bits))
     if not isinstance(candidates, range):
@@ -143,7 +196,7 @@ def _in_subsets(edited: EditedTrie, candidates: Candidates, subset_bits: tuple[i
     return inside
 
 
-def _field_table(
+def field_table(
     contents: Contents, trie_number: int, names: Sequence[str], candidates: Candidates
 ) -> "pyarrow.Table":
     arrow = optional("pyarrow", "tables")
@@ -164,10 +217,9 @@ def _for_allowed(
     allowed: np.ndarray,
 ) -> np.ndarray:
     """The result for each candidate. One that is not allowed may get any, and cannot make the expression fail."""
-    table = _field_table(contents, trie_number, expression.columns, candidates)
-    seconds = BASE_SECONDS + SECONDS_AN_ITEM * len(table)
-    subject = expression.argument
-    query = _sql.query(expression.text, table, subject, expression.values, seconds, subject == "boost")
+    table = field_table(contents, trie_number, expression.columns, candidates)
+    seconds = seconds_for(len(table))
+    query = expression.query(table, seconds)
     try:
         return query.run(table, seconds)  # quicker than picking the rows out
     except ValueError as error:

@@ -165,7 +165,7 @@ def _parsed(text: str, subject: str) -> str:
     for node in walk(selected[0][0]):
         if function_name(node) == "contains":
             node["is_in"] = _is_written_as_in(node, query)
-    return json.dumps(selected[0][0])
+    return json.dumps(_without_places(selected[0][0]))
 
 
 def _statements(query: str, subject: str) -> list[Node]:
@@ -184,12 +184,11 @@ def _plain_clauses() -> Node:
     return _without_places(statement["node"])
 
 
-def _without_places(node: Node) -> Node:
-    return {
-        key: _without_places(value) if isinstance(value, dict) else value
-        for key, value in node.items()
-        if not key.startswith("query_location")
-    }
+def _without_places(tree: Node) -> Node:
+    def kept(node: Node) -> Node:
+        return {key: value for key, value in node.items() if not key.startswith("query_location")}
+
+    return json.loads(json.dumps(tree), object_hook=kept)
 
 
 def _is_written_as_in(node: Node, query: str) -> bool:

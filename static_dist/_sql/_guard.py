@@ -7,21 +7,37 @@ longer than its arguments. That is why `concat`, `repeat`, `replace` and `range`
 
 import dataclasses
 import functools
+import json
 import math
 import re
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from static_dist._base import optional
-from static_dist._sql._database import Node, cast_target, constant, function_name, operands, parse
-from static_dist._sql._meaning import Scalar, Value
+from static_dist._sql._database import (
+    Node,
+    Query,
+    cast_target,
+    constant,
+    filled,
+    function_name,
+    operands,
+    parse,
+    walk,
+)
+from static_dist._sql._meaning import Scalar, Value, query
+
+if TYPE_CHECKING:
+    import pyarrow  # type: ignore[import-untyped]
 
 MAX_LIST = 10_000
 MAX_TEXT = 1024
 MAX_CHARACTERS = 4096
 MAX_DEPTH = 32
 _MAX_NODES = 4096
+_MOST_PARTS = 8  # each takes a query of its own
 _MAX_WILDCARDS = 2  # LIKE backtracks at each %, and cannot be interrupted within a value
 _UNICODE_SPACE = r"[\xa0\u2000-\u200f\u202f\u205f\u2060\u3000\ufeff]"
 
@@ -77,7 +93,7 @@ class Expression:
     """A checked `where` or `boost`."""
 
     argument: str  # which of the two it is
-    text: str
+    tree: str  # as JSON, which is the same wherever in a text it stands
     columns: tuple[str, ...]  # as they are written
     parameters: frozenset[str]
     scalar_parameters: frozenset[str]  # those that stand where a list may not
@@ -87,7 +103,35 @@ class Expression:
     @property
     def key(self) -> str:
         """`repr` tells 1, 1.0, True and "1" apart, which `==` does not."""
-        return repr((self.text, self.values))
+        return repr((self.tree, self.values))
+
+    @functools.cached_property
+    def parts(self) -> tuple["Expression", ...]:
+        """What a condition joins by AND, or else the expression itself."""
+        tree = json.loads(self.tree)
+        if self.argument != "where" or tree["type"] != "CONJUNCTION_AND" or len(operands(tree)) > _MOST_PARTS:
+            return (self,)
+        return tuple(map(self._narrowed, operands(tree)))
+
+    def only(self, parts: Sequence["Expression"]) -> "Expression":
+        """The condition that joins some of its `parts`."""
+        if len(parts) == len(self.parts):
+            return self
+        joined = " AND ".join(f"${number + 1}" for number in range(len(parts)))
+        return self._narrowed(filled(joined, *(json.loads(part.tree) for part in parts)))
+
+    def _narrowed(self, tree: Node) -> "Expression":
+        nodes = list(walk(tree))
+        names = {name.casefold() for node in nodes for name in node.get("column_names", ())}
+        used = {node.get("identifier") for node in nodes}
+        columns = tuple(name for name in self.columns if name.casefold() in names)
+        values = {name: value for name, value in self.values.items() if name in used}
+        return dataclasses.replace(self, tree=json.dumps(tree), columns=columns, values=values)
+
+    def query(self, table: "pyarrow.Table", seconds: float) -> Query:
+        """Over columns like those of `table`. Binding it may take `seconds`."""
+        wants_number = self.argument == "boost"
+        return query(json.loads(self.tree), table, self.argument, self.values, seconds, wants_number)
 
     def with_values(self, given: Mapping[str, Value]) -> "Expression":
         """With those that it uses, each checked for the place where it stands."""
@@ -130,12 +174,13 @@ def _checked(argument: str, text: str) -> Expression:
     _check_tokens(argument, text)
     checker = _Checker(argument)
     try:
-        checker.visit(parse(text, argument), depth=1)
+        tree = parse(text, argument)
+        checker.visit(tree, depth=1)
     except RecursionError:
         raise _too_deep(argument) from None
     return Expression(
         argument=argument,
-        text=text,
+        tree=json.dumps(tree),
         columns=tuple(sorted(checker.columns)),
         parameters=frozenset(checker.parameters),
         scalar_parameters=frozenset(checker.scalar_parameters),

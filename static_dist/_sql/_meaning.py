@@ -186,7 +186,7 @@ def bind(
 
 
 def query(
-    text: str,
+    tree: Node,
     table: "pyarrow.Table",
     subject: str,
     values: Mapping[str, Value] | None = None,
@@ -198,7 +198,7 @@ def query(
         database.register(TABLE, table.slice(0, 0))
         types = {row[0]: row[1] for row in database.execute(f"DESCRIBE {TABLE}").fetchall()}
         searches: dict[str, ListSearch] = {}
-        sql, lists = bind(parse(text, subject), types, subject, values, searches)
+        sql, lists = bind(tree, types, subject, values, searches)
         if searches:
             database.register(TABLE, with_verdicts(table.slice(0, 0), searches))
         source = f"(SELECT {sql} FROM {TABLE}) AS evaluated(result)"
@@ -214,7 +214,8 @@ def rows_meeting(condition: str, columns: "pyarrow.Table") -> np.ndarray:
     """bool [rows]: where the condition of a build or a subset is true. NULL is not. The text may be in any form."""
     composed = {name: in_nfc(columns[name].combine_chunks()) for name in columns.column_names}
     table = optional("pyarrow", "tables").table(composed) if composed else columns
-    return query(condition, table, f"the rule {condition!r}").run(table)
+    subject = f"the rule {condition!r}"
+    return query(parse(condition, subject), table, subject).run(table)
 
 
 def result_type(tree: Node, types: Mapping[str, str]) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import static_dist as sd
-from static_dist import sharding
+from static_dist import _sql, sharding
 from static_dist._rules import Rule, RuleEvaluator, _evaluator, _values
 from static_dist._rules._evaluator import RuleCache
 from static_dist._rules._exclusions import without_items
@@ -87,6 +87,22 @@ def test_an_update_keeps_the_rules_that_it_cannot_have_changed():
     assert allowed(restocked.update(set_fields={"price": {0: 9}}), where="price > 1") == [0, 1, 2]
     assert allowed(restocked.update(remove=[1]), where="price > 1") == [2]
     assert allowed(first, where="price > 1") == [1, 2]
+
+
+def test_only_the_parts_that_are_new_are_evaluated(monkeypatch):
+    constraint = place(spare=0)
+    assert allowed(constraint, where="stock > 0 AND price < $p", values={"p": 9}, boost="price") == [0, 2]
+    read = []
+    run = _sql.Query.run
+    monkeypatch.setattr(_sql.Query, "run", lambda *given: read.append(given[1].column_names) or run(*given))
+    assert allowed(constraint, where="price < $p and (stock>0)", values={"p": 2}, boost="price") == [0]
+    assert allowed(constraint.update(remove=[0]), where="stock > 0", boost="price") == [2]
+    assert read == [["price"]]
+
+
+def test_a_part_that_fails_alone_is_evaluated_with_the_rest():
+    assert allowed(place(), where="stock AND price > 1") == [2]
+    assert allowed(place(), where="stock > 0", boost="1 / stock") == [0, 2]
 
 
 def test_another_trie_with_the_same_fields_gets_its_own_values():
