@@ -38,6 +38,15 @@ from static_dist._base._checks import (
     unique_keys,
 )
 from static_dist._base._layout import Layout, Read, flatten_beams
-from static_dist._base._process import AbandonedError, Patience, optional, progress_bar, write_synced
+from static_dist._base._process import (
+    AbandonedError,
+    Patience,
+    clock_minute,
+    optional,
+    progress_bar,
+    shared_minute,
+    stopped_clock,
+    write_synced,
+)
 from static_dist._base._pytrees import ArraysAndSettings, Setting, static
 from static_dist._base._token_layout import TokenLayout

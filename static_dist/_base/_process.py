@@ -1,4 +1,4 @@
-"""What the program needs from around it: an extra's library, the disk, and a caller who waits and watches."""
+"""What the program needs from around it: an extra's library, the disk, the clock, and a caller who waits."""
 
 import contextlib
 import contextvars
@@ -7,10 +7,14 @@ import importlib
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
 from tqdm import tqdm
 
 
@@ -74,3 +78,27 @@ class Patience:
 
 
 _current: contextvars.ContextVar[Patience] = contextvars.ContextVar("patience")
+
+_stopped_minute: contextvars.ContextVar[int] = contextvars.ContextVar("minute")
+system_seconds = time.time  # the one place where rules get the time, which tests replace
+
+
+def clock_minute() -> int:
+    """The time that `now()` stands for, in whole minutes since 1970. Within a minute, a rule's result is cached."""
+    return _stopped_minute.get(int(system_seconds() // 60))
+
+
+def shared_minute(own: int | None = None) -> int:
+    """Process 0's `own`, or else its `clock_minute`. Every process of a job must call this at the same point."""
+    minute = clock_minute() if own is None else own
+    return minute if jax.process_count() == 1 else int(multihost_utils.broadcast_one_to_all(np.int32(minute)))
+
+
+@contextlib.contextmanager
+def stopped_clock(minute: int) -> Iterator[None]:
+    """Meanwhile, on this thread, `clock_minute` gives this one."""
+    token = _stopped_minute.set(minute)
+    try:
+        yield
+    finally:
+        _stopped_minute.reset(token)

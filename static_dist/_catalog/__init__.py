@@ -20,6 +20,7 @@ from static_dist._catalog.rows._fields import (
     field_values,
     fields_of,
     find_field,
+    follows_clock,
     one_array,
     stands_for_column,
 )

@@ -24,9 +24,9 @@ from static_dist._catalog.formats import (
     read_file,
 )
 from static_dist._catalog.rows._chunks import Chunk
-from static_dist._catalog.rows._fields import Fields, as_fields, like_fields
+from static_dist._catalog.rows._fields import Field, Fields, as_fields, clock_obstacle, like_fields
 from static_dist._catalog.rows._item_ids import as_integers
-from static_dist._sql import compares_rows
+from static_dist._sql import clocks_in, compares_rows, whole_columns
 
 
 class Catalog(ChunkSource):
@@ -89,9 +89,20 @@ class Catalog(ChunkSource):
         self.reading = dataclasses.replace(self.reading, where=self._where)
         types = self._survey.field_types
         self._fields = tuple(dataclasses.replace(field, type=types[field.name]) for field in options.fields)
+        for name, condition in options.subsets.items() if conversion.like is None else ():
+            if clocks_in(condition) and (obstacle := clock_obstacle(condition, self._fields)):
+                raise ValueError(
+                    f"the subset {name} cannot follow the clock, because its condition {obstacle}"
+                )
 
     def __str__(self) -> str:
-        return f"{self._survey}\n{self._joined}".strip()
+        lines = [str(self._survey), self._joined]
+        if self._where and clocks_in(self._where):
+            lines.append(
+                "The where condition was judged by the time now, and items will not leave by themselves; "
+                "a subset (--subset) follows the clock."
+            )
+        return "\n".join(filter(None, lines))
 
     def __repr__(self) -> str:
         return (
@@ -225,7 +236,8 @@ def read_catalog(
       codebook_sizes: the number of codes at each level, if the file packs each ID into one number.
       drop_padding: drops the first row, whose tokens must all be equal.
       where: an SQL condition that rows must meet.
-      subsets: for each subset's name, the SQL condition for being in it.
+      subsets: for each subset's name, the SQL condition for being in it. One that uses `now()` or `current_date`
+        follows the clock, and its columns are stored as fields.
       fields: the columns to store with the index, for requests to filter and boost by. Or, for each field's name,
         its column or an SQL expression: `{"price": "price", "tags": "string_split(tags, '|')"}`. With `like`, the
         index's other fields are read too, unless this is empty.
@@ -265,6 +277,11 @@ def read_catalog(
     for condition in options.conditions:
         if not isinstance(condition, str):
             raise ValueError(f"a rule must be SQL text, not {condition!r:.60}")
+    if like is None:  # a subset that follows the clock is evaluated again and again, from fields
+        timed = [name for sql in subsets.values() if clocks_in(sql) for name in whole_columns(sql)]
+        named = {field.name.casefold() for field in wanted}
+        more = {name.casefold(): Field(name) for name in timed if name.casefold() not in named}
+        options = dataclasses.replace(options, fields=(*wanted, *more.values()))
     settings = Settings.of(
         tokenizer=tokenizer,
         text_prefix=text_prefix,

@@ -7,8 +7,10 @@ from typing import Literal
 import numpy as np
 
 from static_dist._base import progress_bar
+from static_dist._catalog import arrow, follows_clock
 from static_dist._index._contents import Contents, ItemId
 from static_dist._index.store._layers import keys_in
+from static_dist._sql import rows_meeting, whole_columns
 
 _EXAMPLES = 3
 _VERIFY_ENTRIES = 2**22
@@ -114,7 +116,10 @@ def summarize(contents: Contents, digest: str) -> IndexSummary:
         end_token=outline.end_token,
         item_id_type="strings" if contents.has_text_ids else "row numbers" if numbered else "integers",
         examples=_examples(contents),
-        subset_sizes={name: size for (name, _), size in zip(outline.subsets, sizes, strict=True)},
+        subset_sizes={
+            name: _size_now(contents, sql) if follows_clock(sql, contents.provenance.fields) else size
+            for (name, sql), size in zip(outline.subsets, sizes, strict=True)
+        },
         subset_conditions={name: condition for name, condition in outline.subsets if condition},
         field_types=contents.field_types,
         field_expressions={
@@ -132,6 +137,18 @@ def summarize(contents: Contents, digest: str) -> IndexSummary:
         levels=levels,
         long_tail_tokens=outline.pool_tokens,
     )
+
+
+def _size_now(contents: Contents, condition: str) -> int:
+    """Of a subset that follows the clock."""
+    size = 0
+    for number, edited in enumerate(contents.tries):
+        present = edited.item_sets(np.arange(edited.trie.outline.num_items)) & 1 == 1
+        names = contents.check_fields(whole_columns(condition))
+        columns = {name: contents.field(number, name).whole for name in names}
+        meets = rows_meeting(condition, arrow().table(columns or {"unused": present}))
+        size += int(np.count_nonzero(present & meets))
+    return size
 
 
 def _examples(contents: Contents) -> tuple[tuple[ItemId, list[int]], ...]:

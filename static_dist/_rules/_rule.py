@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from static_dist import _sql
-from static_dist._base import DamagedIndexError, check_integer
-from static_dist._catalog import possible_item_ids
+from static_dist._base import DamagedIndexError, check_integer, clock_minute, shared_minute, stopped_clock
+from static_dist._catalog import follows_clock, possible_item_ids
 from static_dist._index import Contents
 
 MAX_ALLOW = 1_000_000
@@ -47,18 +47,31 @@ class Rule:
         exclude: object = None,
         max_exclude: int = MAX_EXCLUDE,
     ) -> "Rule":
-        """From what a caller gave for one request. Each error begins with the key."""
+        """From what a caller gave for one request, at the time of `clock_minute`. Each error begins with the key."""
         given = {} if values is None else _sql.checked_values(values)
-        condition = _expression(contents, "where", where, given)
-        number = _expression(contents, "boost", boost, given)
+        minute = clock_minute()
+        condition, number = (
+            None
+            if text is None
+            else _over_fields(contents, _sql.checked(key, text).with_values(given), minute)
+            for key, text in (("where", where), ("boost", boost))
+        )
         for name in given:
             if not any(each and name in each.values for each in (condition, number)):
                 raise ValueError(f"values has {name!r:.60}, but neither where nor boost uses ${name:.60}")
         count = len(exclude) if isinstance(exclude, Sized) and getattr(exclude, "ndim", None) != 0 else 0
         if count > max_exclude:
             raise ValueError(f"exclude: a request can exclude at most {max_exclude:,} items, not {count:,}")
+        subset_bits = []
+        for bit in () if subset is None else _subset_bits(contents, subset):
+            sql = contents.outline.subsets[bit - 1][1]
+            if follows_clock(sql, contents.provenance.fields):  # so its stored bits are out of date
+                own = _over_fields(contents, _sql.of_subset(sql), minute)
+                condition = condition.joined(own) if condition else own
+            else:
+                subset_bits.append(bit)
         return cls(
-            subset_bits=() if subset is None else _subset_bits(contents, subset),
+            subset_bits=tuple(subset_bits),
             where=condition,
             boost=number,
             allow=None if allow is None else _allowed_ids(contents, allow),
@@ -74,6 +87,10 @@ class Rule:
         """Whether it is one subset at most, for which the index's edges already have a bit."""
         has_more = self.where or self.boost or self.prefix or self.allow is not None
         return len(self.subset_bits) <= 1 and not has_more
+
+    @property
+    def reads_clock(self) -> bool:
+        return any(each.reads_clock for each in (self.where, self.boost) if each)
 
     @property
     def fields(self) -> list[str]:
@@ -106,8 +123,17 @@ def checked_batch(contents: Contents, arguments: Mapping[str, Any], max_exclude:
             "restrict takes at least one kind of rule, and each as a list with one entry for each request"
         )
     keys = ["subset" if name == "subsets" else name for name in given]
-    requests = (dict(zip(keys, entries, strict=True)) for entries in zip(*given.values(), strict=True))
-    return numbered(Rule.checked(contents, **own, max_exclude=max_exclude) for own in requests)
+    requests = [dict(zip(keys, entries, strict=True)) for entries in zip(*given.values(), strict=True)]
+
+    def checked_at(minute: int) -> list[Rule]:
+        with stopped_clock(minute):
+            return numbered(Rule.checked(contents, **own, max_exclude=max_exclude) for own in requests)
+
+    rules = checked_at(minute := clock_minute())
+    # The processes of a job exchange their times only if a rule needs that.
+    if any(rule.reads_clock for rule in rules) and (shared := shared_minute(minute)) != minute:
+        return checked_at(shared)
+    return rules
 
 
 def numbered(results: Iterable[_Each]) -> list[_Each]:
@@ -122,19 +148,15 @@ def numbered(results: Iterable[_Each]) -> list[_Each]:
     return found
 
 
-def _expression(
-    contents: Contents, argument: str, text: object, given: Mapping[str, _sql.Value]
-) -> _sql.Expression | None:
-    if text is None:
-        return None
-    expression = _sql.checked(argument, text).with_values(given)
+def _over_fields(contents: Contents, expression: _sql.Expression, minute: int) -> _sql.Expression:
+    if expression.reads_clock:
+        expression = expression.at(minute, [field.name.casefold() for field in contents.provenance.fields])
     fields = set()
     for name in expression.columns:
         try:
             fields.update(contents.check_fields([name]))
         except ValueError as error:
-            _sql.refuse_clock(argument, name)
-            raise ValueError(f"{argument}: {error}") from None
+            raise ValueError(f"{expression.argument}: {error}") from None
     return dataclasses.replace(expression, columns=tuple(sorted(fields)))
 
 

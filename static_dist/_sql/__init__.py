@@ -6,10 +6,12 @@ in lists to `_lists`. `_guard` checks an expression that a stranger may have wri
 """
 
 from static_dist._sql._database import (
+    CLOCKS,
     Node,
     Query,
     TooSlowError,
     cast_target,
+    clocks_in,
     column_names,
     compares_rows,
     connect,
@@ -24,9 +26,11 @@ from static_dist._sql._database import (
     plain_name,
     quoted,
     replace,
+    set_clock,
     walk,
+    whole_columns,
 )
-from static_dist._sql._guard import Expression, checked, checked_values, refuse_clock
+from static_dist._sql._guard import Expression, checked, checked_values, of_subset
 from static_dist._sql._meaning import (
     ARITHMETIC,
     YEAR_FIRST,

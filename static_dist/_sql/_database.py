@@ -7,12 +7,13 @@ own, as JSON, and what differs between its versions is read only here.
 import contextlib
 import contextvars
 import dataclasses
+import datetime
 import decimal
 import functools
 import json
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,6 +38,17 @@ _INTERRUPT_SECONDS = 0.05
 _PARSE_SECONDS = 10.0
 _NOWHERE = 2**64 - 1  # the place of a node that has none, as a value has before DuckDB 2
 _BLOCK_ROWS = 2**23  # in one query, so that its result stays within DuckDB's memory limit
+
+# The ways to read the clock, with the type that each gives. Those with none cannot be given a fixed time.
+CLOCKS = {
+    **dict.fromkeys(["current_date", "today"], "DATE"),
+    **dict.fromkeys(
+        ["now", "current_timestamp", "get_current_timestamp", "transaction_timestamp"], "TIMESTAMP"
+    ),
+    **dict.fromkeys(["localtimestamp", "current_localtimestamp"], "TIMESTAMP"),
+    **dict.fromkeys(["age", "current_time", "localtime", "current_localtime", "get_current_time"], ""),
+}
+_BARE_CLOCKS = ("current_date", "current_timestamp", "localtimestamp", "current_time", "localtime")
 
 _lock = threading.Lock()
 _raise_if_stopped = contextvars.ContextVar[Callable[[], None]]("raise_if_stopped", default=lambda: None)
@@ -309,3 +321,37 @@ def makes_rows(node: Node) -> bool:
     if function_name(node) in ("unnest", "unlist", "regexp_split_to_table", "generate_subscripts"):
         return True
     return node.get("class") != "SUBQUERY" and any(map(makes_rows, operands(node)))
+
+
+def clock_name(node: Node, columns: Collection[str]) -> str:
+    """Its key in `CLOCKS`, if the node reads the clock. One of `columns`, in small letters, hides a clock's name."""
+    if len(names := node.get("column_names", ())) == 1:
+        name = names[0].casefold()
+        return name if name in _BARE_CLOCKS and name not in columns else ""
+    name = function_name(node)
+    return name if name in CLOCKS and len(operands(node)) == (name == "age") else ""
+
+
+def set_clock(tree: Node, minute: int, columns: Collection[str]) -> Node:
+    """Puts a constant, in UTC, wherever the tree reads the clock. `minute` is from `clock_minute`."""
+    now = datetime.datetime(1970, 1, 1) + datetime.timedelta(minutes=minute)
+    for node in list(walk(tree)):
+        if kind := CLOCKS.get(clock_name(node, columns)):
+            replace(node, parse(f"CAST('{now.date() if kind == 'DATE' else now}' AS {kind})"))
+    return tree
+
+
+@functools.lru_cache(maxsize=1024)
+def clocks_in(expression: str) -> frozenset[str]:
+    """The keys of `CLOCKS` that an expression uses."""
+    return frozenset(filter(None, (clock_name(node, ()) for node in walk(parse(expression)))))
+
+
+def whole_columns(expression: str) -> list[str]:
+    """The columns that an expression reads, as it first spells them. For a part of a struct, that is the struct."""
+    tree = parse(expression)
+    hidden = lambda_variables(tree)
+    names = [
+        node["column_names"][0] for node in walk(tree) if "column_names" in node and not clock_name(node, ())
+    ]
+    return sorted({name.casefold(): name for name in names if name.casefold() not in hidden}.values())

@@ -1,8 +1,9 @@
 """Checks that a stranger's text is one scalar expression of the allowed parts, and that its values are plain ones.
 
 The check reads DuckDB's own syntax tree, from which the query that runs is made, so the two cannot disagree.
-Nothing that is allowed reads a file, a setting, the clock or a random number, and nothing makes a text or a list much
-longer than its arguments. That is why `concat`, `repeat`, `replace` and `range` are missing.
+Nothing that is allowed reads a file, a setting or a random number, and nothing makes a text or a list much
+longer than its arguments. That is why `concat`, `repeat`, `replace` and `range` are missing. The clock is replaced by a
+constant before an expression runs.
 """
 
 import dataclasses
@@ -10,22 +11,26 @@ import functools
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from static_dist._base import optional
 from static_dist._sql._database import (
+    CLOCKS,
     Node,
     Query,
     cast_target,
+    clock_name,
     constant,
     filled,
     function_name,
     operands,
     parse,
+    set_clock,
     walk,
+    whole_columns,
 )
 from static_dist._sql._meaning import Scalar, Value, query
 
@@ -82,11 +87,6 @@ CAST_TYPES = re.compile(
     re.IGNORECASE,
 )
 
-CLOCKS = _names("""
-    now today age current_date current_time current_timestamp localtime localtimestamp current_localtime
-    current_localtimestamp get_current_time get_current_timestamp transaction_timestamp
-""")
-
 
 @dataclasses.dataclass(frozen=True)
 class Expression:
@@ -98,6 +98,7 @@ class Expression:
     parameters: frozenset[str]
     scalar_parameters: frozenset[str]  # those that stand where a list may not
     like_parameters: frozenset[str]  # those that are patterns of LIKE
+    reads_clock: bool  # unless a field has the clock's name
     values: Mapping[str, Value] = dataclasses.field(default_factory=dict)
 
     @property
@@ -112,6 +113,23 @@ class Expression:
         if self.argument != "where" or tree["type"] != "CONJUNCTION_AND" or len(operands(tree)) > _MOST_PARTS:
             return (self,)
         return tuple(map(self._narrowed, operands(tree)))
+
+    def at(self, minute: int, fields: Collection[str]) -> "Expression":
+        """With this time in place of the clock. `fields`, in small letters, hide a clock of the same name."""
+        tree = json.loads(self.tree)
+        for node in walk(tree):
+            if (name := clock_name(node, fields)) and not CLOCKS[name]:
+                raise ValueError(f"{self.argument}: {name} is not allowed; use now() or current_date")
+        return self._narrowed(set_clock(tree, minute, fields))
+
+    def joined(self, other: "Expression") -> "Expression":
+        """The condition that both hold. Only this one may have values."""
+        parts = [json.loads(part.tree) for part in (*self.parts, *other.parts)]
+        tree = filled(" AND ".join(f"${number + 1}" for number in range(len(parts))), *parts)
+        columns = tuple(sorted({*self.columns, *other.columns}))
+        return dataclasses.replace(
+            self, tree=json.dumps(tree), columns=columns, reads_clock=self.reads_clock or other.reads_clock
+        )
 
     def only(self, parts: Sequence["Expression"]) -> "Expression":
         """The condition that joins some of its `parts`."""
@@ -159,6 +177,14 @@ def checked(argument: str, text: object) -> Expression:
     return _checked(argument, text)
 
 
+def of_subset(condition: str) -> Expression:
+    """A subset's condition that reads the clock. It is the index's and no stranger's, so it may use all of SQL."""
+    tree = json.dumps(parse(condition))
+    return Expression(
+        "where", tree, tuple(whole_columns(condition)), frozenset(), frozenset(), frozenset(), True
+    )
+
+
 def _check_like_pattern(argument: str, pattern: str) -> None:
     if pattern.rstrip("%").count("%") > _MAX_WILDCARDS:
         raise ValueError(
@@ -185,6 +211,7 @@ def _checked(argument: str, text: str) -> Expression:
         parameters=frozenset(checker.parameters),
         scalar_parameters=frozenset(checker.scalar_parameters),
         like_parameters=frozenset(checker.like_parameters),
+        reads_clock=any(clock_name(node, ()) for node in walk(tree)),
     )
 
 
@@ -297,8 +324,8 @@ class _Checker:
             raise self._refusal(f"a cast to {name:.60} is not allowed")
 
     def _function(self, name: str, node: Node, below: list[Node]) -> None:
-        if name in CLOCKS:
-            raise _clock_refusal(self._argument, f"{name}()")
+        if clock_name(node, ()):
+            return
         if name not in FUNCTIONS:
             named = ", ".join(sorted(filter(str.isidentifier, FUNCTIONS)))
             raise self._refusal(f"{name!r:.60} is not allowed; the functions are {named}")
@@ -319,19 +346,6 @@ class _Checker:
 
     def _refusal(self, cause: str) -> ValueError:
         return ValueError(f"{self._argument}: {cause}")
-
-
-def refuse_clock(argument: str, column: str) -> None:
-    """For a name that is no field's. SQL writes most of its clocks with no brackets."""
-    if column.lower() in CLOCKS - {"age", "now", "today"}:
-        raise _clock_refusal(argument, column) from None
-
-
-def _clock_refusal(argument: str, name: str) -> ValueError:
-    return ValueError(
-        f"{argument}: {name} is not allowed, because a rule's result is cached and would go stale; "
-        "pass the time in values, as in released > $since"
-    )
 
 
 def _is_fixed(node: Node) -> bool:

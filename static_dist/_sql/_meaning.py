@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from static_dist._base import optional
+from static_dist._base import clock_minute, optional
 from static_dist._sql._database import (
     TABLE,
     Node,
@@ -33,6 +33,7 @@ from static_dist._sql._database import (
     parse,
     quoted,
     replace,
+    set_clock,
     to_sql,
     walk,
     with_verdicts,
@@ -215,7 +216,8 @@ def rows_meeting(condition: str, columns: "pyarrow.Table") -> np.ndarray:
     composed = {name: in_nfc(columns[name].combine_chunks()) for name in columns.column_names}
     table = optional("pyarrow", "tables").table(composed) if composed else columns
     subject = f"the rule {condition!r}"
-    return query(parse(condition, subject), table, subject).run(table)
+    tree = set_clock(parse(condition, subject), clock_minute(), set(map(str.casefold, table.column_names)))
+    return query(tree, table, subject).run(table)
 
 
 def result_type(tree: Node, types: Mapping[str, str]) -> str:

@@ -132,9 +132,9 @@ def nested(template, depth):
         ({"where": "current_setting('threads') > 0"}, "'current_setting' is not allowed"),
         ({"where": "brand.lower() = 'a'"}, "nothing before its name"),
         # The clock.
-        ({"where": "released < now()"}, r"now\(\) is not allowed.*pass the time in values"),
-        ({"where": "released < CURRENT_DATE"}, "pass the time in values"),
-        ({"where": "age(released) > INTERVAL 1 DAY"}, "pass the time in values"),
+        ({"where": "age(released) > INTERVAL 1 DAY"}, r"age is not allowed; use now\(\)"),
+        ({"where": "CURRENT_TIME IS NULL"}, "current_time is not allowed"),
+        ({"where": "age(released) > INTERVAL 1 DAY"}, "age is not allowed"),
         ({"where": "released < 'now'::TIMESTAMP"}, "where: 'now' is not a date"),
         # Size.
         ({"where": "true" + " " * 5000}, "the most is 4,096"),

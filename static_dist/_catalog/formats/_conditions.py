@@ -42,6 +42,7 @@ class Scope:
     def __init__(self, table: Table, options: ReadOptions, whole_file: bool):
         self._table = table
         self._whole_file = whole_file
+        self._minute = options.minute
         self._is_sample = not whole_file or bool(options.stored.columns)  # other rows may have other types
         self._fields = {field.name.casefold(): field for field in (*options.stored_fields, *options.fields)}
         self._types: dict[str, str] = {}
@@ -56,7 +57,7 @@ class Scope:
         return _sql.bind(tree, self._types, f"{self._table.path}: {subject}")[0]
 
     def _prepared(self, text: str, is_condition: bool) -> Node:
-        tree = _sql.parse(text)
+        tree = _sql.set_clock(_sql.parse(text), self._minute, list(map(str.casefold, self._table.types)))
         variables = _sql.lambda_variables(tree)
         for parent in reversed([{"whole": tree}, *_sql.walk(tree)]):
             references = [

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from static_dist._base import RowName, check_integer
+from static_dist._base import RowName, check_integer, clock_minute
 from static_dist._catalog.formats._text import TextEncoder
 from static_dist._catalog.rows import _id_text
 from static_dist._catalog.rows._chunks import Chunk
@@ -58,6 +58,9 @@ class ReadOptions:
     takes_numbers: bool = True  # False if the caller gave the tokenizer, which then must have text to work on
     stored: FileLayout = dataclasses.field(default_factory=FileLayout)  # an index's, to settle what is open
     is_second: bool = False  # the file is one of `fields_from`, to which the catalog's flags do not apply
+    minute: int = dataclasses.field(
+        default_factory=clock_minute
+    )  # the time of `now()`, the same in every pass
     collect_tags: bool = True
     lenient: bool = False  # a table gives no fields, and no tokens for an ID that cannot be read
 

@@ -3,11 +3,14 @@
 import bisect
 import dataclasses
 import datetime
+import functools
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from static_dist import _sql
 from static_dist._base import RowName, optional
 from static_dist._sql import column_names, compares_rows, in_nfc
 
@@ -21,6 +24,10 @@ NO_VALUES = "NULL"  # the type of a column that has only NULLs so far
 NUMBERS = ("BIGINT", "UBIGINT", "FLOAT", "DOUBLE")  # each gives way to a later one
 TIMES = ("DATE", "TIMESTAMP", ZONED)  # the same
 MAX_FIELDS = 256
+
+_MAY_READ_CLOCK = re.compile(
+    r"\b((now|today|age)\s*\(|(get_)?current_[dlt]|localtime|transaction_time)", re.IGNORECASE
+)
 
 STORABLE = "numbers, booleans, text, dates, timestamps, or lists of them"
 
@@ -101,6 +108,37 @@ def field_compares_rows(field: Field) -> bool:
 def stands_for_column(field: Field) -> bool:
     """Whether it is computed from nothing but the column of its own name, as `tags=string_split(tags, '|')` is."""
     return field_columns(field) - {field.expression.strip().casefold()} == {field.name.casefold()}
+
+
+@functools.lru_cache(maxsize=256)
+def follows_clock(condition: str, fields: Fields) -> bool:
+    """Whether a subset with this condition is evaluated for each request, since it reads the clock and the fields."""
+    if not _MAY_READ_CLOCK.search(condition):  # without DuckDB, which may not be installed
+        return False
+    return bool(_sql.clocks_in(condition)) and not clock_obstacle(condition, fields)
+
+
+def clock_obstacle(condition: str, fields: Fields) -> str | None:
+    """Why a condition that reads the clock cannot be evaluated again from these fields."""
+    if unfixed := sorted(name for name in _sql.clocks_in(condition) if not _sql.CLOCKS[name]):
+        return f"uses {unfixed[0]}; write it with now() or current_date"
+    if compares_rows(condition):
+        return "compares the whole catalog's rows; compute that part as a field of another name (--field)"
+    stored = {
+        field.name.casefold(): field for field in fields if not field.expression or stands_for_column(field)
+    }
+    columns = {}
+    for name in _sql.whole_columns(condition):
+        if name.casefold() not in stored:
+            return (
+                f"needs the column {name}, but the field of that name holds something else; rename that field"
+            )
+        columns[name] = arrow().nulls(1, arrow_type(stored[name.casefold()].type))
+    try:
+        _sql.rows_meeting(condition, arrow().table(columns or {"unused": [0]}))
+    except ValueError as error:
+        return f"must hold for the fields as they are stored, and {error}; convert them with --field instead"
+    return None
 
 
 def find_field(fields: Fields, name: object) -> Field:

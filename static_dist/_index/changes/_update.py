@@ -13,6 +13,7 @@ from static_dist._catalog import (
     as_one_chunk,
     check_id_tokens,
     conform_item_ids,
+    follows_clock,
     id_columns,
     join_chunks,
     possible_item_ids,
@@ -58,6 +59,12 @@ def changed(
 def _moved(contents: Contents, verb: str, subset: str, given: object) -> Contents:
     bit = np.uint32(1 << contents.outline.subset_bit(subset))
     item_ids = _known(contents, f"{verb}[{subset!r}]", given)
+    condition = dict(contents.outline.subsets)[subset]
+    if len(item_ids) and follows_clock(condition, contents.provenance.fields):
+        raise ValueError(
+            f"{verb}: the subset {subset} follows the clock, by {condition!r}, so items cannot be moved by name; "
+            "set the fields that it reads (--set)"
+        )
     return edited(contents, item_ids, lambda words, *_: words | bit if verb == "join" else words & ~bit)
 
 
