@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from static_dist import _sql
-from static_dist._sql import _lists
+from static_dist._sql import _lists, _meaning
 
 
 @pytest.mark.parametrize(
@@ -27,8 +27,13 @@ def test_the_verdicts_are_duckdbs(kind, arrow_type, choices, monkeypatch):
     for wanted in ([], choices[:1], [choices[1], choices[2], choices[1]], [None, *choices[1:]]):
         for call in ("list_has_any(tags, {})", "list_has_all(tags, {})", "list_has_all({}, tags)"):
             text = "CASE {} WHEN true THEN 1 WHEN search0 THEN 2 ELSE 3 END"
-            query = _sql.query(
-                text.format(call.format("$wanted")), table, "boost", {"wanted": wanted}, None, True
+            query = _meaning.query(
+                _sql.parse(text.format(call.format("$wanted"))),
+                table,
+                "boost",
+                {"wanted": wanted},
+                None,
+                True,
             )
             plain = f"SELECT {text.format(call.format(f'$1::{kind}[]'))} FROM items"
             with duckdb.connect() as database:
@@ -51,5 +56,5 @@ def test_the_verdicts_are_duckdbs(kind, arrow_type, choices, monkeypatch):
 )
 def test_lists_in_brackets(condition, expected, is_apart):
     table = pa.table({"sizes": pa.array([[1, 2], [3], None], pa.large_list(pa.int64())), "most": [2, 2, 2]})
-    query = _sql.query(condition, table, "where")
+    query = _meaning.query(_sql.parse(condition), table, "where")
     assert (query.run(table).tolist(), bool(query.searches)) == (expected, is_apart)
