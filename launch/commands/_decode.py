@@ -54,7 +54,7 @@ def _decode(given: _engine.EngineFlags, file: RequestFile) -> str | None:
         if done:
             _engine.tell(f"Resuming after {done:,} answers.")
         bar = stack.enter_context(progress_bar(writes, "decoding", len(requests), "requests", done))
-        for outcome in engine.run(requests, start=done):
+        for outcome in engine.run(requests, start=done, repeatable=True):
             if output:
                 output.append(outcome.answer)
                 bar.update(1)

@@ -30,10 +30,13 @@ def define_flags(values: flags.FlagValues) -> None:
         f"A file with a token that clients must send as 'Authorization: Bearer'. By default {TOKEN_VARIABLE}."
     )
     main.string("token_file", token)
+    main.switch(
+        "compile_only", "Fills the compilation cache for these flags, and exits: for building an image."
+    )
 
     defaults = ServingLimits()
     limits = _flags.Topic(values, "Limits")
-    longest = "The longest prompt. A higher limit makes the start slower, since more shapes are compiled."
+    longest = "The longest prompt, unless the model's context is shorter."
     limits.integer("max_prompt_tokens", longest, defaults.max_prompt_tokens, lower_bound=1)
     limits.integer(
         "max_exclude", "The most items that a request may exclude.", defaults.max_exclude, lower_bound=1
@@ -67,7 +70,7 @@ def run(values: flags.FlagValues) -> None:
 def _read(values: flags.FlagValues) -> _start.Job:
     for module in ("fastapi", "uvicorn", "prometheus_client"):
         optional(module, "serve")
-    from static_dist.launch.server import ServerSettings, serve
+    from static_dist.launch.server import ServerSettings, compile_all, serve
 
     settings = ServerSettings(
         host=values.host,
@@ -84,6 +87,11 @@ def _read(values: flags.FlagValues) -> _start.Job:
     given = _engine.EngineFlags.read(values)
     if values.index is None and (stray := list(_flags.given(values, *_FOR_AN_INDEX))):
         raise flags.Error(f"--{stray[0]} applies to --index only")
+    has_cache = (
+        jax.config.values["jax_enable_compilation_cache"] and jax.config.values["jax_compilation_cache_dir"]
+    )
+    if values.compile_only and not has_cache:
+        raise flags.Error("--compile_only needs a folder to fill; give --compilation_cache=FOLDER")
     limits = ServingLimits(**_flags.given(values, *_LIMITS))
 
     def load() -> ServedEngine:
@@ -92,6 +100,8 @@ def _read(values: flags.FlagValues) -> _start.Job:
             _cluster.check_agreement(given.identity(engine) | {"limits": repr(limits)})
         return ServedEngine(engine)
 
+    if values.compile_only:
+        return _start.Job(given.config, lambda: compile_all(load))
     return _start.Job(given.config, lambda: serve(settings, load, given.digest))
 
 

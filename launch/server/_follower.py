@@ -41,6 +41,7 @@ class Follower:
         self._checking = ThreadPoolExecutor(_CHECKING_THREADS, "check")
         self._checks: dict[bytes, Patience] = {}  # those that are queued or running, by number
         self._placing = ThreadPoolExecutor(1, "index")
+        self._compiling = ThreadPoolExecutor(1, "compile")
 
     def run(self) -> None:
         """Does the devices' work, until process 0 says to stop."""
@@ -86,6 +87,8 @@ class Follower:
                     self._placing.submit(self._reply_after, self._open, message)
                 elif message.kind is Kind.PLACE:
                     self._placing.submit(self._reply_after, self._place, message)
+                elif message.kind is Kind.COMPILE:
+                    self._compiling.submit(self._reply_after, self._compile, message)
                 else:
                     self._in_order.put(message)
                 if message.kind is Kind.ROLL_CALL:
@@ -101,6 +104,11 @@ class Follower:
             _peers.reply(message, describe_failure(error))
         else:
             _peers.reply(message)
+
+    def _compile(self, message: PeerMessage) -> None:
+        serving = self._versions[message.version]
+        serving.compile(int(message.payload))
+        serving.start_using(int(message.payload))  # process 0 chooses each batch's programs
 
     def _check(self, message: PeerMessage, number: bytes, body: bytes) -> None:
         """Puts the request's rules in the cache, for when its batch comes. The reply is its refusal, or None."""

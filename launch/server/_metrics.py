@@ -9,6 +9,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from static_dist._base import PromptCounters
 from static_dist._rules import CacheCounters
 
 _PREFIX = "static_dist_"
@@ -29,7 +30,7 @@ class Metrics:
         self._compilations = self._counter("compilations", "Programs compiled since the start-up.", "cause")
         for outcome in ("applied", "compiled", "refused"):
             self.index_updates.labels(outcome)
-        for cause in ("request", "index"):
+        for cause in ("request", "index", "start"):
             self._compilations.labels(cause)
         seconds = prometheus.Histogram(
             f"{_PREFIX}stage_seconds",
@@ -45,6 +46,9 @@ class Metrics:
         self.ready = self._gauge("ready", "1 if /readyz says yes.")
         self.queue_depth = self._gauge("queue_depth", "Checked requests that wait for a batch.")
         self.in_flight = self._gauge("requests_in_flight", "Accepted requests that have no answer yet.")
+        self.programs_pending = self._gauge(
+            "programs_pending", "Programs yet to be compiled in the background."
+        )
         self.index_stale = self._gauge("index_stale", "1 while the index in the folder cannot be taken up.")
         self.index_items = self._gauge("index_items", "Items in the index that is served.")
         self.withheld_items = self._gauge("withheld_items", "Those of them that the model cannot spell.")
@@ -58,8 +62,11 @@ class Metrics:
     def report_rule_cache(self, counters: Callable[[], CacheCounters | None]) -> None:
         self._registry.register(_RuleCacheCollector(counters))
 
+    def report_prompt_cache(self, counters: Callable[[], PromptCounters | None]) -> None:
+        self._registry.register(_PromptCacheCollector(counters))
+
     def count_compilations(self) -> None:
-        """From now on. They count as caused by a request, unless made within `for_new_index`."""
+        """From now on. They count as caused by a request, unless made within `compiling_for`."""
 
         def count(event: str, duration_secs: float, **_: str | int) -> None:
             if event == _COMPILATION_EVENT:
@@ -68,8 +75,8 @@ class Metrics:
         jax.monitoring.register_event_duration_secs_listener(count)
 
     @contextlib.contextmanager
-    def for_new_index(self) -> Iterator[None]:
-        self._thread.cause = "index"
+    def compiling_for(self, cause: str) -> Iterator[None]:
+        self._thread.cause = cause
         try:
             yield
         finally:
@@ -80,6 +87,20 @@ class Metrics:
 
     def _gauge(self, name: str, text: str) -> prometheus.Gauge:
         return prometheus.Gauge(_PREFIX + name, text, registry=self._registry)
+
+
+class _PromptCacheCollector(Collector):
+    def __init__(self, counters: Callable[[], PromptCounters | None]):
+        self._counters = counters
+
+    def collect(self) -> Iterator[Metric]:
+        counters = self._counters() or PromptCounters()  # a model of the user's own has none
+        name = f"{_PREFIX}prompt_cache"
+        yield CounterMetricFamily(f"{name}_hits", "Prompt tokens whose keys were found.", counters.hits)
+        yield CounterMetricFamily(f"{name}_misses", "Prompt tokens that the model read.", counters.misses)
+        yield GaugeMetricFamily(
+            f"{name}_bytes", "Of the pages in use, on the fullest device.", counters.bytes
+        )
 
 
 class _RuleCacheCollector(Collector):

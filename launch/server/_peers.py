@@ -31,6 +31,7 @@ class Kind(enum.StrEnum):
     CHECK = enum.auto()  # the payload is a number, a space, and a request whose rules are slow to evaluate
     OPEN = enum.auto()  # the payload is an index's digest and manifest, and whether it keeps the served trie
     PLACE = enum.auto()  # the index that was opened becomes this version
+    COMPILE = enum.auto()  # the payload is the number of one of the version's programs
     ROLL_CALL = enum.auto()  # the payload lists the versions in use
     # This one is done at once, with no reply.
     ABANDON = enum.auto()  # the payload is the number of a check that nobody waits for

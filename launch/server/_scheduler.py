@@ -33,6 +33,9 @@ class QueuedRequest:
     queued_at: float = dataclasses.field(default_factory=time.perf_counter)
     runs_alone: bool = False  # since a batch that it was in has failed
 
+    def awaited_program(self) -> int | None:
+        return self.version.serving.awaited_program(self.ready)
+
 
 class Scheduler:
     """Starts a batch as soon as the devices are free, with whatever requests are waiting then."""
@@ -68,6 +71,32 @@ class Scheduler:
             self._changed.notify()
         done.result()
 
+    def awaited_program(self) -> tuple[Version, int] | None:
+        """The first that a waiting request needs, and that is not compiled yet."""
+        with self._changed:
+            awaiting = (queued for queued in self._waiting if not queued.answer.done())
+            needs = ((queued.version, queued.awaited_program()) for queued in awaiting)
+            return next(((version, program) for version, program in needs if program is not None), None)
+
+    def refuse_awaiting(self, version: Version, program: int) -> None:
+        """The requests that need a program which could not be compiled."""
+        with self._changed:
+            lost = [
+                each
+                for each in self._waiting
+                if each.version is version and each.awaited_program() == program
+            ]
+            for queued in lost:
+                self._waiting.remove(queued)
+        _refuse(
+            lost, Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, "the search could not be compiled; see the log")
+        )
+
+    def wake(self) -> None:
+        """Has the loop look again at the requests that wait for a program."""
+        with self._changed:
+            self._changed.notify()
+
     def close(self, failure: BaseException | None = None) -> None:
         """Ends `run` after the present batch. It then raises `failure`, if there is one."""
         with self._changed:
@@ -93,9 +122,14 @@ class Scheduler:
 
     def _wait_for_work(self) -> bool:
         with self._changed:
-            while not (self._waiting or self._chores or self._closed):
+            while not (self._oldest_that_can_run() or self._chores or self._closed):
                 self._changed.wait(1)  # Python runs a signal's handler only when this thread wakes
             return not self._closed
+
+    def _oldest_that_can_run(self) -> QueuedRequest | None:
+        """It also drops the requests whose clients have hung up."""
+        self._waiting = collections.deque(queued for queued in self._waiting if not queued.answer.done())
+        return next((queued for queued in self._waiting if queued.awaited_program() is None), None)
 
     def _do_next_chore(self) -> None:
         with self._changed:
@@ -114,14 +148,13 @@ class Scheduler:
     def _take(self) -> tuple[Batch, list[QueuedRequest]] | None:
         """The oldest request, and those of the same version that can share its batch."""
         with self._changed:
-            waiting = [queued for queued in self._waiting if not queued.answer.done()]
-            self._waiting.clear()
-            if not waiting:
+            if (first := self._oldest_that_can_run()) is None:
                 return None
-            first = waiting[0]
+            waiting = list(self._waiting)
+            self._waiting.clear()
             mates = [first]
             if not first.runs_alone:
-                mates = [queued for queued in waiting if queued.version is first.version]
+                mates += [each for each in waiting if each.version is first.version and each is not first]
             batch = first.version.serving.take([queued.ready for queued in mates])
             by_identity = {id(queued.ready): queued for queued in waiting}
             taken = [by_identity.pop(id(ready)) for ready in batch.requests]

@@ -17,6 +17,7 @@ import uvicorn
 
 from static_dist.launch.cluster import _cluster
 from static_dist.launch.server._body import BodyReader
+from static_dist.launch.server._compiler import Compiler
 from static_dist.launch.server._follower import Follower
 from static_dist.launch.server._intake import Intake
 from static_dist.launch.server._metrics import Metrics
@@ -68,6 +69,17 @@ def serve(settings: ServerSettings, load: Load, digest: str) -> None:
         follower = Follower(_start_up(load, folder), folder)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # process 0 says when the last request is answered
         follower.run()
+
+
+def compile_all(load: Load) -> str | None:
+    """Fills the compilation cache with every program of a server. Every process of a job calls it."""
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    serving = _start_up(load, None)
+    for program in serving.cold_programs():
+        serving.compile(program)
+    _cluster.first_problem(None)  # none leaves before the last is done
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    return None if jax.process_index() else f"The server's programs are in {folder}."
 
 
 def _start_up(load: Load, folder: IndexFolder | None) -> ServedEngine:
@@ -145,6 +157,9 @@ class _Service:
         self._metrics.report_rule_cache(
             lambda: placed.rule_cache() if (placed := versions.current.engine.placed) else None
         )
+        self._metrics.report_prompt_cache(
+            lambda: cache.counters() if (cache := versions.current.engine.model.prompt_cache) else None
+        )
         self._metrics.count_compilations()
         # Until now there was nothing to finish, so these signals ended the process at once.
         signal.signal(signal.SIGTERM, self._stop_taking_requests)
@@ -184,6 +199,10 @@ class _Service:
 
     @contextlib.contextmanager
     def _background_work(self, versions: Versions) -> Iterator[None]:
+        compiler = Compiler(
+            versions=versions, scheduler=self._scheduler, peers=self._peers, metrics=self._metrics
+        )
+        compiler.start()
         watcher = None
         if self._folder is not None and self._settings.poll_seconds:
             watcher = Watcher(
@@ -191,6 +210,7 @@ class _Service:
                 poll_seconds=self._settings.poll_seconds,
                 versions=versions,
                 between_batches=self._scheduler.between_batches,
+                catch_up=compiler.catch_up,
                 peers=self._peers,
                 metrics=self._metrics,
             )
@@ -202,10 +222,13 @@ class _Service:
         finally:
             self._stopped.set()
             # Python must not exit while a thread is compiling. A job's workers leave through `os._exit`.
-            if watcher is not None:
-                watcher.stopping.set()
-                if not self._peers.count:
-                    watcher.join()
+            threads: list[Compiler | Watcher] = [compiler] if watcher is None else [compiler, watcher]
+            for thread in threads:
+                thread.stopping.set()
+            self._scheduler.close()
+            if not self._peers.count:
+                for thread in threads:
+                    thread.join()
 
     def _call_rolls(self, versions: Versions) -> None:
         try:

@@ -109,7 +109,7 @@ def with_trie_of(served: Index, update: Index) -> Index:
 
 
 class Watcher(threading.Thread):
-    """Notices that the index's folder has changed. `between_batches` is the scheduler's."""
+    """Notices that the index's folder has changed. `between_batches` is the scheduler's, `catch_up` the compiler's."""
 
     def __init__(
         self,
@@ -118,6 +118,7 @@ class Watcher(threading.Thread):
         poll_seconds: float,
         versions: Versions,
         between_batches: Callable[[Callable[[], None]], None],
+        catch_up: Callable[[Version, ServedEngine], int],
         peers: Peers,
         metrics: Metrics,
     ):
@@ -127,6 +128,7 @@ class Watcher(threading.Thread):
         self._poll_seconds = poll_seconds
         self._versions = versions
         self._between_batches = between_batches
+        self._catch_up = catch_up
         self._peers = peers
         self._metrics = metrics
         self._numbers = itertools.count(1)
@@ -182,7 +184,7 @@ class Watcher(threading.Thread):
         placing = self._peers.tell(Kind.PLACE, number)
         try:
             self._folder.verify(index)
-            with self._metrics.for_new_index():
+            with self._metrics.compiling_for("index"):
                 serving, batches = place_and_compile(served.serving, index, self.stopping)
         finally:
             problem = self._peers_problem(placing)
@@ -191,6 +193,7 @@ class Watcher(threading.Thread):
         version = Version(number=number, digest=index.loaded_as.digest, serving=serving)
         for place, batch in enumerate(batches):
             self._between_batches(functools.partial(self._warm_up, version, place, batch))
+        programs = len(batches) + self._catch_up(version, served.serving)
 
         self._metrics.index_updates.labels("compiled" if batches else "applied").inc()
         self._versions.make_current(version)
@@ -198,13 +201,13 @@ class Watcher(threading.Thread):
         self._report(None)
         if serving.engine.withheld.items - served.engine.withheld.items:
             log(str(serving.engine.withheld))
-        compiled = f", and {len(batches)} programs were compiled for it" if batches else ""
+        compiled = f", and {programs} programs were compiled for it" if batches else ""
         seconds = time.monotonic() - started
         log(f"Serving version {version.name}: {index.num_items:,} items. It took {seconds:.2f} s{compiled}.")
 
     def _warm_up(self, version: Version, place: int, batch: Batch) -> None:
         self._peers.tell(Kind.WARM_UP, version.number, str(place).encode())
-        with self._metrics.for_new_index():
+        with self._metrics.compiling_for("index"):
             version.serving.dispatch(batch).wait()
 
     def _peers_problem(self, message_place: str) -> str | None:

@@ -38,6 +38,14 @@ from static_dist._base._checks import (
     unique_keys,
 )
 from static_dist._base._layout import Layout, Read, flatten_beams
+from static_dist._base._pages import (
+    PAGE_TOKENS,
+    PageSlots,
+    PromptCounters,
+    count_pages,
+    page_names,
+    pages_within,
+)
 from static_dist._base._process import (
     AbandonedError,
     Patience,

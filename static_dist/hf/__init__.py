@@ -7,7 +7,9 @@ transformers' `generate` to a constraint instead.
 import os
 
 from static_dist.hf._loading import load_model
+from static_dist.hf._model import WithPromptCache
 from static_dist.hf._processor import LogitsProcessor
+from static_dist.hf._prompt_cache import PromptStates
 from static_dist.hf._score import MOST_TOKENS_A_GROUP, score
 from static_dist.hf._search import beam_search, sample
 

@@ -56,6 +56,8 @@ def choose_decoder(
         return GroupedByLength(model, prompts, Rescaled)
     if model.can_share_prompt(max(lengths) + length) and beams * beams * length <= _MOST_SHARED_SCORES:
         return SharedPrompt(model, prompts)
+    if model.prompt_cache is not None and model.keeps_plain_keys:
+        return RowPerBeamAfterCache(model, prompts)
     if len(lengths) > 1 and not model.takes_left_padding:
         return GroupedByLength(model, prompts, RowPerBeam)
     return RowPerBeam(model, prompts)
@@ -63,6 +65,22 @@ def choose_decoder(
 
 def _positions(mask: torch.Tensor) -> torch.Tensor:
     return (mask.cumsum(-1) - 1).clamp(min=0)
+
+
+def _read_through_cache(
+    model: TorchModel, prompts: list[np.ndarray]
+) -> tuple[torch.Tensor, transformers.Cache]:
+    """The logits [B, 1, M] after the prompts, and their cache, padded on the left."""
+
+    def run(prompts: list[np.ndarray], cache: transformers.Cache, count: int) -> torch.Tensor:
+        tokens, mask = padded(prompts, "left", model.device)
+        places = _positions(mask)[:, -count:]
+        return model(cache, 1, input_ids=tokens[:, -count:], attention_mask=mask, position_ids=places)[0]
+
+    if model.prompt_cache is not None:
+        return model.prompt_cache.read(prompts, run)
+    cache = transformers.DynamicCache()  # with no config, no layer drops keys beyond a window
+    return run(prompts, cache, max(map(len, prompts))), cache
 
 
 def _parent_rows(parents: torch.Tensor, rows: int) -> torch.Tensor | None:
@@ -80,16 +98,13 @@ class SharedPrompt(Decoder):
 
     def __init__(self, model: TorchModel, prompts: list[np.ndarray]):
         self._model = model
-        self._prompts, self._prompt_mask = padded(prompts, "left", model.device)
-        self._cache = transformers.DynamicCache()  # with no config, no layer drops keys beyond a window
-        self._visible = self._prompt_mask.bool()[:, None]  # [B, K, keys]
-        self._next_position = self._prompt_mask.sum(-1)  # [B]
+        self._prompts = prompts
+        _, mask = padded(prompts, "left", model.device)
+        self._visible = mask.bool()[:, None]  # [B, K, keys]
+        self._next_position = mask.sum(-1)  # [B]
 
     def start(self) -> torch.Tensor:
-        mask = self._prompt_mask
-        logits, _ = self._model(
-            self._cache, 1, input_ids=self._prompts, attention_mask=mask, position_ids=_positions(mask)
-        )
+        logits, self._cache = _read_through_cache(self._model, self._prompts)
         return logits[:, None]
 
     def step(self, parents: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
@@ -160,6 +175,21 @@ class RowPerBeam(Decoder):
         return inputs
 
 
+class RowPerBeamAfterCache(RowPerBeam):
+    """Its prompts come from the model's cache of them."""
+
+    def __init__(self, model: TorchModel, prompts: list[np.ndarray]):
+        super().__init__(model, prompts)
+        self._prompts = prompts
+
+    def start(self) -> torch.Tensor:
+        logits, whole = _read_through_cache(self._model, self._prompts)
+        self._cache = transformers.DynamicCache(config=self._model.config)  # which keeps only a window's keys
+        for number, layer in enumerate(whole.layers):
+            self._cache.update(layer.keys, layer.values, number)
+        return logits[:, None]
+
+
 class Rescaled(RowPerBeam):
     """For RoPE that is scaled to the longest text of a call. Each call has one length, and one new token."""
 
@@ -178,11 +208,20 @@ class EncoderDecoder(RowPerBeam):
 
     def __init__(self, model: TorchModel, prompts: list[np.ndarray], prefix: np.ndarray):
         super().__init__(model, [prefix] * len(prompts))
-        self._prompts, self._prompt_mask = padded(prompts, "right", model.device)
+        self._prompts = prompts
+        _, self._prompt_mask = padded(prompts, "right", model.device)
 
     def start(self) -> torch.Tensor:
-        encoder = self._model.inner.get_encoder()
-        self._encoded = encoder(input_ids=self._prompts, attention_mask=self._prompt_mask, return_dict=True)
+        def encode(prompts: list[np.ndarray]) -> transformers.utils.ModelOutput:
+            tokens, mask = padded(prompts, "right", self._model.device)
+            return self._model.inner.get_encoder()(input_ids=tokens, attention_mask=mask, return_dict=True)
+
+        cache = self._model.prompt_cache
+        if cache is None or not self._model.has_plain_encoder:
+            self._encoded = encode(self._prompts)
+        else:
+            states = cache.encode(self._prompts, lambda prompts: encode(prompts).last_hidden_state)
+            self._encoded = transformers.modeling_outputs.BaseModelOutput(last_hidden_state=states)
         return super().start()
 
     def _reorder(self, rows: torch.Tensor) -> None:

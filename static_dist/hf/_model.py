@@ -2,12 +2,17 @@
 
 import contextlib
 import copy
+import dataclasses
 import inspect
 import math
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import torch
 import transformers
+
+if TYPE_CHECKING:
+    from static_dist.hf._prompt_cache import PromptStates
 
 # In these, a token's place enters only through `position_ids` and the attention mask, so beams can be laid
 # side by side in one sequence. Others use a key's index in the cache (ALiBi, local attention), or a recurrence.
@@ -37,10 +42,21 @@ _STATE_IN_MODULES_TYPES = ("recurrent_gemma",)
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # it depends on the release and the model
 
 
+@dataclasses.dataclass(frozen=True)
+class WithPromptCache:
+    """Stands for a model whose weights never change."""
+
+    model: torch.nn.Module
+    prompt_cache: "PromptStates"
+
+
 class TorchModel:
     """`outer` is what the user passed, which may wrap the transformers model, as PEFT and `torch.compile` do."""
 
-    def __init__(self, outer: torch.nn.Module):
+    def __init__(self, outer: torch.nn.Module | WithPromptCache):
+        self.prompt_cache = None
+        if isinstance(outer, WithPromptCache):
+            outer, self.prompt_cache = outer.model, outer.prompt_cache
         modules = outer.modules() if isinstance(outer, torch.nn.Module) else ()
         inner = next((each for each in modules if isinstance(each, transformers.PreTrainedModel)), None)
         if inner is None or not inner.can_generate():
@@ -129,6 +145,16 @@ class TorchModel:
             and (not window or positions <= window)
         )
 
+    @property
+    def keeps_plain_keys(self) -> bool:
+        """Whether its state is each token's keys and values, which do not depend on the padding before them."""
+        return self._is_stock(SHARING_TYPES) and self.takes_left_padding
+
+    @property
+    def has_plain_encoder(self) -> bool:
+        """Whether the decoder takes nothing from its encoder but a state for each token."""
+        return self._is_stock(("t5", "mt5", "umt5", "bart", "mbart"))
+
     def plain_output_layer(self) -> torch.nn.Linear | None:
         """The output layer, if leaving out some of its rows would change no other logit."""
         layer = self.inner.get_output_embeddings()
@@ -152,7 +178,7 @@ class TorchModel:
             setattr(part, name, torch.nn.Parameter(parameter[rows.to(parameter.device)], requires_grad=False))
         model = copy.copy(self.inner)
         model._modules = {name: part if child is whole else child for name, child in model._modules.items()}
-        return TorchModel(model)
+        return TorchModel(WithPromptCache(model, self.prompt_cache) if self.prompt_cache else model)
 
     def _is_stock(self, model_types: tuple[str, ...]) -> bool:
         """Whether it is one of these types, and runs transformers' own code for it."""

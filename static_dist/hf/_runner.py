@@ -50,7 +50,12 @@ class Runner:
             if self._columns.others is Others.NOTHING:
                 model = model.with_output_rows(self._columns.tokens)
                 self._has_narrow_output = True
-        self._decoder = choose_decoder(model, prompts, prefix, beams=beams, length=constraint.length)
+        self._rows = len(prompts)
+        # The engine fills up a batch with copies of its first request, which the model need not see.
+        self._used = len(model.prompt_cache.owners) if model.prompt_cache else len(prompts)
+        self._decoder = choose_decoder(
+            model, prompts[: self._used], prefix, beams=beams, length=constraint.length
+        )
         logits = self._decoder.start()
         if output_layer is None:
             self._columns = Columns.choose(constraint, layout, logits.shape[-1], others)
@@ -81,17 +86,20 @@ class Runner:
         self._check_room(self._positions)
         self.calls += 1
         # A tail may hold a code that the model lacks. Its beam is lost there, so any token will do.
-        tokens = self._columns.tokens.numpy().take(np.asarray(columns), mode="clip")
+        tokens = self._columns.tokens.numpy().take(np.asarray(columns)[: self._used], mode="clip")
         device = self._model.device
         logits = self._decoder.step(
-            torch.from_numpy(np.array(parents, np.int64)).to(device), torch.from_numpy(tokens).to(device)
+            torch.from_numpy(np.array(parents, np.int64)[: self._used]).to(device),
+            torch.from_numpy(tokens).to(device),
         )
         return self._to_host(logits)
 
     def _to_host(self, logits: torch.Tensor) -> np.ndarray:
         if not self._has_narrow_output:
             logits = self._columns.select(logits)
-        return logits.cpu().float().numpy()
+        found = logits.cpu().float().numpy()
+        spare = self._rows - self._used
+        return np.concatenate([found, found[:1].repeat(spare, 0)]) if spare else found
 
     def _check_room(self, positions: int) -> None:
         limit = self._model.max_positions

@@ -7,6 +7,7 @@ the table of each beam's ancestors follows them. The shape letters are defined i
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypeVar
 
 import einops
 import jax
@@ -20,6 +21,18 @@ from static_dist.models._layers import Layer, product, soft_cap
 _HIDDEN = -1e30
 # Queries of a long prompt attend in blocks of this many, which keeps memory linear in the prompt.
 _QUERY_BLOCK = 256
+
+_T = TypeVar("_T")
+BiasAt = Callable[[jax.Array], jax.Array]  # gives the bias for the keys, or the queries, at some int32 places
+
+
+class KeyShape(NamedTuple):
+    """Of one token's keys."""
+
+    layers: int
+    groups: int
+    head_size: int
+    dtype: jnp.dtype
 
 
 @jax.tree_util.register_dataclass
@@ -35,8 +48,24 @@ class Memory:
         """From one layer's projections [B, 1, P, G, D]."""
         return cls(*(einops.rearrange(x, "b 1 p g d -> b g p d").astype(dtype) for x in (keys, values)))
 
-    def at(self, layer: Layer) -> "Memory":
-        return Memory(layer.pick(self.keys), layer.pick(self.values))
+    @property
+    def shape(self) -> KeyShape:
+        layers, _, groups, _, head_size = self.keys.shape
+        return KeyShape(layers, groups, head_size, self.keys.dtype)
+
+    def fold(self, layer: Layer, add: Callable[[_T, "Memory", jax.Array], _T], total: _T) -> _T:
+        """Calls `add(total, block, places)` for each block of one layer's keys. Here they are all one block."""
+        places = jnp.arange(self.keys.shape[3], dtype=jnp.int32)
+        return add(total, Memory(layer.pick(self.keys), layer.pick(self.values)), places)
+
+
+class Prefix(Protocol):
+    """A `Memory` of all layers, or a `PagedMemory`."""
+
+    @property
+    def shape(self) -> KeyShape: ...
+
+    def fold(self, layer: Layer, add: Callable[[_T, Memory, jax.Array], _T], total: _T) -> _T: ...
 
 
 @jax.tree_util.register_dataclass
@@ -44,9 +73,9 @@ class Memory:
 class Context:
     """What the pass over the prompts leaves for the steps."""
 
-    prefix: Memory  # the decoder's tokens before the output: the prompt, or T5's start token
+    prefix: Prefix  # the decoder's tokens before the output: the prompt, or T5's start token
     lengths: jax.Array  # int32 [B]: the prompts'
-    encoded: Memory | None = None  # the prompt, if an encoder read it
+    encoded: Prefix | None = None  # the prompt, if an encoder read it
 
 
 @jax.tree_util.register_dataclass
@@ -59,10 +88,9 @@ class Cache:
     ancestors: jax.Array  # int32 [B, K, S]: the slot that holds each beam's token of each step
 
     @classmethod
-    def empty(cls, prefix: Memory, steps: int) -> "Cache":
+    def empty(cls, shape: KeyShape, batch: int, steps: int) -> "Cache":
         """For one beam a request. It widens when the beams do."""
-        layers, batch, groups, _, head_size = prefix.keys.shape
-        zeros = jnp.zeros((layers, batch, groups, steps, 1, head_size), prefix.keys.dtype)
+        zeros = jnp.zeros((shape.layers, batch, shape.groups, steps, 1, shape.head_size), shape.dtype)
         return cls(zeros, zeros, jnp.zeros((batch, 1, steps), jnp.int32))
 
     def follow(self, parents: jax.Array) -> "Cache":
@@ -115,7 +143,7 @@ def attend(queries: jax.Array, memory: Memory, bias: jax.Array, cap: float | Non
 
 
 def attend_in_blocks(
-    queries: jax.Array, memory: Memory, bias_at: Callable[[jax.Array], jax.Array], cap: float | None = None
+    queries: jax.Array, memory: Memory, bias_at: BiasAt, cap: float | None = None
 ) -> jax.Array:
     """`attend` for a whole prompt. `bias_at(places)` gives the bias for the queries at int32 `places` [T]."""
     count = queries.shape[2]
@@ -134,30 +162,55 @@ def attend_in_blocks(
     return einops.rearrange(attended, "block b k t e -> b k (block t) e")[:, :, :count]
 
 
+class _Softmax(NamedTuple):
+    """Attention over the keys so far, before its division. Each array is [B, G, K, T, H, 1 or D]."""
+
+    peak: jax.Array
+    total: jax.Array
+    attended: jax.Array
+
+
+def attend_to_prefix(
+    queries: jax.Array, layer: Layer, prefix: Prefix, bias_at: BiasAt, cap: float | None = None
+) -> jax.Array:
+    """`attend` over one layer of `prefix`. `bias_at(places)` gives the bias for the keys at those places."""
+    attended = jnp.zeros_like(einops.rearrange(queries, "b k t g h d -> b g k t h d"))
+    nothing = _Softmax(attended[..., :1] + _HIDDEN, attended[..., :1], attended)
+    return _with_prefix(nothing, queries, layer, prefix, bias_at, cap)
+
+
 def attend_with_cache(
     queries: jax.Array,
     layer: Layer,
     *,
-    prefix: Memory,
-    prefix_bias: jax.Array,
+    prefix: Prefix,
+    prefix_bias_at: BiasAt,
     cache: Cache,
     cache_bias: jax.Array,
     cap: float | None = None,
 ) -> jax.Array:
-    """`attend` over the shared `prefix` and then over each beam's own tokens, whose bias is by step."""
-    prefix = prefix.at(layer)
+    """`attend` over each beam's own tokens, whose bias is by step, and over the shared `prefix`."""
     keys, values = cache.read(layer)
-    own_scores = soft_cap(product("bktghd,bgskd->bgkths", queries, keys), cap) + cache_bias[:, :, None]
-    prefix_scores = _scores(queries, prefix, prefix_bias, cap)
+    scores = soft_cap(product("bktghd,bgskd->bgkths", queries, keys), cap) + cache_bias[:, :, None]
+    peak = lax.stop_gradient(scores.max(-1, keepdims=True))
+    weights = jnp.exp(scores - peak)
+    own = _Softmax(peak, weights.sum(-1, keepdims=True), product("bgkths,bgskd->bgkthd", weights, values))
+    return _with_prefix(own, queries, layer, prefix, prefix_bias_at, cap)
 
-    # One softmax over both parts, without joining them.
-    peak = lax.stop_gradient(jnp.maximum(prefix_scores.max(-1), own_scores.max(-1)))[..., None]
-    prefix_weights = jnp.exp(prefix_scores - peak)
-    own_weights = jnp.exp(own_scores - peak)
-    total = (prefix_weights.sum(-1) + own_weights.sum(-1))[..., None]
-    attended = product("bgkthp,bgpd->bgkthd", prefix_weights, prefix.values)
-    attended += product("bgkths,bgskd->bgkthd", own_weights, values)
-    return _merge_heads(attended / total)
+
+def _with_prefix(
+    so_far: _Softmax, queries: jax.Array, layer: Layer, prefix: Prefix, bias_at: BiasAt, cap: float | None
+) -> jax.Array:
+    def add(so_far: _Softmax, block: Memory, places: jax.Array) -> _Softmax:
+        scores = _scores(queries, block, bias_at(places), cap)
+        peak = lax.stop_gradient(jnp.maximum(so_far.peak, scores.max(-1, keepdims=True)))
+        weights = jnp.exp(scores - peak)
+        kept = jnp.exp(so_far.peak - peak)
+        attended = so_far.attended * kept + product("bgkthp,bgpd->bgkthd", weights, block.values)
+        return _Softmax(peak, so_far.total * kept + weights.sum(-1, keepdims=True), attended)
+
+    whole = prefix.fold(layer, add, so_far)
+    return _merge_heads(whole.attended / whole.total)
 
 
 def _scores(queries: jax.Array, memory: Memory, bias: jax.Array, cap: float | None) -> jax.Array:

@@ -22,6 +22,7 @@ from static_dist.models._adapter import AdaptedFiles, Adapter
 from static_dist.models._config import read_config, text_config
 from static_dist.models._layers import Params
 from static_dist.models._passes import Family, Passes, Shared, SharedForCodes
+from static_dist.models._pool import PagedMemory, Pieces, Pool
 from static_dist.models._saving import save_checkpoint
 from static_dist.models._t5 import T5
 from static_dist.models._weights import WeightFiles, load_weight
@@ -135,6 +136,30 @@ class Checkpoint:
                 "train from a checkpoint of the whole language model alone"
             )
         save_checkpoint(params, Path(folder), like=self.params, weights=self._weights, source=self.folder)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PageReader:
+    """A checkpoint's pass over prompts, for a pool of pages. Its models' `prefill` takes a `PagedMemory` as prompts."""
+
+    params: Params
+    family: Family
+
+    @property
+    def has_encoder(self) -> bool:
+        return isinstance(self.family, T5)
+
+    def empty_pool(self, *, lanes: int, pages: int) -> Pool:
+        shape = self.family.key_shape(self.params["embedding"].dtype)
+        return Pool.empty(shape, self.family.width, lanes=lanes, pages=pages)
+
+    def read(self, params: Params, pool: Pool, pieces: Pieces, table: jax.Array, blocks: jax.Array) -> Pool:
+        """The table and its blocks in use have a row for each piece."""
+        return self.family.read_pieces(params, PagedMemory(pool, table, blocks), pieces)
+
+
+def page_reader(checkpoint: Checkpoint) -> PageReader:
+    return PageReader(checkpoint.params, checkpoint._family)
 
 
 def load_checkpoint(

@@ -15,13 +15,16 @@ from static_dist._constraint import Position
 from static_dist.models._attention import (
     Cache,
     Context,
+    KeyShape,
     Memory,
     attend_in_blocks,
+    attend_to_prefix,
     attend_with_cache,
     bias_for,
 )
 from static_dist.models._config import MAX_LAYERS, Config
 from static_dist.models._layers import ACTIVATIONS, Layer, Params, embed, over_layers, rms_norm
+from static_dist.models._pool import PagedMemory, Pieces, Pool
 from static_dist.models._rope import Rope, read_rope, rotate
 from static_dist.models._weights import Joined, Weight, WeightFiles
 
@@ -206,6 +209,36 @@ class Llama:
         last = jnp.take_along_axis(x, lengths[:, None, None, None] - 1, axis=2, mode="clip")
         return self._norm(last, params["final_norm"]), Context(prefix, lengths)
 
+    def key_shape(self, dtype: jnp.dtype) -> KeyShape:
+        return KeyShape(len(self.windows), self.groups, self.head_size, dtype)
+
+    def read_pieces(self, params: Params, memory: PagedMemory, pieces: Pieces) -> Pool:
+        """Fills a page for each row. A row may attend to another's, since a layer writes all before it reads any."""
+        places = pieces.starts[:, None] + jnp.arange(pieces.tokens.shape[1], dtype=jnp.int32)[None]
+        turns = self._turns(places)
+
+        def body(layer: Layer, carry: tuple[jax.Array, Pool]) -> tuple[tuple[jax.Array, Pool], None]:
+            def bias_at(key_places: jax.Array) -> jax.Array:
+                return bias_for(self._sees(layer, places[..., None] - key_places[None, None]))
+
+            x, pool = carry
+            queries, keys, values = self._project(layer, x, turns(layer))
+            pool = pool.write(layer, pieces.pages, Memory.of(keys, values, pool.dtype))
+            prefix = dataclasses.replace(memory, pool=pool)
+            attended = attend_to_prefix(queries, layer, prefix, bias_at, self.attention_cap)
+            return (self._mix(layer, x, attended), pool), None
+
+        carry = (self._embed(params, pieces.tokens[:, None]), memory.pool)
+        (x, pool), _ = over_layers(body, params["layers"], len(self.windows), carry)
+        last = jnp.take_along_axis(x[:, 0], pieces.counts[:, None, None] - 1, axis=1, mode="clip")
+        return pool.with_hidden(pieces.pages, self._norm(last, params["final_norm"]))
+
+    def after_pages(
+        self, params: Params, memory: PagedMemory, lengths: jax.Array
+    ) -> tuple[jax.Array, Context]:
+        """As `prefill`, for prompts that have been read."""
+        return memory.last_hidden(lengths)[:, None], Context(memory, lengths)
+
     def extend(
         self, params: Params, context: Context, cache: Cache, tokens: jax.Array, step: Position
     ) -> tuple[jax.Array, Cache]:
@@ -213,11 +246,13 @@ class Llama:
         steps = step + jnp.arange(tokens.shape[2], dtype=jnp.int32)
         places = context.lengths[:, None] + steps[None]
         turns = self._turns(places)
-        prompt_places = jnp.arange(context.prefix.keys.shape[3], dtype=jnp.int32)[None, None]
-        in_prompt = prompt_places < context.lengths[:, None, None]
         cached_steps = jnp.arange(cache.ancestors.shape[2], dtype=jnp.int32)[None, None]
 
         def body(layer: Layer, carry: tuple[jax.Array, Cache]) -> tuple[tuple[jax.Array, Cache], None]:
+            def prompt_bias_at(key_places: jax.Array) -> jax.Array:
+                in_prompt = key_places[None, None] < context.lengths[:, None, None]
+                return bias_for(in_prompt & self._sees(layer, places[..., None] - key_places[None, None]))
+
             x, cache = carry
             queries, keys, values = self._project(layer, x, turns(layer))
             cache = cache.write(layer, step, keys, values)
@@ -225,7 +260,7 @@ class Llama:
                 queries,
                 layer,
                 prefix=context.prefix,
-                prefix_bias=bias_for(in_prompt & self._sees(layer, places[..., None] - prompt_places)),
+                prefix_bias_at=prompt_bias_at,
                 cache=cache,
                 cache_bias=bias_for(self._sees(layer, steps[None, :, None] - cached_steps)),
                 cap=self.attention_cap,

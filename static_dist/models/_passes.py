@@ -17,6 +17,7 @@ from static_dist._search import CodesOnly
 from static_dist.models._attention import Cache, Context
 from static_dist.models._layers import Params, linear, soft_cap
 from static_dist.models._llama import Llama
+from static_dist.models._pool import PagedMemory
 from static_dist.models._t5 import T5
 from static_dist.models._weights import MODEL_AXIS
 
@@ -50,12 +51,13 @@ class Passes:
     def prefill(
         self,
         params: Params,
-        prompts: jax.Array,
+        prompts: jax.Array | PagedMemory,
         lengths: jax.Array,
         code_tokens: TokenLayout | None = None,
         shared: type[Shared] = Shared,
     ) -> tuple[jax.Array, Shared, Cache]:
-        prompts, lengths = self._checked_prompts(prompts, lengths)
+        if not isinstance(prompts, PagedMemory):
+            prompts, lengths = self._checked_prompts(prompts, lengths)
         logits, context, cache = _compiled(Passes._prefill, self, prompts, lengths, params, code_tokens)
         return logits, shared(params, context, code_tokens), cache
 
@@ -108,10 +110,18 @@ class Passes:
         return jnp.asarray(array, jnp.int32)
 
     def _prefill(
-        self, prompts: jax.Array, lengths: jax.Array, params: Params, code_tokens: TokenLayout | None
+        self,
+        prompts: jax.Array | PagedMemory,
+        lengths: jax.Array,
+        params: Params,
+        code_tokens: TokenLayout | None,
     ) -> tuple[jax.Array, Context, Cache]:
-        hidden, context = self.family.prefill(params, prompts, lengths)
-        cache = Cache.empty(context.prefix, max(1, self.length - 1))  # an output's last token is never fed
+        if isinstance(prompts, PagedMemory):
+            hidden, context = self.family.after_pages(params, prompts, lengths)
+        else:
+            hidden, context = self.family.prefill(params, prompts, lengths)
+        steps = max(1, self.length - 1)  # an output's last token is never fed
+        cache = Cache.empty(context.prefix.shape, len(lengths), steps)
         return self._logits(params, hidden, 0, code_tokens)[:, 0, 0], context, cache
 
     def _step_many(

@@ -14,14 +14,18 @@ from static_dist._constraint import Position
 from static_dist.models._attention import (
     Cache,
     Context,
+    KeyShape,
     Memory,
+    Prefix,
     attend,
     attend_in_blocks,
+    attend_to_prefix,
     attend_with_cache,
     bias_for,
 )
 from static_dist.models._config import MAX_LAYERS, Config, read_json
 from static_dist.models._layers import ACTIVATIONS, Layer, Params, embed, over_layers, rms_norm
+from static_dist.models._pool import PagedMemory, Pieces, Pool
 from static_dist.models._weights import Joined, Weight, WeightFiles
 
 _EMBEDDINGS = ("encoder.embed_tokens.weight", "shared.weight", "decoder.embed_tokens.weight")
@@ -136,28 +140,41 @@ class T5:
 
     def prefill(self, params: Params, prompts: jax.Array, lengths: jax.Array) -> tuple[jax.Array, Context]:
         """The input of the output layer after the start tokens, [B, 1, 1, E], and their keys and the prompts'."""
-        dtype = params["embedding"].dtype
-        prompt_bias = bias_for(_in_prompt(prompts.shape[1], lengths))
         encoded = self._encode(params, prompts, lengths)
+
+        def body(layer: Layer, _: None) -> tuple[None, Memory]:
+            return None, self._prompt_keys(layer, encoded, params["embedding"].dtype)
+
+        _, memory = over_layers(body, params["decoder"]["layers"], self.decoder_layers, None)
+        return self.after_pages(params, memory, lengths)
+
+    def key_shape(self, dtype: jnp.dtype) -> KeyShape:
+        return KeyShape(self.decoder_layers, self.heads, self.head_size, dtype)
+
+    def read_pieces(self, params: Params, memory: PagedMemory, pieces: Pieces) -> Pool:
+        """Fills the pages of a whole prompt for each row."""
+        encoded = self._encode(params, pieces.tokens, pieces.counts)
+
+        def body(layer: Layer, pool: Pool) -> tuple[Pool, None]:
+            return pool.write(layer, pieces.pages, self._prompt_keys(layer, encoded, pool.dtype)), None
+
+        return over_layers(body, params["decoder"]["layers"], self.decoder_layers, memory.pool)[0]
+
+    def after_pages(self, params: Params, memory: Prefix, lengths: jax.Array) -> tuple[jax.Array, Context]:
+        """As `prefill`, for prompts that have been read."""
         places = jnp.arange(len(self.start_tokens), dtype=jnp.int32)
         bias = self._decoder_bias(params, places[:, None] - places[None])
 
-        def body(layer: Layer, x: jax.Array) -> tuple[jax.Array, tuple[Memory, Memory]]:
+        def body(layer: Layer, x: jax.Array) -> tuple[jax.Array, Memory]:
             queries, keys, values = self._project(layer, x)
-            start = Memory.of(keys, values, dtype)
+            start = Memory.of(keys, values, params["embedding"].dtype)
             x += layer.linear("self_output", attend(queries, start, bias))
-            all_heads = self.heads * self.head_size
-            projected = layer.joined("cross_memory", encoded, key=all_heads, value=all_heads)
-            prompt_keys, prompt_values = map(self._by_head, projected)
-            prompt = Memory.of(prompt_keys, prompt_values, dtype)
-            x = self._read_prompt(layer, x, prompt, prompt_bias)
-            return self._feed_forward(layer, x), (start, prompt)
+            return self._feed_forward(layer, self._read_prompt(layer, x, memory, lengths)), start
 
-        x = self._embed_output(
-            params, jnp.tile(jnp.asarray(self.start_tokens, jnp.int32), (len(prompts), 1, 1))
-        )
-        x, (start, prompt) = over_layers(body, params["decoder"]["layers"], self.decoder_layers, x)
-        return self._finish(params, x[:, :, -1:]), Context(start, lengths, encoded=prompt)
+        tokens = jnp.tile(jnp.asarray(self.start_tokens, jnp.int32), (len(lengths), 1, 1))
+        x = self._embed_output(params, tokens)
+        x, start = over_layers(body, params["decoder"]["layers"], self.decoder_layers, x)
+        return self._finish(params, x[:, :, -1:]), Context(start, lengths, encoded=memory)
 
     def extend(
         self, params: Params, context: Context, cache: Cache, tokens: jax.Array, step: Position
@@ -165,7 +182,6 @@ class T5:
         """The input of the output layer after each of `tokens` [B, K, T], the output's from number `step` on."""
         encoded = context.encoded
         assert encoded is not None
-        prompt_bias = bias_for(_in_prompt(encoded.keys.shape[3], context.lengths))
         steps = step + jnp.arange(tokens.shape[2], dtype=jnp.int32)
         starts = len(self.start_tokens)
         seen_steps = jnp.arange(-starts, cache.ancestors.shape[2], dtype=jnp.int32)
@@ -179,12 +195,12 @@ class T5:
                 queries,
                 layer,
                 prefix=context.prefix,
-                prefix_bias=bias[..., :starts],
+                prefix_bias_at=lambda _: bias[..., :starts],
                 cache=cache,
                 cache_bias=bias[..., starts:],
             )
             x += layer.linear("self_output", attended)
-            x = self._read_prompt(layer, x, encoded.at(layer), prompt_bias)
+            x = self._read_prompt(layer, x, encoded, context.lengths)
             return (self._feed_forward(layer, x), cache), None
 
         carry = (self._embed_output(params, tokens), cache)
@@ -197,7 +213,7 @@ class T5:
 
         def bias_at(query_places: jax.Array) -> jax.Array:
             by_head = self._distance_bias(encoder, query_places[:, None] - places[None], both_ways=True)
-            return bias_for(_in_prompt(len(places), lengths), by_head)
+            return bias_for(_in_prompt(places, lengths), by_head)
 
         def body(layer: Layer, x: jax.Array) -> tuple[jax.Array, None]:
             queries, keys, values = self._project(layer, x)
@@ -231,9 +247,19 @@ class T5:
         queries, keys, values = map(self._by_head, projected)
         return queries[..., None, :], keys, values
 
-    def _read_prompt(self, layer: Layer, x: jax.Array, prompt: Memory, bias: jax.Array) -> jax.Array:
+    def _prompt_keys(self, layer: Layer, encoded: jax.Array, dtype: jnp.dtype) -> Memory:
+        all_heads = self.heads * self.head_size
+        keys, values = map(
+            self._by_head, layer.joined("cross_memory", encoded, key=all_heads, value=all_heads)
+        )
+        return Memory.of(keys, values, dtype)
+
+    def _read_prompt(self, layer: Layer, x: jax.Array, prompt: Prefix, lengths: jax.Array) -> jax.Array:
         queries = self._by_head(layer.linear("cross_query", layer.norm("cross_norm", x, self.epsilon)))
-        return x + layer.linear("cross_output", attend(queries[..., None, :], prompt, bias))
+        attended = attend_to_prefix(
+            queries[..., None, :], layer, prompt, lambda places: bias_for(_in_prompt(places, lengths))
+        )
+        return x + layer.linear("cross_output", attended)
 
     def _feed_forward(self, layer: Layer, x: jax.Array) -> jax.Array:
         activation = ACTIVATIONS[self.activation]
@@ -267,9 +293,9 @@ def distance_buckets(buckets: int, max_distance: int, *, both_ways: bool) -> np.
     return (first + np.where(size < exact, size, wide)).astype(np.int32)
 
 
-def _in_prompt(width: int, lengths: jax.Array) -> jax.Array:
+def _in_prompt(places: jax.Array, lengths: jax.Array) -> jax.Array:
     """bool [B, 1, P]."""
-    return jnp.arange(width, dtype=jnp.int32)[None, None] < lengths[:, None, None]
+    return places[None, None] < lengths[:, None, None]
 
 
 def _read_start_token(config: Config) -> int:

@@ -6,6 +6,7 @@ import enum
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,9 +21,7 @@ WIDTHS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096
 # Requests are regrouped only within this many batches, so an interruption loses no more work than that.
 WINDOW_BATCHES = 32
 _GROWTH = 4  # from one beam to the next: few widths to compile, and the earlier ones add a third to the cost
-_SERVED_BEAM_TOKENS = (
-    2**13
-)  # a server runs its widest beam before it is ready, so long outputs get a narrower one
+_SERVED_BEAM_TOKENS = 2**13  # others wait while a wide beam runs, so long outputs get a narrower one
 
 Widths = tuple[int, ...]  # a beam's, at each level
 
@@ -33,6 +32,13 @@ class Work(enum.IntEnum):
     SEARCH = enum.auto()
     SCORE_IDS = enum.auto()
     SCORE_TEXTS = enum.auto()
+
+
+class PassShape(NamedTuple):
+    """Of a program that reads prompts into the cache."""
+
+    rows: int  # on each of the devices that split requests
+    pages: int  # in a row
 
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
@@ -75,6 +81,7 @@ class Batch:
     rows: int  # at least as many as the requests
     width: int  # at least the longest prompt
     rule_kinds: RuleKinds
+    pass_shapes: Sequence[PassShape] = ()  # in which its prompts may be read; by default any
 
     @property
     def work(self) -> Work:

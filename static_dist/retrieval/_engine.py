@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,14 +20,13 @@ from static_dist._rules import PreparedRules, RuleKinds
 from static_dist._trie import IndexConstraint
 from static_dist.grammar import Grammar
 from static_dist.retrieval._answers import AnswerWriter, Outcome, RunningBatch
-from static_dist.retrieval._batching import Batch, Batcher, ReadyRequest, Work, compiled_beams
+from static_dist.retrieval._batching import WINDOW_BATCHES, Batch, Batcher, ReadyRequest, Work, compiled_beams
 from static_dist.retrieval._fit import Withheld, check_same_ids, withhold
 from static_dist.retrieval._options import ModelOptions, Options
 from static_dist.retrieval._prompts import PromptMaker, id_array, text_decoder
 from static_dist.retrieval._reasoning import Reasoning
-from static_dist.retrieval._request import Request, parse_request
-from static_dist.retrieval.backends._backend import IdScores, LoadedModel, Searched, Task
-from static_dist.retrieval.backends._jax import request_axes
+from static_dist.retrieval._request import MAX_PROMPT_TOKENS, Request, parse_request
+from static_dist.retrieval.backends._backend import IdScores, LoadedModel, Searched, Task, request_axes
 from static_dist.retrieval.backends._loading import check_same_tokenizer, find_tokenizer, load_model
 
 _SERVED_BATCH_SIZE = 16
@@ -35,8 +35,8 @@ _SERVED_BATCH_SIZE = 16
 class Engine:
     """Takes requests through three stages: `check`, `dispatch` and `collect`. `run` does the last two for a list.
 
-    No call changes an engine, so a server may run the stages on different threads. Another index or another model is
-    a new engine, which shares what it can with this one while this one keeps working.
+    No call changes an engine but for its caches, so a server may run the stages on different threads. Another index
+    or another model is a new engine, which shares what it can with this one while this one keeps working.
     """
 
     def __init__(self, options: Options, task: Task, model: LoadedModel, replacing: Constraint | None = None):
@@ -86,6 +86,8 @@ class Engine:
             mesh=_mesh(options),
             reasoning=reasoning,
             answer_prefix=() if reasoning else prefix,
+            prompt_cache_bytes=options.devices.prompt_budget(),
+            max_prompt_tokens=options.limits.max_prompt_tokens if options.limits else MAX_PROMPT_TOKENS,
         )
         compiled_beams(options, task.length)
         engine = cls(options, task, load_model(options.model, tokenizer, task), replacing)
@@ -205,7 +207,11 @@ class Engine:
         return dataclasses.replace(ready, rules=rules, rule_kinds=rules.kinds)
 
     def count_fitting(self, requests: Sequence[ReadyRequest]) -> int:
-        """How many of the first requests can share a batch, given the devices' room for different rules."""
+        """How many of the first requests can share a batch, given the devices' room for rules and for prompts."""
+        if cache := self.model.prompt_cache:
+            requests = requests[
+                : cache.count_held(requests, self.batcher.rows() // self.batcher.row_multiple)
+            ]
         return len(requests) if self.placed is None else self.placed.count_fitting(self.rules_of(requests))
 
     def rules_of(self, requests: Sequence[ReadyRequest]) -> list[PreparedRules]:
@@ -252,40 +258,92 @@ class Engine:
 
     # Running a list of requests.
 
-    def run(self, requests: Sequence[ReadyRequest], start: int = 0) -> Iterator[Outcome]:
-        """Those of `requests[start:]`, each as soon as all before it are known. The numbers must ascend."""
-        batcher = self.batcher.for_count(len(requests))
-        # Every batch gets the rules that any request uses, so that one program serves them all.
-        rule_kinds = RuleKinds.union(ready.rule_kinds for ready in requests)
+    def run(
+        self,
+        requests: Sequence[ReadyRequest],
+        start: int = 0,
+        *,
+        repeatable: bool = False,
+        among: Sequence[ReadyRequest] = (),
+    ) -> Iterator[Outcome]:
+        """Those of `requests[start:]`, each as soon as all before it are known. The numbers must ascend.
+
+        Args:
+          requests: from `check`.
+          start: how many are answered already.
+          repeatable: makes even the scores' last digits independent of `start` and of earlier calls. The cache of
+            prompts, which affects them, then starts empty in each window.
+          among: a longer list that these are a part of, and whose programs they use.
+        """
+        batcher, rule_kinds = self._shapes_for(among or requests)
+        cache = self.model.prompt_cache
+        if cache and not cache.is_shared and not among:
+            cache.clear()  # numbers are about to be used again
         for window in batcher.windows(requests, start):
+            if cache and repeatable:
+                cache.clear()
             due = collections.deque(
                 ready.number for ready in window if ready.number >= requests[start].number
             )
             batches = batcher.batches(window, rule_kinds)
-            if not any(
-                ready.exact for ready in window
-            ):  # or else the answered requests decide who shares a wider search
+            widens = any(ready.exact for ready in window)
+            # Answered requests decide who shares a wider search, and what is in the cache.
+            if not widens and not cache:
                 batches = [
                     batch for batch in batches if any(ready.number >= due[0] for ready in batch.requests)
                 ]
             known: dict[int, Outcome] = {}
-            while batches:
-                unsettled = []
-                for running in self._in_turn(batches):
-                    for each in self.collect(running):
-                        if isinstance(each, Outcome):
-                            known[each.ready.number] = dataclasses.replace(each, ready=each.ready.released())
-                        else:
-                            unsettled.append(each.released())
+            for stretch in self._held_together(batches) if widens else [batches]:
+                for outcome in self._settle(stretch, batcher):
+                    known[outcome.ready.number] = dataclasses.replace(outcome, ready=outcome.ready.released())
                     while due and due[0] in known:
                         yield known.pop(due.popleft())
-                batches = batcher.batches(unsettled, rule_kinds)
 
-    def score(self, requests: Sequence[ReadyRequest], ids: Sequence[np.ndarray]) -> Iterator[IdScores]:
+    def stretches(self, requests: Sequence[ReadyRequest]) -> Iterator[list[ReadyRequest]]:
+        """Consecutive parts of a list, in each of which the requests can be run again with no prompt read twice."""
+        rows = self.batcher.rows()
+        size = rows * WINDOW_BATCHES
+        while requests:
+            count = len(requests)
+            if cache := self.model.prompt_cache:
+                held = cache.count_held(requests[:size], size)
+                count = count if held == count else max(rows, held // rows * rows)
+            yield list(requests[:count])
+            requests = requests[count:]
+
+    def _held_together(self, batches: list[Batch]) -> Iterator[list[Batch]]:
+        """As `stretches`, for batches."""
+        cache = self.model.prompt_cache
+        while batches:
+            requests = [ready for batch in batches for ready in batch.requests]
+            held = cache.count_held(requests, len(requests)) if cache else len(requests)
+            ends = itertools.accumulate(len(batch.requests) for batch in batches)
+            count = max(1, sum(end <= held for end in ends))
+            yield batches[:count]
+            batches = batches[count:]
+
+    def _settle(self, batches: list[Batch], batcher: Batcher) -> Iterator[Outcome]:
+        """The batches' outcomes, in any order. Requests that need a wider beam get it after the last."""
+        while batches:
+            unsettled = []
+            for running in self._in_turn(batches):
+                for each in self.collect(running):
+                    if isinstance(each, Outcome):
+                        yield each
+                    else:
+                        unsettled.append(each.released())
+            batches = batcher.batches(unsettled, batches[0].rule_kinds)
+
+    def _shapes_for(self, requests: Sequence[ReadyRequest]) -> tuple[Batcher, RuleKinds]:
+        """Every batch gets the rules that any request uses, so that one program serves them all."""
+        return self.batcher.for_count(len(requests)), RuleKinds.union(ready.rule_kinds for ready in requests)
+
+    def score(
+        self, requests: Sequence[ReadyRequest], ids: Sequence[np.ndarray], among: Sequence[ReadyRequest] = ()
+    ) -> Iterator[IdScores]:
         """For each request in order, the scores of its own `ids` [count, length] under its rules."""
         scored = [ready.scoring(Work.SCORE_IDS, own) for ready, own in zip(requests, ids, strict=True)]
-        batcher = self.batcher.for_count(len(scored))
-        rule_kinds = RuleKinds.union(ready.rule_kinds for ready in scored)
+        batcher, rule_kinds = self._shapes_for(among or requests)
         for window in batcher.windows(scored):
             found: dict[int, IdScores] = {}
             for running in self._in_turn(batcher.batches(window, rule_kinds)):

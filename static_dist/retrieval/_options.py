@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from jax.sharding import Mesh
 
-from static_dist._base import check_integer
+from static_dist._base import check_integer, parse_size
 from static_dist._index import MAX_ADDED
 from static_dist._search import MAX_BEAM_SIZE, Model, Normalize, check_normalize, check_sampling_options
 from static_dist.retrieval._request import MAX_ITEM_IDS, MAX_PROMPT_TOKENS, PLACEHOLDER, check_text
@@ -141,6 +141,7 @@ class DeviceOptions:
     batch_size: int | None = None
     rule_bytes: int | str | None = None
     device_bytes: int | str | None = None
+    prompt_cache_bytes: int | str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.config, str | os.PathLike | Mesh | None):
@@ -149,13 +150,20 @@ class DeviceOptions:
             )
         if self.batch_size is not None:
             check_integer("batch_size", self.batch_size, 1)
+        self.prompt_budget()
+
+    def prompt_budget(self) -> int | None:
+        size = self.prompt_cache_bytes
+        if isinstance(size, str):
+            return parse_size("prompt_cache_bytes", size)
+        return None if size is None else check_integer("prompt_cache_bytes", size, 0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ServingLimits:
-    """What lets a server compile all its programs beforehand."""
+    """What keeps a server's programs few."""
 
-    max_prompt_tokens: int = 256
+    max_prompt_tokens: int = 2048
     max_exclude: int = 1024
     spare: int = 1024  # as in `sharding.place`, beyond the additions that are pending when an index is placed
     headroom: float = 0.2  # as in `sharding.place`

@@ -42,6 +42,8 @@ class Retriever:
       batch_size: requests a batch, rounded up to a multiple of the devices that split them. By default 2 each.
       rule_bytes: the most that recent filters and boosts may take of each device, as in `sharding.place`.
       device_bytes: the most that the index may take of each device, as in `sharding.place`.
+      prompt_cache_bytes: the most that the keys of a checkpoint's recent prompts may take of each device, such as
+        "4GB"; 0 reuses none. By default 1GB, or room for 65,536 tokens if that is less.
       exact: searches again with wider beams, for the requests that need it, until their `k` results are certain.
       max_beam_size: the widest beam that a request may get, by `exact`, `k` or its own `beam_size`; by default 1,024.
       normalize: as in `beam_search`.

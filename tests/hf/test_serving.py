@@ -5,7 +5,7 @@ import pytest
 from static_dist.retrieval import Engine, Options, Retriever, ServedEngine
 from tests import checkpoints
 from tests.retrieval.shop import Shop
-from tests.retrieval.test_serving import LIMITS, compiling_nothing, serve
+from tests.retrieval.test_serving import LIMITS, compiling_nothing, serve, warm_up
 
 pytestmark = pytest.mark.torch
 
@@ -23,8 +23,7 @@ def test_no_request_compiles_after_the_warm_up(tmp_path, varying, config):
         "config": config,
     }
     served = ServedEngine(Engine.load(shop.index, Options.of(LIMITS, checkpoint=folder, **options)))
-    for batch in served.warm_up_batches():
-        served.dispatch(batch)
+    warm_up(served)
     requests = [
         *shop.requests(25, seed=0),
         *({"prompt": [2], "candidates": shop.names[:count]} for count in (1, 3, 250)),

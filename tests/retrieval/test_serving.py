@@ -19,6 +19,17 @@ def load(index, limits=LIMITS, **options):
     return ServedEngine(Engine.load(index, Options.of(limits, model=toy, **options)))
 
 
+def warm_up(served):
+    """Returns how many programs that took, beside the first."""
+    for batch in served.warm_up_batches():
+        served.dispatch(batch)
+    cold = served.cold_programs()
+    for program in cold:
+        served.compile(program)
+        served.start_using(program)
+    return len(cold)
+
+
 @contextlib.contextmanager
 def compiling_nothing():
     compiled = []
@@ -64,7 +75,7 @@ def test_nothing_compiles_once_warm_even_after_an_update():
     shop = Shop()
     options = {"beam_size": 8, "exact": True, "max_beam_size": 40, "batch_size": 2}
     served = load(shop.index, **options)
-    assert len([served.dispatch(batch) for batch in served.warm_up_batches()]) == 6
+    assert warm_up(served) == 5
 
     changed = Shop()
     added = Item("added", (9, 9, 9), price=1.0, brand=None, tags=["a"], subsets=frozenset())
@@ -78,7 +89,7 @@ def test_nothing_compiles_once_warm_even_after_an_update():
     )
     with compiling_nothing():
         updated = served.with_index(index)
-        assert not updated.warm_up_batches()
+        assert not updated.warm_up_batches() and not updated.cold_programs()
         check(updated, changed, seed=0)
         check(served, shop, seed=0)
 
@@ -88,28 +99,34 @@ def test_an_index_that_outgrows_the_room_can_be_compiled_without_running():
     ids = np.random.default_rng(0).integers(0, VOCAB_SIZE, (900, 3))
     served = load(sd.build_index(ids[:9], VOCAB_SIZE), batch_size=1)
     larger = served.with_index(sd.build_index(ids, VOCAB_SIZE))
-    plain = larger.warm_up_batches()[0]
-    larger.engine.compile(plain)
+    (first,) = larger.warm_up_batches()
+    larger.dispatch(first)
+    wide = larger.engine.check({"prompt": [1], "k": 30})
+    program = larger.awaited_program(wide)
+    larger.compile(program)
+    assert larger.awaited_program(wide) == program
+    larger.start_using(program)
     with compiling_nothing():
-        (answer,) = serve(larger, [{"prompt": [1]}])
-    assert len(answer["results"]) == 20
-    assert plain.rule_kinds not in [batch.rule_kinds for batch in larger.warm_up_batches()]
-    assert len(served.warm_up_batches()) == 6
+        answers = serve(larger, [{"prompt": [1]}, {"prompt": [1], "k": 30}])
+    assert [len(answer["results"]) for answer in answers] == [20, 30]
+    assert served.warm_up_batches() and served.cold_programs(warm_in=larger) == [0, program]
 
 
-def test_the_shapes_are_few_and_the_limits_are_kept():
+def test_the_cheapest_warm_shape_is_taken_and_the_limits_are_kept():
     shop = Shop()
     served = load(shop.index, ServingLimits(max_exclude=2))
-    batches = served.warm_up_batches()
-    assert len(batches) == 22
-    assert {batch.rows for batch in batches} == {1, 4, 16}
-    assert {batch.width for batch in batches} == {64, 128, 256}
-
     requests = [{"prompt": [1]}, {"prompt": [1], "candidates": []}, {"prompt": [1] * 65, "subset": "new"}]
     waiting = [served.engine.check(request) for request in requests]
+    served.start_using(0)
+    assert [served.awaited_program(ready) is None for ready in waiting] == [True, False, True]
+    batch = served.take(waiting)
+    assert (batch.requests, batch.rows, batch.width) == ([waiting[0]], 1, 2048)
+    for program in served.cold_programs():
+        served.start_using(program)
     batch = served.take(waiting)
     assert (batch.requests, batch.rows, batch.width) == ([waiting[0], waiting[2]], 4, 128)
-    with pytest.raises(ValueError, match="max_prompt_tokens is 256"):
-        served.engine.check({"prompt": [1] * 257})
+    assert served.take(waiting[:1]).rule_kinds != batch.rule_kinds
+    with pytest.raises(ValueError, match=r"max_prompt_tokens is 2,?048"):
+        served.engine.check({"prompt": [1] * 2049})
     with pytest.raises(ValueError, match=r"exclude.* at most 2 "):
         served.engine.check({"prompt": [1], "exclude": shop.names[:3]})

@@ -156,6 +156,12 @@ class Server(contextlib.ExitStack):
         self._printed("Ready on ")
         return self
 
+    def warm(self):
+        """Ready, and with nothing left to compile."""
+        self.ready()
+        until(lambda: not self.metric("programs_pending"))
+        return self
+
     def post(self, request):
         return self.client.post("/v1/retrieve", json=request)
 

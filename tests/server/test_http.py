@@ -28,7 +28,7 @@ def server(tmp_path_factory):
         server.listening()
         paths = ("/healthz", "/readyz")
         server.while_starting = [*map(server.client.get, paths), server.post(PLAIN)]
-        yield server.ready()
+        yield server.warm()
 
 
 def test_it_is_alive_before_it_is_ready(server):

@@ -31,7 +31,7 @@ JOBS = {
 @pytest.fixture(scope="module", params=JOBS)
 def server(request, tmp_path_factory):
     with Server.of_index(tmp_path_factory.mktemp("live"), *JOBS[request.param], "--spare=8") as server:
-        yield server.ready()
+        yield server.warm()
 
 
 def best_cheap_items(index):

@@ -145,6 +145,11 @@ def _define_devices(values: flags.FlagValues) -> None:
     index = "The most that the index may take of each device, such as 100MB; the rest is read from its files."
     devices.string("device_bytes", index)
     devices.string(
+        "prompt_cache_bytes",
+        "The most that the keys of a checkpoint's recent prompts may take of each device; 0 reuses none. "
+        "By default 1GB, or room for 65,536 tokens if that is less.",
+    )
+    devices.string(
         "compilation_cache",
         "A folder for compiled programs, or '' for none. By default JAX_COMPILATION_CACHE_DIR, "
         "or else static-dist/jax in your cache folder.",
@@ -205,7 +210,10 @@ class EngineFlags:
         """Loads the index and the model. Every process must call it."""
         values = self.values
         shapes = {"config": repr(self.config), "batch size": str(values.batch_size)}
-        shapes |= {name: str(self.keywords.get(name)) for name in ("rule_bytes", "device_bytes")}
+        shapes |= {
+            name: str(self.keywords.get(name))
+            for name in ("rule_bytes", "device_bytes", "prompt_cache_bytes")
+        }
         _cluster.check_agreement(self._allowed_identity() | shapes)
         mesh = build_mesh(self.config)
         tell(f"The mesh is {describe_mesh(mesh)}.")
@@ -234,7 +242,7 @@ def _keywords(values: flags.FlagValues) -> dict[str, Any]:
     keywords = _flags.given(values, *_PASSED_ON) | for_beams | for_samples
     for name in _flags.given(values, "level_offsets", "beam_size"):
         keywords[name] = _flags.one_or_each(values, name)
-    for name, size in _flags.given(values, "rule_bytes", "device_bytes").items():
+    for name, size in _flags.given(values, "rule_bytes", "device_bytes", "prompt_cache_bytes").items():
         keywords[name] = parse_size(f"--{name}", size)
     return keywords
 

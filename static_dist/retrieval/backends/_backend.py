@@ -6,14 +6,15 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
+from static_dist._base import PromptCounters
 from static_dist._constraint import Constraint
 from static_dist._hub import PromptTokenizer
 from static_dist._index import Index
 from static_dist._search import ScoreResult, SearchResult
 from static_dist.grammar import Grammar
-from static_dist.retrieval._batching import Batch
+from static_dist.retrieval._batching import Batch, PassShape, ReadyRequest
 from static_dist.retrieval._code_tokens import CodeTokens
 from static_dist.retrieval._reasoning import Reasoning
 
@@ -25,6 +26,8 @@ class Task:
     options: Mapping[str, Any]  # from `SearchOptions.keywords`
     reasoning: Reasoning | None
     answer_prefix: Sequence[int]  # empty with reasoning, whose delimiter ends with it
+    prompt_cache_bytes: int | None  # None for the default
+    max_prompt_tokens: int  # the model may have room for fewer
 
     @property
     def length(self) -> int:
@@ -62,7 +65,23 @@ class Searched(NamedTuple):
     needed_codes: int | None  # the constraint's, which only the host can tell
 
 
+class PromptCache(Protocol):
+    """The keys of recent prompts. It belongs to one set of weights."""
+
+    is_shared: bool  # if not, a prompt's keys serve only the request of that number
+    pass_shapes: Sequence[PassShape]  # of its own programs, the first of which can do the work of all
+
+    def counters(self) -> PromptCounters: ...
+
+    def clear(self) -> None: ...
+
+    def count_held(self, requests: Sequence[ReadyRequest], most_a_lane: int) -> int:
+        """How many of the first prompts it holds at once, if no device gets more than so many. At least one."""
+
+
 class Backend(Protocol):
+    compiles_ahead: bool  # whether `compile` leaves nothing to be compiled when the batch runs
+
     def search(self, batch: Batch, searched: Searched) -> SearchResult:
         """A row for each of the batch's. It may return before the devices have finished."""
 
@@ -84,6 +103,7 @@ class TextRoom:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LoadedModel:
     backend: Backend
+    prompt_cache: PromptCache | None  # with one, no program depends on a batch's width
     tokenizer: PromptTokenizer | None
     code_tokens: CodeTokens
     vocab_size: int  # prompt tokens must be below this
@@ -94,6 +114,15 @@ class LoadedModel:
     text_room: TextRoom | None  # None if the model cannot score texts
     # Given this and a task with another index: this again if it serves as it is, or else the same weights anew.
     refit: Callable[["LoadedModel", Task], "LoadedModel"]
+
+
+def request_axes(mesh: Mesh) -> tuple[str, ...]:
+    """The axes that split a batch's requests."""
+    return tuple(axis for axis in mesh.axis_names if axis not in ("beam", "model"))
+
+
+def spread(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
 def scoring_options(options: Mapping[str, Any], constraint: Constraint | None) -> dict[str, Any]:

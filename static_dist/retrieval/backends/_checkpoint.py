@@ -11,13 +11,14 @@ from static_dist._base import optional
 from static_dist._hub import PromptTokenizer, checkpoint_folders, fingerprint, read_settings
 from static_dist._index import Index
 from static_dist._search import NoConstraint
-from static_dist.models import Checkpoint, load_checkpoint
+from static_dist.models import Checkpoint, load_checkpoint, page_reader
 from static_dist.retrieval._code_tokens import CodeTokens
 from static_dist.retrieval._options import ModelOptions
 from static_dist.retrieval._request import MAX_PROMPT_TOKENS
 from static_dist.retrieval.backends import _torch
-from static_dist.retrieval.backends._backend import Backend, LoadedModel, Task, TextRoom
+from static_dist.retrieval.backends._backend import Backend, LoadedModel, PromptCache, Task, TextRoom
 from static_dist.retrieval.backends._jax import JaxBackend
+from static_dist.retrieval.backends._prompt_pool import PromptPool
 
 _MAX_TEXT_TOKENS = 64  # of a text among a request's candidates, with its end token
 
@@ -53,6 +54,10 @@ class _Shape:
             self.positions if self.has_encoder else self.positions - task.length + 1, MAX_PROMPT_TOKENS
         )
 
+    def longest_prompt(self, task: Task) -> int:
+        """Under any index."""
+        return min(self.positions or task.max_prompt_tokens, task.max_prompt_tokens)
+
     def text_room(self, task: Task) -> TextRoom:
         if not self.positions:
             return TextRoom(length=_MAX_TEXT_TOKENS, max_prompt_tokens=MAX_PROMPT_TOKENS)
@@ -69,6 +74,7 @@ class Weights:
     tokenizer: PromptTokenizer | None
     shape: _Shape
     vocab_size: int
+    prompt_cache: PromptCache
     make_backend: Callable[[Task, CodeTokens], Backend]
 
     def serving(self, task: Task, code_tokens: CodeTokens) -> LoadedModel:
@@ -80,6 +86,7 @@ class Weights:
             raise ValueError(lack)
         return LoadedModel(
             backend=self.make_backend(task, code_tokens),
+            prompt_cache=self.prompt_cache,
             tokenizer=self.tokenizer,
             code_tokens=code_tokens,
             vocab_size=self.vocab_size,
@@ -113,40 +120,46 @@ def load_weights(options: ModelOptions, tokenizer: PromptTokenizer | None, task:
     name = options.checkpoint
     assert name is not None
     dtype = options.dtype or "float32"
+    cache: PromptCache
     if options.backend == "torch":
         _torch.check_mesh(task.mesh)
         model = optional("static_dist.hf", "torch").load_model(name, dtype)
         config = model.config if model.config.is_encoder_decoder else model.config.get_text_config()
         shape = _Shape.of(config.to_dict())
         vocab_size = len(model.get_input_embeddings().weight)
-        make_backend = functools.partial(_torch_backend, model, shape)
+        cache = on_torch = _torch.CachedModel(model, task.prompt_cache_bytes, shape.longest_prompt(task))
+        make_backend = functools.partial(_torch_backend, on_torch, shape)
     else:
         shape = _Shape.of(read_settings(checkpoint_folders(name)[0] / "config.json"))
         checkpoint = load_checkpoint(
             name, mesh=task.mesh, dtype=dtype, decoder_prefix=shape.decoder_prefix(task)
         )
         vocab_size = checkpoint.vocab_size
-        make_backend = functools.partial(_jax_backend, checkpoint, shape)
+        cache = pool = PromptPool(page_reader(checkpoint), task, shape.longest_prompt(task))
+        make_backend = functools.partial(_jax_backend, checkpoint, pool, shape)
     return Weights(
         options=options,
         tokenizer=tokenizer,
         shape=shape,
         vocab_size=vocab_size,
+        prompt_cache=cache,
         make_backend=make_backend,
     )
 
 
-def _torch_backend(model: Any, shape: _Shape, task: Task, code_tokens: CodeTokens) -> Backend:
+def _torch_backend(model: _torch.CachedModel, shape: _Shape, task: Task, code_tokens: CodeTokens) -> Backend:
     # With reasoning, the constraint turns codes into tokens itself.
     options = {**task.options, **({} if task.reasoning else code_tokens.keywords())}
     return _torch.TorchBackend(model, options, shape.decoder_prefix(task))
 
 
-def _jax_backend(checkpoint: Checkpoint, shape: _Shape, task: Task, code_tokens: CodeTokens) -> Backend:
+def _jax_backend(
+    checkpoint: Checkpoint, pool: PromptPool, shape: _Shape, task: Task, code_tokens: CodeTokens
+) -> Backend:
     if task.reasoning is None:
         normalize = task.options["normalize"]
         model = checkpoint.model(task.allowed, normalize=normalize, **code_tokens.keywords())
     else:
         model = checkpoint.model(NoConstraint(checkpoint.vocab_size, task.length))
     text_model = checkpoint.model(NoConstraint(checkpoint.vocab_size, shape.text_room(task).length))
-    return JaxBackend(model, task.mesh, task.options, text_model)
+    return JaxBackend(model, task.mesh, task.options, text_model, pool)

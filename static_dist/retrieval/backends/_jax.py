@@ -1,5 +1,6 @@
 """Runs a `Model` and the search, or the scoring, as one program on a mesh."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -15,7 +16,8 @@ from jax.typing import ArrayLike
 from static_dist._constraint import Constraint
 from static_dist._search import Model, SearchResult, score_prompts, search_prompts
 from static_dist.retrieval._batching import Batch, Work
-from static_dist.retrieval.backends._backend import IdScores, Searched, scoring_options
+from static_dist.retrieval.backends._backend import IdScores, Searched, request_axes, scoring_options, spread
+from static_dist.retrieval.backends._prompt_pool import PromptPool
 
 # Sequences are scored in chunks, by a loop that stops after the last one in use. So one program serves any list,
 # a short list costs one chunk, and the prompt runs once a call.
@@ -25,8 +27,18 @@ _SEQUENCES_A_CALL = 1024
 
 
 class JaxBackend:
-    def __init__(self, model: Model, mesh: Mesh, options: Mapping[str, Any], text_model: Model | None = None):
-        """`text_model` has the same weights, and gives every token's logits."""
+    compiles_ahead = True
+
+    def __init__(
+        self,
+        model: Model,
+        mesh: Mesh,
+        options: Mapping[str, Any],
+        text_model: Model | None = None,
+        pool: PromptPool | None = None,
+    ):
+        """`text_model` has the same weights, and gives every token's logits. With a `pool`, both take its pages."""
+        self._pool = pool
         self._everywhere = NamedSharding(mesh, PartitionSpec())
         self._by_request = NamedSharding(mesh, PartitionSpec(request_axes(mesh)))
         self._params = jax.tree.map(self._on_mesh, model.params)
@@ -44,37 +56,45 @@ class JaxBackend:
         )
 
     def search(self, batch: Batch, searched: Searched) -> SearchResult:
-        return self._search(**self._search_arguments(batch, searched))
+        with self._prompts(batch) as prompts:
+            return self._search(prompts=prompts, **self._search_arguments(batch, searched))
 
     def score(self, batch: Batch, searched: Searched) -> list[IdScores]:
         parts: list[IdScores] = []
-        for arguments in self._score_arguments(batch, searched):
-            jax.block_until_ready(parts[-1:])  # two programs never run at once
-            parts.append(self._score(**arguments))
+        with self._prompts(batch) as prompts:
+            for arguments in self._score_arguments(batch, searched):
+                jax.block_until_ready(parts[-1:])  # two programs never run at once
+                parts.append(self._score(prompts=prompts, **arguments))
         return parts
 
     def compile(self, batch: Batch, searched: Searched) -> None:
+        prompts = self._pool.compile(batch) if self._pool else spread(batch.prompts(), self._by_request)
         if batch.work is Work.SEARCH:
-            self._search.lower(**self._search_arguments(batch, searched)).compile()
+            self._search.lower(prompts=prompts, **self._search_arguments(batch, searched)).compile()
         else:
-            self._score.lower(**next(self._score_arguments(batch, searched))).compile()
+            self._score.lower(prompts=prompts, **next(self._score_arguments(batch, searched))).compile()
+
+    def _prompts(self, batch: Batch) -> contextlib.AbstractContextManager[Any]:
+        """What the model's `prefill` takes."""
+        if self._pool:
+            return self._pool.holding(batch)
+        return contextlib.nullcontext(spread(batch.prompts(), self._by_request))
 
     def _arguments(self, batch: Batch, searched: Searched) -> dict[str, Any]:
         return {
             "params": self._params,
             "constraint": searched.constraint,
-            "prompts": _spread(batch.prompts(), self._by_request),
-            "lengths": _spread(batch.lengths(), self._by_request),
+            "lengths": spread(batch.lengths(), self._by_request),
             "needed_codes": searched.needed_codes,
         }
 
     def _search_arguments(self, batch: Batch, searched: Searched) -> dict[str, Any]:
         arguments = self._arguments(batch, searched)
         if not batch.compiled_beam:
-            return arguments | {"places": _spread(batch.numbers(), self._by_request)}
+            return arguments | {"places": spread(batch.numbers(), self._by_request)}
         return arguments | {
             "beam_size": batch.compiled_beam,
-            "narrow_to": _spread(batch.beam_widths(), self._by_request),
+            "narrow_to": spread(batch.beam_widths(), self._by_request),
         }
 
     def _score_arguments(self, batch: Batch, searched: Searched) -> Iterator[dict[str, Any]]:
@@ -84,8 +104,8 @@ class JaxBackend:
         for part in np.split(sequences, sequences.shape[1] // _SEQUENCES_A_CALL, axis=1):
             count = np.array((part[..., 0] >= 0).sum(1).max(), np.int32)
             yield arguments | {
-                "ids": _spread(part, self._by_request),
-                "count": _spread(count, self._everywhere),
+                "ids": spread(part, self._by_request),
+                "count": spread(count, self._everywhere),
             }
 
     def weights_digest(self) -> str:
@@ -103,7 +123,7 @@ class JaxBackend:
         """Copies weights to every device, unless the model has placed them itself."""
         if isinstance(leaf, jax.Array) and leaf.sharding.device_set == self._everywhere.device_set:
             return leaf
-        return _spread(np.asarray(leaf), self._everywhere)
+        return spread(np.asarray(leaf), self._everywhere)
 
 
 def _score_in_chunks(
@@ -141,12 +161,3 @@ def _score_in_chunks(
         saw_nan=np.zeros(ids.shape[:2], bool),
     )
     return lax.fori_loop(np.int32(0), (count + size - 1) // size, add_chunk, empty)
-
-
-def request_axes(mesh: Mesh) -> tuple[str, ...]:
-    """The axes that split a batch's requests."""
-    return tuple(axis for axis in mesh.axis_names if axis not in ("beam", "model"))
-
-
-def _spread(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
-    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)

@@ -83,6 +83,7 @@ def load_model(options: ModelOptions, tokenizer: PromptTokenizer | None, task: T
     writes_text = task.allowed.end_token is not None and code_tokens.is_identity
     return LoadedModel(
         backend=backend,
+        prompt_cache=None,
         tokenizer=tokenizer,
         code_tokens=code_tokens,
         vocab_size=model.vocab_size,

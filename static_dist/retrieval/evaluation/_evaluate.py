@@ -124,7 +124,19 @@ class Evaluation:
         if not requests:
             raise ValueError("there are no requests to evaluate")
         missing_targets = self._count_missing_targets(requests)
-        outcomes = _gather(self.engine.run(requests), len(requests), "searching", progress)
+        outcomes: list[Outcome] = []
+        best: list[Outcome] = []
+        misses: list[Any] = []
+        runs_again = self.search_error or self.explain
+        with progress_bar(progress, "evaluating", len(requests), "requests") as bar:
+            for stretch in self.engine.stretches(requests) if runs_again else [requests]:
+                done = len(outcomes)
+                for outcome in self.engine.run(stretch, among=requests):
+                    outcomes.append(outcome)
+                    bar.update(1)
+                best += self._true_top(outcomes[done:], requests) if self.search_error else outcomes[done:]
+                if self.explain:
+                    misses += explain_misses(self.engine, outcomes[done:], best[done:], self.ks[-1], requests)
         answers = [outcome.answer | {"metrics": self._metrics(outcome)} for outcome in outcomes]
         report = {
             "requests": len(requests),
@@ -133,13 +145,9 @@ class Evaluation:
             "metrics": _means([answer["metrics"] for answer in answers]),
             "coverage": self._coverage(outcomes),
         }
-        best = outcomes
         if self.search_error:
-            best = self._true_top(outcomes, progress)
             report["search_error"] = self._search_error(outcomes, best)
         if self.explain:
-            explained = explain_misses(self.engine, outcomes, best, self.ks[-1])
-            misses = _gather(explained, len(requests), "explaining", progress)
             answers = [answer | {"misses": own} for answer, own in zip(answers, misses, strict=True)]
             report["misses"] = _count_misses([miss for own in misses for miss in own])
         return report | {"answers": answers}
@@ -177,12 +185,12 @@ class Evaluation:
     def _is_proved(self, outcome: Outcome) -> bool:
         return outcome.is_settled or outcome.answer["certain"] >= self.ks[-1]
 
-    def _true_top(self, outcomes: list[Outcome], progress: bool) -> list[Outcome]:
+    def _true_top(self, outcomes: list[Outcome], among: Sequence[ReadyRequest]) -> list[Outcome]:
         """Each request's outcome from a beam that is wide enough to prove it, or else from the widest."""
         unproved = (outcome.ready for outcome in outcomes if not self._is_proved(outcome))
         exact = (dataclasses.replace(ready, exact=True, k=self._results_needed(ready)) for ready in unproved)
         wider = [ready for ready in map(self.engine.batcher.widened, exact) if ready is not None]
-        widened = _gather(self.engine.run(wider), len(wider), "widening", progress)
+        widened = self.engine.run(wider, among=among)
         by_number = {outcome.ready.number: outcome for outcome in widened}
         return [by_number.get(outcome.ready.number, outcome) for outcome in outcomes]
 
@@ -195,15 +203,6 @@ class Evaluation:
             "true_top_metrics": _means([self._metrics(outcome) for outcome in best]),
             "unproved": sum(not self._is_proved(outcome) for outcome in best),
         }
-
-
-def _gather(steps: Iterable[Any], count: int, title: str, progress: bool) -> list[Any]:
-    gathered = []
-    with progress_bar(progress, title, count, "requests") as bar:
-        for step in steps:
-            gathered.append(step)
-            bar.update(1)
-    return gathered
 
 
 def _means(by_request: Sequence[Mapping[str, float]]) -> Report:

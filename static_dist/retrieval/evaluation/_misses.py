@@ -9,6 +9,7 @@ import numpy as np
 from static_dist._rules import ItemRow
 from static_dist._trie import IndexConstraint
 from static_dist.retrieval._answers import Outcome, shortest
+from static_dist.retrieval._batching import ReadyRequest
 from static_dist.retrieval._engine import Engine
 from static_dist.retrieval._prompts import id_array
 from static_dist.retrieval._request import ItemId, Request
@@ -52,14 +53,18 @@ def targets_of(request: Request) -> dict[str, ItemId]:
 
 
 def explain_misses(
-    engine: Engine, outcomes: Sequence[Outcome], best: Sequence[Outcome], k: int
+    engine: Engine,
+    outcomes: Sequence[Outcome],
+    best: Sequence[Outcome],
+    k: int,
+    among: Sequence[ReadyRequest],
 ) -> Iterator[list[Miss]]:
     """The misses of each of `outcomes`. `best` has the same requests' answers from the widest search made."""
     assert engine.placed is not None
     all_missed = [_Missed.find(engine.placed, *pair, k) for pair in zip(outcomes, best, strict=True)]
     to_score = [missed for missed in all_missed if len(missed.ids)]
     all_scores = engine.score(
-        [missed.outcome.ready for missed in to_score], [missed.ids for missed in to_score]
+        [missed.outcome.ready for missed in to_score], [missed.ids for missed in to_score], among
     )
     for missed in all_missed:
         if len(missed.ids):

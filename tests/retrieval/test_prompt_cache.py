@@ -1,0 +1,125 @@
+"""The cache of prompts changes no answer, whatever is shared, evicted or read twice."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import static_dist as sd
+from static_dist._base import PageSlots, page_names
+from static_dist.retrieval import Engine, Options, Retriever, ServingLimits, evaluate
+from tests import checkpoints, reference, support
+
+IDS = np.unique(checkpoints.catalog()[:, :2], axis=0)
+INDEX = sd.build_index(IDS, checkpoints.CODES, item_ids=[f"i{row}" for row in range(len(IDS))])
+TOKENS = {"token_format": "<{letter}_{code}>"}
+LONGEST = 200
+
+
+def growing_prompts(count, seed):
+    """Each continues a part of an earlier one, and they end on, beside and far from the edges of pages."""
+    rng = np.random.default_rng(seed)
+    prompts = [rng.integers(3, 24, 150).tolist()]
+    while len(prompts) < count:
+        kept = prompts[rng.integers(len(prompts))][: rng.choice([0, 31, 32, 33, 64, 140, LONGEST])]
+        more = rng.integers(3, 24, rng.choice([0, 0, 1, 5, 70]) if kept else 9).tolist()
+        prompts.append((kept + more)[:LONGEST])
+    return prompts
+
+
+def scores(answer):
+    return {tuple(result["tokens"]): result["score"] for result in answer["results"]}
+
+
+def answers_of(engine, prompts, **options):
+    ready = [engine.check({"prompt": prompt}, number) for number, prompt in enumerate(prompts)]
+    return [outcome.answer for outcome in engine.run(ready, **options)]
+
+
+def test_a_prompt_loses_its_last_pages_first():
+    first, second = (page_names(np.full(96, token), both_ways=False) for token in (1, 2))
+    slots = PageSlots(4)
+    assert slots.claim([first, first[:2]]) == set(first)
+    assert slots.claim([second[:2]]) == set(second[:2])
+    assert [name in slots for name in first] == [True, True, False]
+    assert slots.claim([first]) == {first[2]}
+    assert sorted(slots[name] for name in [*first, second[0]]) == [0, 1, 2, 3]
+
+
+@pytest.mark.slow
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("kind", "backend", "mesh"),
+    [
+        ("gemma3", "jax", None),
+        ("qwen3", "jax", (1, 2, 2)),
+        ("t5", "jax", None),
+        ("llama", "torch", None),
+        ("gemma3", "torch", None),
+        ("t5", "torch", None),
+    ],
+)
+def test_scores_are_those_of_transformers_under_eviction_and_another_index(tmp_path, kind, backend, mesh):
+    pytest.importorskip("torch")
+    folder = checkpoints.write(tmp_path, kind)
+    config = mesh and support.make_mesh(*mesh, names=("data", "index", "model"))
+    options = {"checkpoint": folder, "backend": backend, "config": config, "batch_size": 4, **TOKENS}
+    limits = ServingLimits(max_prompt_tokens=LONGEST, spare=0)
+    engine = Engine.load(INDEX, Options.of(limits, beam_size=len(IDS), prompt_cache_bytes=1, **options))
+    prompts = growing_prompts(30, seed=0)
+    answers = answers_of(engine, prompts[:15])
+    answers += answers_of(engine.with_index(INDEX.update(remove=["i0"])), prompts[15:])
+    model = checkpoints.load_torch(folder)
+    outputs = checkpoints.token_map(folder)[np.arange(2), IDS]
+    for number, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
+        logits = checkpoints.logits_after(model, prompt, outputs.tolist())
+        expected = {
+            tuple(codes): sum(reference.log_softmax(own[at])[token] for at, token in enumerate(tokens))
+            for codes, tokens, own in list(zip(IDS.tolist(), outputs, logits, strict=True))[number >= 15 :]
+        }
+        assert scores(answer) == pytest.approx(expected, abs=1e-3), number
+    counters = engine.model.prompt_cache.counters()
+    assert counters.hits and counters.hits + counters.misses == sum(map(len, prompts))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return checkpoints.write_with_numpy(tmp_path_factory.mktemp("llama"), max_position_embeddings=256)
+
+
+@pytest.fixture(scope="module", params=["jax", pytest.param("torch", marks=pytest.mark.torch)])
+def options(request, folder):
+    if request.param == "torch":
+        pytest.importorskip("torch")
+    return {"checkpoint": folder, "backend": request.param, "beam_size": 2, **TOKENS}
+
+
+def test_only_new_pages_are_read_and_a_resumed_run_rounds_the_same(options):
+    engine = Retriever(INDEX, **options).engine
+    cache = engine.model.prompt_cache
+    (start,) = growing_prompts(1, seed=1)
+    answers_of(engine, [start[:70], [*start[:64], 4, 4, 4]])
+    assert (cache.counters().hits, cache.counters().misses) == (64, 73)
+    answers_of(engine.with_index(INDEX), [start[:70], start[:100]])
+    assert (cache.counters().hits, cache.counters().misses) == (64 + 70 + 64, 73 + 36)
+    assert cache.counters().bytes == pytest.approx(6 * 32 * 2 * 2 * 24 * 4, rel=0.02)
+
+    prompts = growing_prompts(12, seed=1)
+    whole = answers_of(engine, prompts, repeatable=True)
+    assert answers_of(engine, prompts, start=7, repeatable=True) == whole[7:]
+    anew = engine.with_model(dataclasses.replace(engine.options.model))
+    assert anew.model.prompt_cache.counters().bytes == 0
+
+
+@pytest.mark.slow
+def test_no_prompt_is_read_twice_within_a_request_even_with_no_budget(options):
+    retriever = Retriever(INDEX, prompt_cache_bytes=0, max_beam_size=8, **options)
+    prompts = [prompt[:100] for prompt in growing_prompts(12, seed=2)]
+    report = evaluate(
+        retriever, [{"prompt": prompt, "target": "i3"} for prompt in prompts], k=2, explain=True
+    )
+    counters = retriever.engine.model.prompt_cache.counters()
+    assert sum(len(answer["misses"]) for answer in report["answers"]) > 5
+    assert counters.hits > counters.misses == sum(map(len, prompts))
+    retriever.retrieve([{"prompt": prompt, "exact": True} for prompt in prompts])
+    assert retriever.engine.model.prompt_cache.counters().misses == 2 * counters.misses
