@@ -34,7 +34,7 @@ from static_dist import models, sharding
 from static_dist._hub import local_folder
 from static_dist.launch.commands._references import RandomLlama
 
-_TOKEN_FORMAT = "<{letter}_{code}>"
+TOKEN_FORMAT = "<{letter}_{code}>"
 _TABLES = ("embed_tokens.weight", "shared.weight", "lm_head.weight")
 _TOLERANCE = 1e-3
 
@@ -78,7 +78,7 @@ class Job:
         if not (self.folder / "tokenizer.json").exists():  # random weights, with the codes after the words
             codes = np.arange(self.index.length * self.index.vocab_size, dtype=np.int32)
             return RandomLlama.vocab_size + codes.reshape(self.index.length, -1)
-        return sd.make_token_map(self.index, self.folder, _TOKEN_FORMAT)
+        return sd.make_token_map(self.index, self.folder, TOKEN_FORMAT)
 
     @functools.cached_property
     def torch_model(self) -> Any:
@@ -116,7 +116,7 @@ def add_code_tokens(name: str, folder: Path, ids: np.ndarray) -> Path:
     tokenizer = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
     known = tokenizer.get_vocab_size()
     spelled = {
-        _TOKEN_FORMAT.format(letter=chr(ord("a") + level), code=code)
+        TOKEN_FORMAT.format(letter=chr(ord("a") + level), code=code)
         for level, codes in enumerate(ids.T)
         for code in np.unique(codes)
     }
@@ -215,7 +215,7 @@ def _generate(job: Job) -> Callable[[], Found]:
     return run
 
 
-def _floor(job: Job) -> Callable[[], None]:
+def floor(job: Job) -> Callable[[], None]:
     import torch
 
     model = job.torch_model
@@ -237,7 +237,7 @@ _METHODS: dict[str, Callable[[Job], Callable[[], Found | None]]] = {
     "jax": _jax,
     "pytorch": _pytorch,
     "generate": _generate,
-    "floor": _floor,
+    "floor": floor,
 }
 
 

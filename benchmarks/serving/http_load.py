@@ -34,8 +34,8 @@ class Exchange:
 
 
 @contextlib.contextmanager
-def server(*flags: str) -> Iterator[int]:
-    """Runs `static-dist serve` on loopback, and gives its port once it is ready."""
+def server(*flags: str, warm: bool = True) -> Iterator[int]:
+    """Runs `static-dist serve` on loopback, and gives its port once it is ready and, if `warm`, has compiled all."""
     command = [sys.executable, "-m", "static_dist.launch", "serve", "--port=0", "--nodetect_cluster", *flags]
     environment = {name: value for name, value in os.environ.items() if name != "STATIC_DIST_TOKEN"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
@@ -44,7 +44,10 @@ def server(*flags: str) -> Iterator[int]:
             ready = next((line for line in process.stdout if line.startswith("Ready on ")), None)
             if ready is None:
                 raise RuntimeError("the server did not start")
-            yield int(re.findall(r":(\d+),", ready)[0])
+            port = int(re.findall(r":(\d+),", ready)[0])
+            while warm and metrics(port)["programs_pending"]:
+                time.sleep(0.5)
+            yield port
         finally:
             process.terminate()
 

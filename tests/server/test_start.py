@@ -33,7 +33,7 @@ def test_two_processes_with_a_tiny_cache_answer_as_with_none(tmp_path):
         until(lambda: not server.metric("programs_pending"))
         answers += [response.result().json() for response in [*map(server.later, requests[12:])]]
         hits, misses = (server.metric(f"prompt_cache_{name}_total") for name in ("hits", "misses"))
-        assert hits and hits + misses == sum(len(request["prompt"]) for request in requests)
+        assert hits and hits + misses == 1 + sum(len(each["prompt"]) for each in requests)  # 1 to warm up
         assert server.metric("prompt_cache_bytes") > 0
         assert server.metric("compilations_total", cause="request") == 0
     uncached = Retriever(INDEX, checkpoint=folder, beam_size=3, prompt_cache_bytes=0, **TOKENS)
