@@ -134,7 +134,6 @@ def nested(template, depth):
         # The clock.
         ({"where": "age(released) > INTERVAL 1 DAY"}, r"age is not allowed; use now\(\)"),
         ({"where": "CURRENT_TIME IS NULL"}, "current_time is not allowed"),
-        ({"where": "age(released) > INTERVAL 1 DAY"}, "age is not allowed"),
         ({"where": "released < 'now'::TIMESTAMP"}, "where: 'now' is not a date"),
         # Size.
         ({"where": "true" + " " * 5000}, "the most is 4,096"),

@@ -4,6 +4,7 @@ The join is made once for each catalog file, on disk: the columns that are neede
 of the file's, in its order. Every later pass only streams the two side by side.
 """
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -132,21 +133,20 @@ class SecondTable:
             _columns.refuse_floats(table, key)
             columns = "".join(f", {quoted(name)}" for name in table.types if name.casefold() in names)
             rows = f"SELECT {_key_text(table, key)} AS __key, row_number() OVER () - 1 AS __row{columns} FROM source"
-            return _Part(table=table, key=key, copy=_write(table, rows, "rows")[0].replace(self._new_path()))
+            return _Part(table=table, key=key, copy=_write_columns(table, rows)[0].replace(self._new_path()))
 
     def _align(self, table: Table, item: str, parts: list[_Part], names: set[str]) -> _Aligned:
         if not parts:
             raise ValueError(f"{self._files[0].path}: the table of fields_from has no rows")
         types = _needed_columns(table, parts, names)
         numbered = f"SELECT row_number() OVER () - 1 AS __n, {_key_text(table, item)} AS __key FROM source"
-        keys, count = _write(table, numbered, "keys")
+        keys, count = _write_columns(table, numbered)
         second = " UNION ALL BY NAME ".join(
             f"SELECT {number} AS __part, * FROM {_linked(table, part.copy)}"
             for number, part in enumerate(parts)
         )
         columns = ", ".join(["__n", "__key", "__part", "__row", *map(quoted, types)])
         joined = f"SELECT {columns} FROM {_scan(keys)} LEFT JOIN ({second}) USING (__key)"
-        read_parquet_exactly(table.connection)
         with limited(table.connection, _MEMORY_BYTES):
             path, rows = _write(table, f"{joined} ORDER BY __n, __part, __row", "joined")
             if rows > count:
@@ -252,6 +252,17 @@ def _write(table: Table, query: str, name: str) -> tuple[Path, int]:
     path = table.file.plain.with_name(name)
     command = f"COPY ({query}) TO {literal(str(path))} (FORMAT parquet, ROW_GROUP_SIZE {_GROUP_ROWS})"
     return path, table.connection.execute(command).fetchall()[0][0]
+
+
+def _write_columns(table: Table, query: str) -> tuple[Path, int]:
+    """As `_write`, from the user's file. DuckDB would keep as much of a text as it may, but Parquet needs its pages."""
+    read_parquet_exactly(table.connection)
+    with (
+        contextlib.nullcontext()
+        if table.file.format == "parquet"
+        else limited(table.connection, _MEMORY_BYTES)
+    ):
+        return _write(table, query, "columns")
 
 
 def _linked(table: Table, path: Path) -> str:
