@@ -142,12 +142,12 @@ def patch_bitmaps(
         # Setting a clear bit adds it and clearing a set one subtracts it, so the changes to one word add up.
         is_set = new[edges] >> bitmap_numbers & 1 == 1
         amounts = np.where(is_set, 1, -1) << bits
-        return _plus(part, bitmap_numbers * (len(part) // count) + words, amounts)
+        return plus(part, bitmap_numbers * (len(part) // count) + words, amounts)
 
     return devices.map_shards(patched, bitmaps)
 
 
-def _plus(array: jax.Array, places: np.ndarray, amounts: np.ndarray) -> jax.Array:
+def plus(array: jax.Array, places: np.ndarray, amounts: np.ndarray) -> jax.Array:
     """A copy of `array`, with `amounts` added at `places`. It makes one call even for none, to compile it."""
     padding = (0, _BITS_A_PATCH - len(places) % _BITS_A_PATCH)
     places = np.pad(places.astype(np.int32), padding)

@@ -212,20 +212,36 @@ class Intake:
     async def _check_everywhere(
         self, fields: object, number: int, version: Version, pool: _Pool
     ) -> ReadyRequest:
-        """Other processes would meet a slow rule only in its batch, and keep every request waiting."""
+        """Other processes would meet a slow rule only in its batch, and keep every request waiting.
 
-        def check() -> ReadyRequest:
-            started = time.perf_counter()
-            ready = _checked(fields, number, version)
-            if self._peers.count and time.perf_counter() - started > _SLOW_CHECK_SECONDS:
-                checking = self._peers.tell(
-                    Kind.CHECK, version.number, f"{number} {json.dumps(fields)}".encode()
+        They are told as soon as a pass over the catalog begins, so that they take their shares of it.
+        """
+
+        told: list[str] = []  # the place of the message, once it has been sent
+
+        def tell() -> None:
+            if not told:
+                told.append(
+                    self._peers.tell(Kind.CHECK, version.number, f"{number} {json.dumps(fields)}".encode())
                 )
                 if Patience.current().abandoned.is_set():  # and so the message below may have come too early
                     abandon()
-                if problem := self._peers.problem(checking):
-                    process, text = problem
-                    raise Refusal.from_text(f"{text} (in process {process})")
+
+        def check() -> ReadyRequest:
+            started = time.perf_counter()
+            try:
+                with dataclasses.replace(Patience.current(), call_for_help=tell).applied():
+                    ready = _checked(fields, number, version)
+            except Exception:
+                if told:
+                    abandon()
+                    self._peers.replies(told[0])  # or they would stay in the store
+                raise
+            if self._peers.count and time.perf_counter() - started > _SLOW_CHECK_SECONDS:
+                tell()
+            if told and (problem := self._peers.problem(told[0])):
+                process, text = problem
+                raise Refusal.from_text(f"{text} (in process {process})")
             return ready
 
         def abandon() -> None:

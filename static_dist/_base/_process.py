@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +63,7 @@ class Patience:
 
     abandoned: threading.Event = dataclasses.field(default_factory=threading.Event)  # any thread may set it
     has_time_limit: bool = True  # not for a request that has been accepted, and must now be answered
+    call_for_help: Callable[[], object] = lambda: None  # before a pass that other processes could share
 
     @staticmethod
     def current() -> "Patience":

@@ -230,7 +230,7 @@ class EditedColumn:
 
     @functools.cached_property
     def version(self) -> str:
-        parts = [self.built.version, *(Column(self.built.type, layer).version for layer in self.layers)]
+        parts = [self.built.version, *(layer.digest for layer in self.layers)]
         return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
     def with_values(self, positions: np.ndarray, values: "pyarrow.Array") -> "EditedColumn":
@@ -241,7 +241,7 @@ class EditedColumn:
     def _layer_of(self, positions: np.ndarray, values: "pyarrow.Array") -> Layer:
         """Of two values for one position, the first counts."""
         keys, firsts = np.unique(positions, return_index=True)
-        return {"keys": keys, **Column.of(self.built.type, values.take(firsts)).arrays}
+        return Layer(keys=keys, **Column.of(self.built.type, values.take(firsts)).arrays)
 
     def _merged(self, older: Layer, newer: Layer) -> Layer:
         values = [Column(self.built.type, layer).read(0, len(layer["keys"])) for layer in (newer, older)]

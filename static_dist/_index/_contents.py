@@ -332,14 +332,6 @@ class Contents:
                 arrays |= _column.with_prefix(f"change_{kind}.{number}.", layer)
         return arrays
 
-    def layers_over(self, trie_number: int, fields: Iterable[str]) -> Layers:
-        """Those that change that trie's items or these of their fields. Their keys are positions."""
-        columns = [self.built_fields[name] for name in fields] if trie_number == 0 else []
-        return (
-            *self.tries[trie_number].item_layers,
-            *(layer for column in columns for layer in column.layers),
-        )
-
     def sharing(self, earlier: "Contents") -> "Contents":
         """The same, made of the objects of `earlier` where it can be, so that what is cached for those still serves.
 
@@ -376,7 +368,7 @@ class Contents:
                 name: EditedColumn(column, changes.get(f"field{number}", ()))
                 for number, (name, column) in enumerate(_column.columns_in(built, fields).items())
             },
-            RemovedIds((removed,) if removed else ()),
+            RemovedIds((Layer(removed),) if removed else ()),
             RemovedIds(changes.get("removed", ())),
         )
         if (
@@ -394,12 +386,12 @@ def _as_layers(arrays: dict[str, Array], field_count: int) -> dict[str, Layers]:
     found: dict[str, Layer] = {}
     for kind in ("items", "edges"):
         if kind in arrays:
-            found[kind] = {"keys": arrays.pop(kind), "words": arrays.pop(f"{kind}_sets")}
+            found[kind] = Layer(keys=arrays.pop(kind), words=arrays.pop(f"{kind}_sets"))
     for number in range(field_count):
         if values := _take_out(f"new_field{number}.", arrays):
-            found[f"field{number}"] = {"keys": values.pop("positions"), **values}
+            found[f"field{number}"] = Layer(keys=values.pop("positions"), **values)
     if arrays:
-        found["added"] = with_lookup({"keys": np.arange(len(arrays["sets"])), **arrays})
+        found["added"] = with_lookup(Layer(arrays, keys=np.arange(len(arrays["sets"]))))
     return {kind: (layer,) for kind, layer in found.items() if len(layer["keys"])}
 
 

@@ -2,6 +2,7 @@
 
 `_rule` checks a `Rule`. `_evaluator` prepares it, through the one cache, from the items' and edges' `_values` and from
 what its `_exclusions` change. The `_prepared` rules go to the devices, and say which items a search has found.
+`_patches` carries cached values over an update, and `_shares` divides a pass over the items among processes.
 """
 
 from static_dist._rules._evaluator import CacheCounters, RuleEvaluator

@@ -14,10 +14,21 @@ import numpy as np
 from static_dist import _sql
 from static_dist._base import AbandonedError
 from static_dist._index import Contents, Trie
+from static_dist._rules import _patches
 from static_dist._rules._exclusions import NO_EDGES, ChangedEdges, find_excluded, without_items
 from static_dist._rules._prepared import PreparedRules, RuleCapacity
 from static_dist._rules._rule import Rule
-from static_dist._rules._values import EdgeRanges, ListedItems, Part, TrieValues, item_values, listed_to_edges
+from static_dist._rules._values import (
+    EdgeRanges,
+    ListedItems,
+    Part,
+    TrieValues,
+    Versioned,
+    as_values,
+    item_values,
+    listed_to_edges,
+    part_values,
+)
 
 _DEFAULT_BYTES = 500_000_000
 _DEFAULT_BYTES_AN_ITEM = 40  # room for about four boosts
@@ -44,13 +55,15 @@ class CacheCounters:
 class RuleCache:
     """Keeps the rules that were used last, within a budget of bytes.
 
-    Safe under threads. Those that ask for one key at the same time wait for one evaluation.
+    Safe under threads. Those that ask for one key at the same time wait for one evaluation. Of `Versioned` keys
+    with one name, it keeps the last two, and asking for a third counts as a hit, since that can be patched.
     """
 
     def __init__(self, budget: int):
         self._budget = budget
         self._entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
         self._running: dict[Hashable, Future[Any]] = {}
+        self._versions: dict[Hashable, list[Versioned]] = {}  # by name; the one that came last is last
         self._lock = threading.Lock()
         self._bytes = 0
         self._hits = 0
@@ -79,7 +92,9 @@ class RuleCache:
                 return self._entries[key]
             running = self._running.get(key)
             if running is None:
-                self._misses += counts
+                is_known = isinstance(key, Versioned) and key.name in self._versions
+                self._hits += counts and is_known
+                self._misses += counts and not is_known
                 self._running[key] = Future()
             else:
                 self._hits += counts
@@ -99,13 +114,32 @@ class RuleCache:
             self._running.pop(key).set_result(entry)
         return entry
 
+    def any_version(self, name: Hashable) -> Any:
+        """The entry with that name that came last, or None."""
+        with self._lock:
+            return self._entries[self._versions[name][-1]] if name in self._versions else None
+
     def _keep(self, key: Hashable, entry: _Sized) -> None:
         if _size(entry) > self._budget:
             return
         self._entries[key] = entry
         self._bytes += _size(entry)
+        if isinstance(key, Versioned):
+            versions = self._versions.setdefault(key.name, [])
+            versions.append(key)
+            if len(versions) > 2:
+                self._drop(versions[0])
+            if len(versions) > 1:  # it serves only requests that were under way, so it makes way first
+                self._entries.move_to_end(versions[0], last=False)
         while self._bytes > self._budget:
-            self._bytes -= _size(self._entries.popitem(last=False)[1])
+            self._drop(next(iter(self._entries)))
+
+    def _drop(self, key: Hashable) -> None:
+        self._bytes -= _size(self._entries.pop(key))
+        if isinstance(key, Versioned):
+            self._versions[key.name].remove(key)
+            if not self._versions[key.name]:
+                del self._versions[key.name]
 
 
 def _size(entry: _Sized) -> int:
@@ -144,7 +178,7 @@ class RuleEvaluator:
         return cls(contents, RuleCache(budget), ()).replaced_by(contents)
 
     def replaced_by(self, contents: Contents) -> "RuleEvaluator":
-        """A trie's cached values stay in use unless its items or the rule's own fields have changed."""
+        """A trie's cached values stay in use. If its items or a rule's fields have changed, they are patched."""
         known = {each.trie: each for each in self._tries}
         tries = tuple(known.get(edited.trie) or _KnownTrie(edited.trie) for edited in contents.tries)
         return RuleEvaluator(contents, self.cache, tries)
@@ -185,37 +219,66 @@ class RuleEvaluator:
     def values(self, rule: Rule) -> tuple[TrieValues, ...]:
         """For each of `Contents.tries`."""
         found = []
-        for number, known in enumerate(self._tries):
-            versions = tuple(self.contents.field_version(number, name) for name in rule.fields)
-            key = (known.name, self._edit_digests[number], versions, rule.digest)
-            found.append(self.cache.get(key, functools.partial(self._evaluate, number, rule, key)))
+        for number in range(len(self._tries)):
+            layers = _patches.layers_read(self.contents, number, rule.fields, with_items=True)
+            key = self._key(number, rule.digest, layers)
+            found.append(self.cache.get(key, functools.partial(self._evaluate, number, rule, key, layers)))
         return tuple(found)
 
     def part(self, number: int, expression: _sql.Expression) -> Part:
         """In one of `Contents.tries`."""
-        evaluate = functools.partial(Part.of, self.contents, number, expression)
-        return self.cache.get(self._part_key(number, expression), evaluate, counts=False)
+        key = self.part_key(number, expression)
+        return self.cache.get(
+            key, functools.partial(self._evaluate_part, number, expression, key), counts=False
+        )
 
-    def _part_key(self, number: int, expression: _sql.Expression) -> tuple[Hashable, ...]:
-        versions = tuple(self.contents.field_version(number, name) for name in expression.columns)
-        digest = hashlib.sha256(f"{expression.argument} {expression.key}".encode()).digest()
-        return self._tries[number].name, versions, digest
+    def part_key(self, number: int, expression: _sql.Expression) -> Versioned:
+        layers = _patches.layers_read(self.contents, number, expression.columns, with_items=False)
+        return self._key(
+            number, hashlib.sha256(f"{expression.argument} {expression.key}".encode()).digest(), layers
+        )
 
-    @functools.cached_property
-    def _edit_digests(self) -> list[bytes]:
-        """For each trie, of its removals and its moves between subsets."""
-        edits = (edited.items for edited in self.contents.tries)
-        return [hashlib.sha256(items.keys.tobytes() + items.words.tobytes()).digest() for items in edits]
+    def _key(self, number: int, digest: bytes, layers: _patches.NamedLayers) -> Versioned:
+        """The trie of added items is made anew when one of them changes, so it is a part of the version."""
+        return Versioned((self._tries[0].name, number, digest), (self._tries[number].name, *layers))
 
-    def _evaluate(self, number: int, rule: Rule, key: Hashable) -> TrieValues:
+    def _to_patch(
+        self, number: int, key: Versioned, layers: _patches.NamedLayers
+    ) -> tuple[Any, np.ndarray] | None:
+        """The result for another version, and the positions at which it may differ."""
+        earlier = self.cache.any_version(key.name) if number == 0 else None
+        if earlier is None or earlier.items is None:
+            return None
+        positions = _patches.positions_changed(earlier.edits, layers, self._tries[0].trie)
+        return None if positions is None else (earlier, positions)
+
+    def _evaluate_part(self, number: int, expression: _sql.Expression, key: Versioned) -> Part:
+        layers = _patches.layers_read(self.contents, number, expression.columns, with_items=False)
+        if found := self._to_patch(number, key, layers):
+            earlier, positions = found
+            values = part_values(self.contents, number, expression, positions)
+            if values is not None and values.dtype == bool:
+                values = as_values(values)
+            items = None if values is None else _patches.patched_items(earlier.items, positions, values)
+            return Part(items, _patches.edits_of(layers))
+        return Part.of(self.contents, number, expression, _patches.edits_of(layers))
+
+    def _evaluate(self, number: int, rule: Rule, key: Versioned, layers: _patches.NamedLayers) -> TrieValues:
         known = self._tries[number]
+        edits = _patches.edits_of(layers)
+        if found := self._to_patch(number, key, layers):
+            earlier, positions = found
+            values = item_values(self.contents, number, rule, positions).at(positions)
+            return dataclasses.replace(
+                _patches.patched(known.trie, earlier, positions, values), key=key, edits=edits
+            )
         items = item_values(self.contents, number, rule, part=functools.partial(self.part, number))
         if isinstance(items, ListedItems):
             bits, boosts = listed_to_edges(known.trie, items, boosted=rule.boost is not None)
         else:
             bits = known.ranges().bits(items)
             boosts = None if items.boosts is None else known.ranges().boosts(items.boosts)
-        return TrieValues(key=key, items=items, edge_bits=bits, edge_boosts=boosts)
+        return TrieValues(key=key, items=items, edge_bits=bits, edge_boosts=boosts, edits=edits)
 
 
 def _check_room(rule: Rule, capacity: RuleCapacity) -> None:

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from static_dist import _sql
 from static_dist._base import WORD_BITS, DamagedIndexError, optional, spans
 from static_dist._index import FIRST, LINKS, SETS_REDUCTION, Contents, EditedTrie, Trie, is_row
 from static_dist._rules._rule import Rule
+from static_dist._rules._shares import is_worth_sharing, shared_pass
 
 if TYPE_CHECKING:
     import pyarrow  # type: ignore[import-untyped]
@@ -29,6 +30,16 @@ _BLOCK = 2**16  # slots at a time, so that the steps between stay in the CPU's c
 _WINDOW_ITEMS = 25  # that four bytes always hold, wherever in the first of them the items begin
 
 Candidates = range | np.ndarray  # positions, ascending
+Edits = dict[
+    tuple[str, str], np.ndarray | None
+]  # the layers of changes under a result, with their keys if few
+
+
+class Versioned(NamedTuple):
+    """The key of a result. One with the same name and another version can be patched into it."""
+
+    name: Hashable
+    version: Hashable
 
 
 def as_values(allowed: np.ndarray) -> np.ndarray:
@@ -85,23 +96,40 @@ class Part:
     """What a boost, or one of a condition's parts, gives every item of a trie, removed or not. Rules share it."""
 
     items: AllItems | None  # None if it fails for some item, which a rule may yet leave out
+    edits: Edits = dataclasses.field(default_factory=dict)
 
     @property
     def nbytes(self) -> int:
         return self.items.nbytes if self.items else 0
 
     @classmethod
-    def of(cls, contents: Contents, trie_number: int, expression: _sql.Expression) -> "Part":
-        trie = contents.tries[trie_number].trie
-        every = range(trie.outline.num_items)
-        try:
-            results = _for_allowed(contents, trie_number, expression, every, allowed=np.ones(1, bool))
-            boosts = None if results.dtype == bool else _checked_boosts(results, trie, every)
-        except (_sql.TooSlowError, DamagedIndexError):
-            raise
-        except ValueError:
+    def of(cls, contents: Contents, trie_number: int, expression: _sql.Expression, edits: Edits) -> "Part":
+        values = part_values(
+            contents, trie_number, expression, range(contents.tries[trie_number].trie.outline.num_items)
+        )
+        if values is None:
             return cls(None)
-        return cls(AllItems.of(results if boosts is None else boosts > NOT_ALLOWED, boosts))
+        return cls(
+            AllItems.of(values, None) if values.dtype == bool else AllItems.of(values > NOT_ALLOWED, values),
+            edits,
+        )
+
+
+def part_values(
+    contents: Contents, trie_number: int, expression: _sql.Expression, candidates: Candidates
+) -> np.ndarray | None:
+    """A condition's verdicts, or a boost's float32. None if it fails for one of them."""
+    try:
+        results = _for_allowed(contents, trie_number, expression, candidates, allowed=np.ones(1, bool))
+        return (
+            results
+            if results.dtype == bool
+            else _checked_boosts(results, contents.tries[trie_number].trie, candidates)
+        )
+    except (_sql.TooSlowError, DamagedIndexError):
+        raise
+    except ValueError:
+        return None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -112,6 +140,12 @@ class TrieValues:
     items: ItemValues
     edge_bits: np.ndarray  # uint32 words with a bit for each slot: whether an allowed item lies below
     edge_boosts: np.ndarray | None  # float32 [slots]: the largest boost of those items, or -inf
+    edits: Edits = dataclasses.field(default_factory=dict)
+
+    @property
+    def name(self) -> Hashable:
+        """What stays of `key` through updates."""
+        return self.key.name if isinstance(self.key, Versioned) else self.key
 
     @property
     def nbytes(self) -> int:
@@ -221,6 +255,11 @@ def _for_allowed(
     seconds = seconds_for(len(table))
     query = expression.query(table, seconds)
     try:
+        if isinstance(candidates, range) and is_worth_sharing(len(candidates)):
+            versions = [contents.field_version(trie_number, name) for name in expression.columns]
+            name = repr((expression.argument, expression.key, versions, candidates))
+            with _sql.connection(expression.argument, seconds):  # one limit for all the shares
+                return shared_pass(name, len(table), lambda share: query.run(table[share], seconds), seconds)
         return query.run(table, seconds)  # quicker than picking the rows out
     except ValueError as error:
         if isinstance(error, _sql.TooSlowError) or allowed.all():

@@ -178,7 +178,7 @@ class Additions:
 def _layer_of(keys: np.ndarray, rows: Chunk) -> Layer:
     assert rows.sets is not None
     arrays = {"keys": keys, "ids": rows.ids.ravel(), "sets": rows.sets, **_item_table.encode(rows.item_ids)}
-    return with_lookup(arrays | _column.encode(rows.fields))
+    return with_lookup(Layer(arrays | _column.encode(rows.fields)))
 
 
 def with_lookup(layer: Layer) -> Layer:
@@ -192,4 +192,4 @@ def with_lookup(layer: Layer) -> Layer:
         )
         return np.concatenate([_item_table.hashes(_item_table.encode(block)) for block in item_ids])
 
-    return {**layer, "item_lookup": np.concatenate(list(_item_table.lookup_blocks(hashes, count)))}
+    return Layer(layer, item_lookup=np.concatenate(list(_item_table.lookup_blocks(hashes, count))))

@@ -53,9 +53,9 @@ class Overlay:
 
     def on_top_of(self, layers: Layers) -> Layers:
         def merged(older: Layer, newer: Layer) -> Layer:
-            return vars(Overlay.of((older, newer)))
+            return Layer(vars(Overlay.of((older, newer))))
 
-        return pushed(layers, vars(self), merged) if len(self.keys) else layers
+        return pushed(layers, Layer(vars(self)), merged) if len(self.keys) else layers
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

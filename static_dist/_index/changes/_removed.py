@@ -31,7 +31,9 @@ class RemovedIds:
         parts: dict[str, list[np.ndarray]] = {}
         for name, part in encode(chunks, outline):
             parts.setdefault(name, []).append(part)
-        return cls(({name: np.concatenate(blocks) for name, blocks in parts.items()},) if parts else ())
+        return cls(
+            (Layer({name: np.concatenate(blocks) for name, blocks in parts.items()}),) if parts else ()
+        )
 
     def __len__(self) -> int:
         return sum(len(layer["item_ends"]) for layer in self.layers)

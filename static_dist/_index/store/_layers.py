@@ -8,8 +8,9 @@ its block checksums, each padded to 8 bytes.
 """
 
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,21 @@ MOST_READ_BYTES = (
 _SMALL_BYTES = 2**12  # a layer that fits one block of a disk costs no more to rewrite than a new one to write
 _ALIGNMENT = 8
 
-Layer = Mapping[str, Array]  # `keys`, if it has that array, ascends and says what each entry overrides
+
+class Layer(dict[str, Array]):
+    """Arrays that never change. `keys`, if it has that one, ascends and says what each entry overrides."""
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """The same for equal arrays, whether they are stored or in memory."""
+        return encode(self)[0]["file"].removesuffix(".bin")
+
+    @functools.cached_property
+    def keys_copy(self) -> np.ndarray:
+        """It needs neither the layer nor its file."""
+        return self["keys"][:].copy()
+
+
 Layers = tuple[Layer, ...]  # the oldest first
 
 
@@ -68,36 +83,25 @@ def _bytes_of(layer: Layer) -> int:
     return sum(len(array) * array.dtype.itemsize for array in layer.values())
 
 
-class StoredLayer(Mapping[str, StoredArray]):
+class StoredLayer(Layer):
     """`record` is what the manifest says of it. `keep_pages=False` maps a file of any size."""
 
     def __init__(self, folder: Path, record: dict[str, Any], *, keep_pages: bool):
         self.path = folder / record["file"]
         self.record = record
+        self.digest = self.path.stem
         entries = {name: Entry(**entry) for name, entry in sorted(record["arrays"].items())}
         check_size(
             self.path,
             size := sum(_padded(each.size) + _padded(_checksums_size(each)) for each in entries.values()),
         )
         content = self.path.read_bytes() if keep_pages and size <= MOST_READ_BYTES else mapped(self.path)
-        self._arrays = {}
         start = 0
         for name, entry in entries.items():
             middle = start + _padded(entry.size)
             checksums = content[middle : middle + _checksums_size(entry)]
-            self._arrays[name] = StoredArray(
-                self.path, entry, content, checksums, start=start, keep_pages=keep_pages
-            )
+            self[name] = StoredArray(self.path, entry, content, checksums, start=start, keep_pages=keep_pages)
             start = middle + _padded(len(checksums))
-
-    def __getitem__(self, name: str) -> StoredArray:
-        return self._arrays[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._arrays)
-
-    def __len__(self) -> int:
-        return len(self._arrays)
 
 
 def encode(layer: Layer) -> tuple[dict[str, Any], bytes]:
