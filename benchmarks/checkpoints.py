@@ -13,7 +13,6 @@ import functools
 import json
 import multiprocessing
 import resource
-import shutil
 import sys
 import tempfile
 import time
@@ -122,7 +121,9 @@ def add_code_tokens(name: str, folder: Path, ids: np.ndarray) -> Path:
     }
     added = tokenizer.add_tokens(sorted(spelled))
     tokenizer.save(str(folder / "tokenizer.json"))
-    shutil.copyfile(source / "tokenizer_config.json", folder / "tokenizer_config.json")
+    settings = json.loads((source / "tokenizer_config.json").read_bytes())
+    settings.pop("added_tokens_decoder", None)  # which transformers would take for the whole list
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     config = json.loads((source / "config.json").read_bytes())
     (folder / "config.json").write_text(json.dumps(config | {"vocab_size": known + added}))
 
