@@ -272,7 +272,10 @@ class RuleEvaluator:
             return dataclasses.replace(
                 _patches.patched(known.trie, earlier, positions, values), key=key, edits=edits
             )
-        items = item_values(self.contents, number, rule, part=functools.partial(self.part, number))
+        if number == 0:
+            items = item_values(self.contents, number, rule, part=functools.partial(self.part, number))
+        else:  # added items are few, so one query is quicker than one for each part
+            items = item_values(self.contents, number, rule)
         if isinstance(items, ListedItems):
             bits, boosts = listed_to_edges(known.trie, items, boosted=rule.boost is not None)
         else:

@@ -42,6 +42,7 @@ MAX_TEXT = 1024
 MAX_CHARACTERS = 4096
 MAX_DEPTH = 32
 _MAX_NODES = 4096
+_LONGEST_KEPT = 2**16  # of an expression's key, for it to stay bound
 _MOST_PARTS = 8  # each takes a query of its own
 _MAX_WILDCARDS = 2  # LIKE backtracks at each %, and cannot be interrupted within a value
 _UNICODE_SPACE = r"[\xa0\u2000-\u200f\u202f\u205f\u2060\u3000\ufeff]"
@@ -148,8 +149,14 @@ class Expression:
 
     def query(self, table: "pyarrow.Table", seconds: float) -> Query:
         """Over columns like those of `table`. Binding it may take `seconds`."""
-        wants_number = self.argument == "boost"
-        return query(json.loads(self.tree), table, self.argument, self.values, seconds, wants_number)
+        key = self.key
+        kept = _bound_queries(self.argument, key, table.schema) if len(key) <= _LONGEST_KEPT else []
+        if not kept:
+            wants_number = self.argument == "boost"
+            kept.append(
+                query(json.loads(self.tree), table, self.argument, self.values, seconds, wants_number)
+            )
+        return kept[0]
 
     def with_values(self, given: Mapping[str, Value]) -> "Expression":
         """With those that it uses, each checked for the place where it stands."""
@@ -164,6 +171,12 @@ class Expression:
             if name in self.like_parameters:
                 _check_like_pattern(self.argument, str(given[name]))
         return dataclasses.replace(self, values={name: given[name] for name in sorted(self.parameters)})
+
+
+@functools.lru_cache(maxsize=512)
+def _bound_queries(argument: str, key: str, schema: "pyarrow.Schema") -> list[Query]:
+    """A place for one. Binding takes longer than running it on the few items that an update has changed."""
+    return []
 
 
 def checked(argument: str, text: object) -> Expression:

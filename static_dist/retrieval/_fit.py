@@ -69,7 +69,12 @@ def check_same_ids(old: Index, old_tokens: CodeTokens, new: Index, new_tokens: C
     trie = old.contents.built.trie
     count = trie.outline.num_items
     positions = np.unique(np.linspace(0, count - 1, _COMPARED_ITEMS).astype(np.int64))
-    items = trie.item_ids(positions).tolist()
+    sample = trie.item_ids(positions)
+    if new.contents.built.trie is trie and np.array_equal(old_tokens.table, new_tokens.table):
+        added = new.contents.added  # an update gives an item another ID only by adding it again
+        if added is None or added is old.contents.added or not added.has(sample).any():
+            return
+    items = sample.tolist()
     pairs = [pair for pair in zip(old.ids_of_batch(items), new.ids_of_batch(items), strict=True) if all(pair)]
     if pairs and new.contents.provenance.next_row is not None and new.length == old.length:
         # Row numbers shift from one build to the next, so it is enough that an ID is still some item's.
