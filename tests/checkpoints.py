@@ -149,7 +149,7 @@ def padded(prompts):
     ), lengths
 
 
-def write_with_numpy(folder, ids=None, *, seed=0, dtype=np.float32, **settings):
+def write_with_numpy(folder, ids=None, *, seed=0, dtype=np.float32, inner=40, **settings):
     """A tied Llama checkpoint with its tokenizer, made without PyTorch. `settings` go into config.json."""
     vocab_size = write_tokenizer(folder, catalog() if ids is None else ids)
     config = {
@@ -159,9 +159,9 @@ def write_with_numpy(folder, ids=None, *, seed=0, dtype=np.float32, **settings):
         "tie_word_embeddings": True,
         "eos_token_id": END,
         **_DECODER,
+        "intermediate_size": inner,
     }
     width = config["hidden_size"]
-    inner = config["intermediate_size"]
     keys = width // config["num_attention_heads"] * config["num_key_value_heads"]
     in_layer = {
         "input_layernorm": (width,),

@@ -1,4 +1,4 @@
-"""Answer requests over HTTP, from an index that may change meanwhile."""
+"""Answer requests over HTTP, from an index and a model that may change meanwhile."""
 
 import codecs
 import os
@@ -51,7 +51,7 @@ def define_flags(values: flags.FlagValues) -> None:
     )
 
     changes = _flags.Topic(values, "Changes of the index")
-    polling = "Seconds between looks at the index's folder; 0 keeps the first version."
+    polling = "Seconds between looks at the index's folder; with 0, only SIGHUP changes the index."
     changes.number("poll_interval", polling, 0.25, lower_bound=0, upper_bound=86_400)
     spare = "Room on the devices for added items. An index with more pending is placed anew."
     changes.integer("spare", spare, defaults.spare, lower_bound=0, upper_bound=MAX_ADDED)
@@ -70,8 +70,11 @@ def run(values: flags.FlagValues) -> None:
 def _read(values: flags.FlagValues) -> _start.Job:
     for module in ("fastapi", "uvicorn", "prometheus_client"):
         optional(module, "serve")
-    from static_dist.launch.server import ServerSettings, compile_all, serve
+    from static_dist.launch.server import ModelFiles, ServerSettings, compile_all, serve
 
+    files = ModelFiles(
+        checkpoint=values.checkpoint, tokenizer=values.tokenizer, takes_pickles=values.backend == "torch"
+    )
     settings = ServerSettings(
         host=values.host,
         port=values.port,
@@ -81,6 +84,7 @@ def _read(values: flags.FlagValues) -> _start.Job:
         max_queue=values.max_queue,
         stop_seconds=values.stop_timeout,
         index_folder=values.index,
+        model_files=None if values.checkpoint is None else files,
         poll_seconds=values.poll_interval,
         verify_index=values.verify_index,
     )

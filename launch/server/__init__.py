@@ -6,4 +6,5 @@ A request passes through `_routes` (HTTP), `_body` (JSON), `_intake` (limits and
 tells the others through `_peers` what to do; they run `_follower`. `_service` starts and stops the whole.
 """
 
+from static_dist.launch.server._model_files import ModelFiles
 from static_dist.launch.server._service import ServerSettings, compile_all, serve

@@ -23,7 +23,7 @@ _STRING: Schema = {"type": "string"}
 _INTEGER: Schema = {"type": "integer"}
 _BOOLEAN: Schema = {"type": "boolean"}
 _OBJECT: Schema = {"type": "object"}
-_VERSIONS = {"version": _STRING}
+_VERSIONS = {"version": _STRING, "model_version": _STRING}
 _CHOICE = _object(
     {"index": _INTEGER, "message": _object({"role": _STRING, "content": _STRING}), "finish_reason": _STRING}
 )
@@ -67,6 +67,9 @@ _REFUSALS = {
 class ServedAnswer(AnswerForm):
     version: Annotated[
         str, Field(description="Of the index that gave the answer: the digest that `inspect` shows.")
+    ]
+    model_version: Annotated[
+        str, Field(description="Of the model that gave the answer: a digest of its files.")
     ]
 
 

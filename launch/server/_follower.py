@@ -9,17 +9,19 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from static_dist._base import AbandonedError, Patience
+from static_dist._hub import forget_files
 from static_dist._index import Index, load_again
 from static_dist.launch.cluster import _cluster
 from static_dist.launch.server import _peers
 from static_dist.launch.server._body import parse_body
+from static_dist.launch.server._model_files import NAME_LENGTH, ModelFiles
 from static_dist.launch.server._peers import Kind, PeerMessage
 from static_dist.launch.server._reporting import Refusal
 from static_dist.launch.server._versions import (
-    NAME_LENGTH,
     IndexFolder,
+    compile_warm_up,
     describe_failure,
-    place_and_compile,
+    place,
     served_index,
     with_trie_of,
 )
@@ -31,11 +33,12 @@ _OPEN_PAUSE_SECONDS = 0.05
 
 
 class Follower:
-    def __init__(self, serving: ServedEngine, folder: IndexFolder | None):
+    def __init__(self, serving: ServedEngine, folder: IndexFolder | None, model_files: ModelFiles | None):
         self._versions = {0: serving}  # by version
         self._current = 0  # the newest version that process 0 has served
         self._warm_up_batches: list[Batch] = []
         self._folder = folder
+        self._model_files = model_files
         self._opened: Index | None = None
         self._in_order: queue.SimpleQueue[PeerMessage | Exception] = queue.SimpleQueue()
         self._checking = ThreadPoolExecutor(_CHECKING_THREADS, "check")
@@ -125,11 +128,12 @@ class Follower:
 
     def _open(self, message: PeerMessage) -> None:
         """The message's version is the one that is served. Any newer one here was given up."""
-        assert self._folder is not None
         self._current = message.version
         for version in list(self._versions):
             if version > self._current:
                 del self._versions[version]
+        if self._folder is None:
+            return
         digest, manifest, keeps_trie = json.loads(message.payload)
         served = served_index(self._versions[self._current])
         for _ in range(_OPEN_ATTEMPTS):
@@ -141,7 +145,12 @@ class Follower:
         raise ValueError(f"its folder holds version {index.loaded_as.digest[:NAME_LENGTH]}")
 
     def _place(self, message: PeerMessage) -> None:
-        assert self._folder is not None and self._opened is not None
-        self._folder.verify(self._opened)
-        serving, self._warm_up_batches = place_and_compile(self._versions[self._current], self._opened)
+        model = None
+        if wanted := message.payload.decode():
+            assert self._model_files is not None
+            forget_files()
+            if (model := self._model_files.version()).name != wanted:
+                raise ValueError(f"its checkpoint is model {model.name}, and that of process 0 is {wanted}")
+        serving = place(self._versions[self._current], self._folder, self._opened, model)
+        self._warm_up_batches = compile_warm_up(serving)
         self._versions[message.version] = serving

@@ -50,6 +50,8 @@ class Metrics:
             "programs_pending", "Programs yet to be compiled in the background."
         )
         self.index_stale = self._gauge("index_stale", "1 while the index in the folder cannot be taken up.")
+        self.model_stale = self._gauge("model_stale", "1 if the last SIGHUP was refused.")
+        self.model = prometheus.Info(f"{_PREFIX}model", "The model that is served.", registry=self._registry)
         self.index_items = self._gauge("index_items", "Items in the index that is served.")
         self.withheld_items = self._gauge("withheld_items", "Those of them that the model cannot spell.")
         self.index = prometheus.Info(

@@ -30,7 +30,9 @@ class Kind(enum.StrEnum):
     # These get a reply, and are done in the background.
     CHECK = enum.auto()  # the payload is a number, a space, and a request whose rules are slow to evaluate
     OPEN = enum.auto()  # the payload is an index's digest and manifest, and whether it keeps the served trie
-    PLACE = enum.auto()  # the index that was opened becomes this version
+    PLACE = (
+        enum.auto()
+    )  # the index that was opened becomes this version; the payload names a new model, if any
     COMPILE = enum.auto()  # the payload is the number of one of the version's programs
     ROLL_CALL = enum.auto()  # the payload lists the versions in use
     # This one is done at once, with no reply.

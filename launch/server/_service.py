@@ -15,12 +15,13 @@ from http import HTTPStatus
 import jax
 import uvicorn
 
-from static_dist.launch.cluster import _cluster
+from static_dist.launch.cluster import _cluster, _hangup
 from static_dist.launch.server._body import BodyReader
 from static_dist.launch.server._compiler import Compiler
 from static_dist.launch.server._follower import Follower
 from static_dist.launch.server._intake import Intake
 from static_dist.launch.server._metrics import Metrics
+from static_dist.launch.server._model_files import ModelFiles, ModelVersion, short_digest
 from static_dist.launch.server._peers import Kind, Peers
 from static_dist.launch.server._reporting import Refusal, log
 from static_dist.launch.server._routes import make_app
@@ -48,7 +49,8 @@ class ServerSettings:
     max_queue: int
     stop_seconds: float
     index_folder: str | None  # None under a grammar, which never changes
-    poll_seconds: float  # 0 keeps the index that the server started with
+    model_files: ModelFiles | None  # None for a model of the user's own
+    poll_seconds: float  # with 0, only SIGHUP changes the index
     verify_index: bool
 
 
@@ -66,7 +68,8 @@ def serve(settings: ServerSettings, load: Load, digest: str) -> None:
     if jax.process_index() == 0:
         _Service(settings, folder).run(load, digest)
     else:
-        follower = Follower(_start_up(load, folder), folder)
+        files = settings.model_files
+        follower = Follower(_start_up(_load_and_name(load, files)[0], folder), folder, files)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # process 0 says when the last request is answered
         follower.run()
 
@@ -74,7 +77,7 @@ def serve(settings: ServerSettings, load: Load, digest: str) -> None:
 def compile_all(load: Load) -> str | None:
     """Fills the compilation cache with every program of a server. Every process of a job calls it."""
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    serving = _start_up(load, None)
+    serving = _start_up(load(), None)
     for program in serving.cold_programs():
         serving.compile(program)
     _cluster.first_problem(None)  # none leaves before the last is done
@@ -82,8 +85,23 @@ def compile_all(load: Load) -> str | None:
     return None if jax.process_index() else f"The server's programs are in {folder}."
 
 
-def _start_up(load: Load, folder: IndexFolder | None) -> ServedEngine:
+def _load_and_name(load: Load, files: ModelFiles | None) -> tuple[ServedEngine, ModelVersion]:
+    """Every process calls it, since reading the weights of a user's own model takes them all."""
+    if files is None:
+        serving = load()
+        return serving, ModelVersion(name=short_digest(repr(serving.engine.model.identity())))
+    stamps = files.stamps()
     serving = load()
+    try:
+        model = dataclasses.replace(files.version(), stamps=stamps)
+        model.check_unchanged()
+    except (ValueError, OSError):  # it was replaced meanwhile, so it is loaded again once the server is ready
+        _hangup.requested.set()
+        model = ModelVersion(name="unknown", files=files)
+    return serving, model
+
+
+def _start_up(serving: ServedEngine, folder: IndexFolder | None) -> ServedEngine:
     if folder is not None and serving.engine.index is not None:
         folder.verify(serving.engine.index)
     for batch in serving.warm_up_batches():
@@ -141,7 +159,7 @@ class _Service:
         if self._settings.token is None and not ipaddress.ip_address(host).is_loopback:
             log("There is no token, so anyone who can reach this address can search the index.")
         try:
-            versions = Versions(Version(number=0, digest=digest, serving=_start_up(load, self._folder)))
+            versions = Versions(self._first_version(load, digest))
             with self._background_work(versions):
                 self._become_ready(versions)
                 print(f"Ready on {address}, with version {versions.current.name}", flush=True)
@@ -150,6 +168,10 @@ class _Service:
         finally:
             self._http.should_exit = True
             http.join(_LAST_REPLIES_SECONDS)
+
+    def _first_version(self, load: Load, digest: str) -> Version:
+        serving, model = _load_and_name(load, self._settings.model_files)
+        return Version(number=0, digest=digest, model=model, serving=_start_up(serving, self._folder))
 
     def _become_ready(self, versions: Versions) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
@@ -203,18 +225,16 @@ class _Service:
             versions=versions, scheduler=self._scheduler, peers=self._peers, metrics=self._metrics
         )
         compiler.start()
-        watcher = None
-        if self._folder is not None and self._settings.poll_seconds:
-            watcher = Watcher(
-                folder=self._folder,
-                poll_seconds=self._settings.poll_seconds,
-                versions=versions,
-                between_batches=self._scheduler.between_batches,
-                catch_up=compiler.catch_up,
-                peers=self._peers,
-                metrics=self._metrics,
-            )
-            watcher.start()
+        watcher = Watcher(
+            folder=self._folder,
+            poll_seconds=self._settings.poll_seconds,
+            versions=versions,
+            between_batches=self._scheduler.between_batches,
+            catch_up=compiler.catch_up,
+            peers=self._peers,
+            metrics=self._metrics,
+        )
+        watcher.start()
         if self._peers.count:
             threading.Thread(target=self._call_rolls, args=[versions], name="roll call", daemon=True).start()
         try:
@@ -222,7 +242,7 @@ class _Service:
         finally:
             self._stopped.set()
             # Python must not exit while a thread is compiling. A job's workers leave through `os._exit`.
-            threads: list[Compiler | Watcher] = [compiler] if watcher is None else [compiler, watcher]
+            threads: list[Compiler | Watcher] = [compiler, watcher]
             for thread in threads:
                 thread.stopping.set()
             self._scheduler.close()

@@ -1,4 +1,4 @@
-"""The versions of the index that a server holds, and how it takes up a new one while the old one serves."""
+"""The versions of the index and the model that a server holds, and how it takes up new ones while the old serve."""
 
 import dataclasses
 import functools
@@ -11,13 +11,16 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any
 
+from static_dist._hub import forget_files
 from static_dist._index import Index, StoredArray, StoredAs, load_again, stored_as
+from static_dist.launch.cluster import _hangup
 from static_dist.launch.server._metrics import Metrics
+from static_dist.launch.server._model_files import NAME_LENGTH, ModelVersion
 from static_dist.launch.server._peers import Kind, Peers
 from static_dist.launch.server._reporting import log
 from static_dist.retrieval import Batch, Engine, ServedEngine
 
-NAME_LENGTH = 16  # as `static-dist inspect` shows a digest
+_SIGNAL_SECONDS = 0.25  # between looks for SIGHUP
 _VERIFY_ENTRIES = 2**20
 _FIRST_RETRY_SECONDS = 0.5
 _LAST_RETRY_SECONDS = 60
@@ -28,7 +31,8 @@ class Version:
     """A request keeps the version that checked it, and is answered by it. The last one to let go frees it."""
 
     number: int  # how the processes of a job refer to it; never used twice
-    digest: str
+    digest: str  # of the index or the grammar
+    model: ModelVersion
     serving: ServedEngine
 
     @property
@@ -41,7 +45,7 @@ class Version:
 
     def names(self) -> dict[str, Any]:
         """What every answer says of it."""
-        return {"version": self.name}
+        return {"version": self.name, "model_version": self.model.name}
 
 
 class Versions:
@@ -109,12 +113,15 @@ def with_trie_of(served: Index, update: Index) -> Index:
 
 
 class Watcher(threading.Thread):
-    """Notices that the index's folder has changed. `between_batches` is the scheduler's, `catch_up` the compiler's."""
+    """Acts on a change of the index's folder, and on SIGHUP.
+
+    `between_batches` is the scheduler's, and `catch_up` the compiler's.
+    """
 
     def __init__(
         self,
         *,
-        folder: IndexFolder,
+        folder: IndexFolder | None,
         poll_seconds: float,
         versions: Versions,
         between_batches: Callable[[Callable[[], None]], None],
@@ -138,15 +145,44 @@ class Watcher(threading.Thread):
         self._retry_at = 0.0
 
     def run(self) -> None:
-        while not self.stopping.wait(self._poll_seconds):
+        polls = self._folder is not None and self._poll_seconds > 0
+        pause = min(self._poll_seconds, _SIGNAL_SECONDS) if polls else _SIGNAL_SECONDS
+        poll_at = time.monotonic() + self._poll_seconds
+        while not self.stopping.wait(pause):
+            is_signalled = _hangup.requested.is_set()
             try:
-                self._poll()
+                if is_signalled:
+                    _hangup.requested.clear()
+                    self._reload()
+                elif polls and time.monotonic() >= poll_at:
+                    poll_at = time.monotonic() + self._poll_seconds
+                    self._poll()
             except CancelledError:  # the scheduler has stopped
                 return
             except Exception as error:  # whatever it is, the version that is served still works
-                self._report(describe_failure(error))
+                (self._report_model if is_signalled else self._report)(describe_failure(error))
+
+    def _reload(self) -> None:
+        served = self._versions.current
+        model = None
+        if served.model.files is None:
+            log("SIGHUP: a --model of your own is loaded only once, so only the index is read anew.")
+        else:
+            forget_files()
+            if (found := served.model.files.version()).name == served.model.name:
+                log("SIGHUP: the checkpoint has not changed.")
+            else:
+                log(f"SIGHUP: loading model {found.name}.")
+                model = found
+        index = None if self._folder is None else load_again(served_index(served.serving), self._folder.path)
+        has_new_index = index is not None and index.loaded_as != served_index(served.serving).loaded_as
+        if (model or has_new_index) and not self._take_up(index, model):
+            _hangup.requested.set()
+        else:
+            self._metrics.model_stale.set(0)
 
     def _poll(self) -> None:
+        assert self._folder is not None
         stored = stored_as(self._folder.path)
         if stored == served_index(self._versions.current.serving).loaded_as:
             self._tried = None
@@ -164,49 +200,66 @@ class Watcher(threading.Thread):
             self._retry_at = time.monotonic() + self._retry_seconds
             self._retry_seconds = min(2 * self._retry_seconds, _LAST_RETRY_SECONDS)
 
-    def _take_up(self, index: Index) -> None:
-        """The files are mapped from here on, so a later change of the folder waits for the next poll."""
+    def _open_everywhere(self, index: Index | None) -> Index | None:
+        """The index to place. Its files are mapped, so a later change of the folder waits for the next poll."""
+        served = self._versions.current
+        opened = None
+        if index is not None:
+            # Decided here for all processes, which must agree although each may have its own copy of the files.
+            keeps_trie = is_update(index, served_index(served.serving))
+            opened = [*index.loaded_as, keeps_trie]
+            if keeps_trie:
+                index = with_trie_of(served_index(served.serving), index)
+        if problem := self._peers_problem(
+            self._peers.tell(Kind.OPEN, served.number, json.dumps(opened).encode())
+        ):
+            raise ValueError(problem)
+        return index
+
+    def _take_up(self, index: Index | None, model: ModelVersion | None = None) -> bool:
+        """False if the folder changed again before every process had opened it. A grammar has no `index`."""
         started = time.monotonic()
         served = self._versions.current
-        # Decided here for all processes, which must agree although each may have its own copy of the files.
-        keeps_trie = is_update(index, served_index(served.serving))
-        if keeps_trie:
-            index = with_trie_of(served_index(served.serving), index)
-        opening = self._peers.tell(
-            Kind.OPEN, served.number, json.dumps([*index.loaded_as, keeps_trie]).encode()
-        )
-        if problem := self._peers_problem(opening):
-            if stored_as(self._folder.path) != index.loaded_as:
-                return  # it changed again before they had opened it
-            raise ValueError(problem)
+        try:
+            index = self._open_everywhere(index)
+        except ValueError:
+            if self._folder and index is not None and stored_as(self._folder.path) != index.loaded_as:
+                return False
+            raise
 
         number = next(self._numbers)
-        placing = self._peers.tell(Kind.PLACE, number)
+        placing = self._peers.tell(Kind.PLACE, number, model.name.encode() if model else b"")
         try:
-            self._folder.verify(index)
+            same_weights = model is None or model.weights == served.model.weights
             with self._metrics.compiling_for("index"):
-                serving, batches = place_and_compile(served.serving, index, self.stopping)
+                serving = place(served.serving, self._folder, index, model, same_weights=same_weights)
+                batches = compile_warm_up(serving, self.stopping)
         finally:
             problem = self._peers_problem(placing)
         if problem:
             raise ValueError(problem)
-        version = Version(number=number, digest=index.loaded_as.digest, serving=serving)
-        for place, batch in enumerate(batches):
-            self._between_batches(functools.partial(self._warm_up, version, place, batch))
+        digest = served.digest if index is None else index.loaded_as.digest
+        version = Version(number=number, digest=digest, model=model or served.model, serving=serving)
+        for count, batch in enumerate(batches):
+            self._between_batches(functools.partial(self._warm_up, version, count, batch))
         programs = len(batches) + self._catch_up(version, served.serving)
 
         self._metrics.index_updates.labels("compiled" if batches else "applied").inc()
         self._versions.make_current(version)
         report_version(self._metrics, version)
         self._report(None)
-        if serving.engine.withheld.items - served.engine.withheld.items:
-            log(str(serving.engine.withheld))
+        if not model and serving.engine.withheld.items - served.engine.withheld.items:
+            log(str(serving.engine.withheld))  # loading a model says so itself
         compiled = f", and {programs} programs were compiled for it" if batches else ""
         seconds = time.monotonic() - started
-        log(f"Serving version {version.name}: {index.num_items:,} items. It took {seconds:.2f} s{compiled}.")
+        items = "" if index is None else f": {index.num_items:,} items"
+        log(
+            f"Serving version {version.name} with model {version.model.name}{items}. It took {seconds:.2f} s{compiled}."
+        )
+        return True
 
-    def _warm_up(self, version: Version, place: int, batch: Batch) -> None:
-        self._peers.tell(Kind.WARM_UP, version.number, str(place).encode())
+    def _warm_up(self, version: Version, count: int, batch: Batch) -> None:
+        self._peers.tell(Kind.WARM_UP, version.number, str(count).encode())
         with self._metrics.compiling_for("index"):
             version.serving.dispatch(batch).wait()
 
@@ -222,25 +275,47 @@ class Watcher(threading.Thread):
         self._problem = problem
         self._metrics.index_stale.set(problem is not None)
 
+    def _report_model(self, problem: str) -> None:
+        self._metrics.model_stale.set(1)
+        served = self._versions.current
+        log(
+            f"SIGHUP is refused, so version {served.name} and model {served.model.name} keep serving: {problem}"
+        )
 
-def place_and_compile(
-    served: ServedEngine, index: Index, stopping: threading.Event | None = None
-) -> tuple[ServedEngine, list[Batch]]:
-    """An engine for `index`, and the batches that it has yet to run once. Nothing here searches.
 
-    There are no such batches if the index fits the room that `served` has left on the devices.
-    """
-    serving = served.with_index(index)
+def place(
+    served: ServedEngine,
+    folder: IndexFolder | None,
+    index: Index | None,
+    model: ModelVersion | None,
+    *,
+    same_weights: bool = False,
+) -> ServedEngine:
+    """An engine for `index`, and with a `model` for the checkpoint as it is now. Nothing here searches."""
+    if folder is not None and index is not None:
+        folder.verify(index)
+    if model is None:
+        assert index is not None
+        return served.with_index(index)
+    try:
+        return served.reloaded(index, same_weights=same_weights)
+    finally:
+        model.check_unchanged()  # which is also the likelier cause of any error
+
+
+def compile_warm_up(serving: ServedEngine, stopping: threading.Event | None = None) -> list[Batch]:
+    """The batches that it has yet to run once. There are none if it has the programs of the engine before it."""
     batches = serving.warm_up_batches()
     for batch in batches:
         if stopping and stopping.is_set():
             raise CancelledError
         serving.engine.compile(batch)
-    return serving, batches
+    return batches
 
 
 def report_version(metrics: Metrics, version: Version) -> None:
     metrics.index.info({"version": version.name})
+    metrics.model.info({"version": version.model.name})
     if version.engine.index is not None:
         metrics.index_items.set(version.engine.index.num_items)
         metrics.withheld_items.set(len(version.engine.withheld.items))

@@ -21,7 +21,7 @@ from static_dist._trie import IndexConstraint
 from static_dist.grammar import Grammar
 from static_dist.retrieval._answers import AnswerWriter, Outcome, RunningBatch
 from static_dist.retrieval._batching import WINDOW_BATCHES, Batch, Batcher, ReadyRequest, Work, compiled_beams
-from static_dist.retrieval._fit import Withheld, check_same_ids, withhold
+from static_dist.retrieval._fit import Withheld, check_same_ids, check_same_vocabulary, withhold
 from static_dist.retrieval._options import ModelOptions, Options
 from static_dist.retrieval._prompts import PromptMaker, id_array, text_decoder
 from static_dist.retrieval._reasoning import Reasoning
@@ -111,11 +111,22 @@ class Engine:
             check_same_ids(self.index, self.model.code_tokens, index, model.code_tokens)
         return Engine(self.options, task, model, self.constraint)
 
-    def with_model(self, model: ModelOptions) -> "Engine":
-        """With the same index, which stays where it is on the devices."""
+    def with_model(
+        self, model: ModelOptions, index: Index | None = None, *, same_weights: bool = False
+    ) -> "Engine":
+        """By default with the same index, which stays where it is on the devices. This one may be searching meanwhile.
+
+        Only new weights can have learned new IDs, so with `same_weights` those are refused, as by `with_index`.
+        """
         devices = dataclasses.replace(self.options.devices, config=self.task.mesh)
         options = dataclasses.replace(self.options, model=model, devices=devices)
-        return Engine.load(self.task.allowed, options, self.constraint)
+        engine = Engine.load(self.task.allowed if index is None else index, options, self.constraint)
+        if self.index is None:
+            check_same_vocabulary(self.model.tokenizer, engine.model.tokenizer)
+        elif same_weights and self._decode is None:
+            assert engine.index is not None
+            check_same_ids(self.index, self.model.code_tokens, engine.index, engine.model.code_tokens)
+        return engine
 
     def _place(self, allowed: Index | Grammar, replacing: Constraint | None) -> Constraint:
         if isinstance(allowed, Index) and isinstance(replacing, IndexConstraint):

@@ -5,6 +5,7 @@ import weakref
 
 import numpy as np
 
+from static_dist._hub import PromptTokenizer, load_tokenizer
 from static_dist._index import Index, ItemId, Trie
 from static_dist.retrieval._code_tokens import CodeTokens
 
@@ -62,6 +63,16 @@ def _unspellable(trie: Trie, spellable: np.ndarray, most: int) -> list[ItemId]:
                 break
         _UNSPELLABLE[trie] = spellable.tobytes(), items
     return items
+
+
+def check_same_vocabulary(old: PromptTokenizer | None, new: PromptTokenizer | None) -> None:
+    """A grammar's masks were made for the old one's tokens."""
+    if old is not None and (
+        new is None or load_tokenizer(old, 0).vocabulary != load_tokenizer(new, 0).vocabulary
+    ):
+        raise ValueError(
+            "the grammar was made for the old model's tokenizer, and the new one differs; start again for it"
+        )
 
 
 def check_same_ids(old: Index, old_tokens: CodeTokens, new: Index, new_tokens: CodeTokens) -> None:

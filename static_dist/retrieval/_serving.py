@@ -101,7 +101,15 @@ class ServedEngine:
 
     def with_index(self, index: Index) -> "ServedEngine":
         """If the index fits the room that was left, nothing is compiled. Otherwise the result needs warming up."""
-        engine = self.engine.with_index(index)
+        return self._followed_by(self.engine.with_index(index))
+
+    def reloaded(self, index: Index | None, *, same_weights: bool) -> "ServedEngine":
+        """With the checkpoint as it is now. One of the same shapes and settings needs nothing compiled."""
+        return self._followed_by(
+            self.engine.with_model(self.engine.options.model, index, same_weights=same_weights)
+        )
+
+    def _followed_by(self, engine: Engine) -> "ServedEngine":
         return ServedEngine(engine, self._warm if _programs(engine) == _programs(self.engine) else None)
 
     # Batches.
@@ -212,4 +220,4 @@ class ServedEngine:
 def _programs(engine: Engine) -> object:
     """All that the compiled programs depend on, but for a batch's shape."""
     arrays, structure = jax.tree.flatten(engine.constraint)
-    return engine.model.backend, structure, [array.shape for array in arrays], engine.needed_codes
+    return engine.model.backend.programs, structure, [array.shape for array in arrays], engine.needed_codes

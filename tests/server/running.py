@@ -93,7 +93,7 @@ def decode(index_folder, requests, scratch, *flags):
 
 
 def assert_same(answer, expected):
-    """But for the version, and the scores' last digits."""
+    """But for the versions, and the scores' last digits."""
 
     def rounded(value):
         if isinstance(value, dict):
@@ -102,7 +102,7 @@ def assert_same(answer, expected):
             return [rounded(entry) for entry in value]
         return pytest.approx(value, abs=1e-4) if isinstance(value, float) else value
 
-    assert {key: value for key, value in answer.items() if key != "version"} == rounded(expected)
+    assert {key: value for key, value in answer.items() if not key.endswith("version")} == rounded(expected)
 
 
 def until(condition):

@@ -110,7 +110,8 @@ def test_a_request_that_fails_in_one_process_is_refused_and_its_batch_mates_go_o
             until(lambda: server.metric("queue_depth") == len(responses))
     assert [response.result().status_code for response in responses] == [422, 200, 200, 500]
     running.assert_same(
-        responses[1].result().json(), {key: expected[key] for key in expected.keys() - {"version"}}
+        responses[1].result().json(),
+        {key: expected[key] for key in expected.keys() - {"version", "model_version"}},
     )
     assert responses[0].result().json() == refusal and "failed with MemoryError" in server.log()
 

@@ -127,7 +127,7 @@ def test_items(server):
     def look_up(name):
         found = server.client.get(f"/v1/items/{urllib.parse.quote(name, safe='')}").json()
         assert found.pop("version") == running.version_of(server.index)
-        found.pop("model_version", None)
+        found.pop("model_version")
         return found
 
     for number in (0, 1, 2):

@@ -1,7 +1,8 @@
 """What a model is loaded for, and what comes of loading it, whatever runs it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -81,6 +82,7 @@ class PromptCache(Protocol):
 
 class Backend(Protocol):
     compiles_ahead: bool  # whether `compile` leaves nothing to be compiled when the batch runs
+    programs: Hashable  # equal for backends that share their compiled programs
 
     def search(self, batch: Batch, searched: Searched) -> SearchResult:
         """A row for each of the batch's. It may return before the devices have finished."""
@@ -114,6 +116,17 @@ class LoadedModel:
     text_room: TextRoom | None  # None if the model cannot score texts
     # Given this and a task with another index: this again if it serves as it is, or else the same weights anew.
     refit: Callable[["LoadedModel", Task], "LoadedModel"]
+
+
+_PROGRAMS: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+
+
+def shared_program(key: Hashable, program: Any) -> Any:
+    """The jitted function that is in use under this key, or else `program`. So new weights compile nothing.
+
+    It outlives the weights that it was made for, and must hold none of them.
+    """
+    return _PROGRAMS.setdefault(key, program)
 
 
 def request_axes(mesh: Mesh) -> tuple[str, ...]:

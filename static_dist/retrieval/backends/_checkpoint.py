@@ -161,5 +161,7 @@ def _jax_backend(
         model = checkpoint.model(task.allowed, normalize=normalize, **code_tokens.keywords())
     else:
         model = checkpoint.model(NoConstraint(checkpoint.vocab_size, task.length))
-    text_model = checkpoint.model(NoConstraint(checkpoint.vocab_size, shape.text_room(task).length))
-    return JaxBackend(model, task.mesh, task.options, text_model, pool)
+    text_length = shape.text_room(task).length
+    text_model = checkpoint.model(NoConstraint(checkpoint.vocab_size, text_length))
+    programs = (pool.programs, code_tokens.digest(), code_tokens.table.shape, task.length, text_length)
+    return JaxBackend(model, task.mesh, task.options, text_model, pool, programs)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -16,7 +16,14 @@ from jax.typing import ArrayLike
 from static_dist._constraint import Constraint
 from static_dist._search import Model, SearchResult, score_prompts, search_prompts
 from static_dist.retrieval._batching import Batch, Work
-from static_dist.retrieval.backends._backend import IdScores, Searched, request_axes, scoring_options, spread
+from static_dist.retrieval.backends._backend import (
+    IdScores,
+    Searched,
+    request_axes,
+    scoring_options,
+    shared_program,
+    spread,
+)
 from static_dist.retrieval.backends._prompt_pool import PromptPool
 
 # Sequences are scored in chunks, by a loop that stops after the last one in use. So one program serves any list,
@@ -36,24 +43,32 @@ class JaxBackend:
         options: Mapping[str, Any],
         text_model: Model | None = None,
         pool: PromptPool | None = None,
+        programs: Hashable = None,
     ):
-        """`text_model` has the same weights, and gives every token's logits. With a `pool`, both take its pages."""
+        """`text_model` has the same weights, and gives every token's logits. With a `pool`, both take its pages.
+
+        `programs` stands for all that the functions of both depend on, if that is known.
+        """
+        self.programs: Hashable = (programs or object(), mesh, repr(options))
         self._pool = pool
         self._everywhere = NamedSharding(mesh, PartitionSpec())
         self._by_request = NamedSharding(mesh, PartitionSpec(request_axes(mesh)))
         self._params = jax.tree.map(self._on_mesh, model.params)
-        self._search = jax.jit(
+        model = dataclasses.replace(model, params=None)
+        search = jax.jit(
             functools.partial(search_prompts, model, **options),
             static_argnames=("needed_codes", "beam_size"),
             out_shardings=self._everywhere,
         )
         # One token a call lets the scoring of texts stop after the longest, which is mostly short.
-        text_model = dataclasses.replace(text_model or model, step_many=None)
-        self._score = jax.jit(
+        text_model = dataclasses.replace(text_model or model, params=None, step_many=None)
+        score = jax.jit(
             functools.partial(_score_in_chunks, model, text_model, options),
             static_argnames="needed_codes",
             out_shardings=self._everywhere,
         )
+        self._search = shared_program((self.programs, "search"), search)
+        self._score = shared_program((self.programs, "score"), score)
 
     def search(self, batch: Batch, searched: Searched) -> SearchResult:
         with self._prompts(batch) as prompts:

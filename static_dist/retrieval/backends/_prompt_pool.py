@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from static_dist._base import PAGE_TOKENS, PageSlots, PromptCounters, count_pages, page_names, pages_within
 from static_dist.models import MODEL_AXIS, PagedMemory, PageReader, Pieces, Pool
 from static_dist.retrieval._batching import Batch, PassShape, ReadyRequest
-from static_dist.retrieval.backends._backend import Task, request_axes, spread
+from static_dist.retrieval.backends._backend import Task, request_axes, shared_program, spread
 
 _PAGES_A_PASS = (1, 4, 16)
 # Attention takes so many pages at a time. An accelerator may wait for the host after each block, so its are larger.
@@ -59,14 +59,19 @@ class PromptPool:
         within = pages_within(task.prompt_cache_bytes, self._page_bytes, mesh.size if on_cpu else 1)
         self._capacity = max(within, count_pages(longest))
         self._lanes = [PageSlots(self._capacity) for _ in range(lanes)]
-        empty = functools.partial(reader.empty_pool, lanes=lanes, pages=self._capacity)
-        self._empty = jax.jit(empty, out_shardings=shardings)
+        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), reader.params)
+        weightless = dataclasses.replace(reader, params=shapes)
+        # All that its programs depend on.
+        self.programs = (reader.family, repr(shapes), mesh, self._capacity, self._table_shape)
+        empty = functools.partial(weightless.empty_pool, lanes=lanes, pages=self._capacity)
+        self._empty = shared_program((self.programs, "empty"), jax.jit(empty, out_shardings=shardings))
         self._outline = jax.tree.map(
             lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
             jax.eval_shape(empty),
             shardings,
         )
-        self._read = jax.jit(reader.read, donate_argnums=1, out_shardings=shardings)
+        read = jax.jit(weightless.read, donate_argnums=1, out_shardings=shardings)
+        self._read = shared_program((self.programs, "read"), read)
         self._pool: Pool | None = None  # made when first needed
         self._counters = PromptCounters()
         self._lock = threading.RLock()

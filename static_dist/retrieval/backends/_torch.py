@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -56,6 +56,7 @@ class TorchBackend:
     def __init__(self, model: CachedModel, options: Mapping[str, Any], decoder_prefix: Sequence[int]):
         """`options` are the task's, and the tokens of the codes."""
         self._model = model
+        self.programs: Hashable = object()
         self._options = {**options, "decoder_prefix": decoder_prefix or None}
 
     def search(self, batch: Batch, searched: Searched) -> SearchResult:
