@@ -25,7 +25,7 @@ _BATCHES_AND_BEAMS = [(2, 70), (2, 512), (32, 70)]
 
 
 @contextlib.contextmanager
-def _earlier_package(commit: str) -> Iterator[ModuleType]:
+def earlier_package(commit: str) -> Iterator[ModuleType]:
     """Imports that commit's `static_dist` beside the present one."""
 
     def unload() -> dict[str, ModuleType]:
@@ -38,7 +38,7 @@ def _earlier_package(commit: str) -> Iterator[ModuleType]:
             Path(folder, "static_dist/sharding").symlink_to("../sharding")
         present = unload()
         sys.path.insert(0, folder)
-        importlib.import_module("static_dist.sharding")
+        importlib.import_module("static_dist.retrieval")
         sys.path.remove(folder)
         earlier = unload()["static_dist"]
         sys.modules.update(present)
@@ -64,7 +64,7 @@ def _rows(packages: dict[str, ModuleType], kind: str) -> Iterator[dict[str, obje
 
 def main(_arguments: Sequence[str]) -> None:
     jax.config.update("jax_platforms", "cpu")
-    with _earlier_package(_COMMIT.value) as earlier:
+    with earlier_package(_COMMIT.value) as earlier:
         packages = {_COMMIT.value: earlier, "this tree": static_dist}
         print(report.table([row for kind in _ITEMS for row in _rows(packages, kind)]))
 

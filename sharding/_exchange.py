@@ -64,6 +64,17 @@ class MeshLayout(Layout):
         on_device = functools.partial(flatten_beams, function, read)
         return _shard_map(on_device, (segment_specs, *[by_beam] * len(arrays)), by_beam)(segments, *arrays)
 
+    def once_a_request(self, function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+        batch_axes = self._dividing(self.batch_axes, len(arrays[0]))
+        copies = tuple(axis for axis, size in self.mesh.shape.items() if size > 1 and axis not in batch_axes)
+
+        def on_device(first: jax.Array, *others: jax.Array) -> jax.Array:
+            if not copies:
+                return function(first, *others)
+            return lax.psum(function(jnp.where(lax.axis_index(copies) == 0, first, 0), *others), copies)
+
+        return _shard_map(on_device, _spec(batch_axes), _spec(batch_axes))(*arrays)
+
     def _read(
         self, split_axes: Axes, segment: Segment, kernel: Callable[..., jax.Array], *queries: jax.Array
     ) -> jax.Array:

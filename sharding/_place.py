@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from static_dist._base import Layout, check_integer, parse_size
 from static_dist._constraint import Constraint, PackedConstraint, check_constraint
 from static_dist._index import MAX_ADDED, Index, Outline
-from static_dist._rules import RuleEvaluator
+from static_dist._rules import Deferrer, RuleEvaluator
 from static_dist._trie import DeviceIndex, HostIndex, IndexConstraint, RequestFilters
 from static_dist.sharding._exchange import Axes, MeshLayout
 from static_dist.sharding._mesh import has_config_axes
@@ -141,7 +141,8 @@ def place(
         rule_bytes=None if rule_bytes is None else parse_size("rule_bytes", rule_bytes),
     )
     evaluator = RuleEvaluator.of(contents, placement.rule_bytes)
-    on_host = HostIndex(index, placement, placement.rule_tables.capacity, evaluator)
+    deferrer = Deferrer.of(outline.num_items, outline.vocab_size)
+    on_host = HostIndex(index, placement, placement.rule_tables.capacity, evaluator, deferrer)
     return IndexConstraint._joining(placement.send(index), on_host)
 
 

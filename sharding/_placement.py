@@ -14,6 +14,7 @@ from static_dist._base import Layout
 from static_dist._index import Contents, EditedTrie, Index, Trie
 from static_dist._rules import PreparedRules, RuleKinds, closed_tables, lowered_tables
 from static_dist._trie import (
+    DeferredFilters,
     DeviceIndex,
     DeviceTrie,
     HostRows,
@@ -155,6 +156,8 @@ class Placement:
                 tries[0], on_host=host_segments(self.built_shape.on_host, rows, self.put)
             )
         sent: dict[str, Any] = {name: self._put_again(array) for name, array in arrays.items()}
+        if kinds.deferred:
+            sent["deferred"] = DeferredFilters.of(requests, self._put_again)
         return DeviceIndex(tuple(tries), dataclasses.replace(on_devices._filters, lowered=lowered, **sent))
 
     def _put_again(self, array: np.ndarray) -> jax.Array:

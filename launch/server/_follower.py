@@ -120,7 +120,7 @@ class Follower:
         try:
             if not patience.abandoned.is_set():
                 with patience.applied(), contextlib.suppress(AbandonedError):
-                    self._versions[message.version].engine.check(parse_body(body))
+                    self._versions[message.version].engine.check(parse_body(body), defers=False)
         except Exception as error:
             problem = Refusal.of_error(error).as_text()
         del self._checks[number]

@@ -19,7 +19,7 @@ from static_dist.launch.server._body import parse_body
 from static_dist.launch.server._metrics import Metrics
 from static_dist.launch.server._peers import Kind, Peers
 from static_dist.launch.server._reporting import Refusal
-from static_dist.launch.server._scheduler import QueuedRequest, Scheduler
+from static_dist.launch.server._scheduler import QueuedRequest, Reply, Scheduler
 from static_dist.launch.server._versions import Version, Versions
 from static_dist.retrieval import Answer, Engine, ReadyRequest
 
@@ -149,15 +149,19 @@ class Intake:
             max(self._large, self._new_rules, key=lambda pool: len(pool.standing_by)).turn_away_newest()
         self._in_flight += 1
         try:
-            started = time.perf_counter()
-            version = self._versions.current
-            sent, ready = await self._check(body, translate, version)
-            self._metrics.seconds["check"].observe(time.perf_counter() - started)
-            answer: asyncio.Future[Answer | Refusal] = asyncio.get_running_loop().create_future()
-            self._scheduler.submit([QueuedRequest(ready=ready, version=version, answer=answer)])
-            if isinstance(outcome := await answer, Refusal):
-                raise Refusal(outcome.status, outcome.detail)
-            return Answered(sent, ready, outcome)
+            while True:
+                started = time.perf_counter()
+                version = self._versions.current
+                sent, ready = await self._check(body, translate, version)
+                self._metrics.seconds["check"].observe(time.perf_counter() - started)
+                answer: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+                self._scheduler.submit([QueuedRequest(ready=ready, version=version, answer=answer)])
+                if isinstance(outcome := await answer, Refusal):
+                    raise Refusal(outcome.status, outcome.detail)
+                if outcome is not None:
+                    return Answered(sent, ready, outcome)
+                # Its filter was deferred, and the search gave up. The whole pass waits with those of new rules.
+                self._known.pop(_rule_digest(translate(sent, version.engine)) or b"", None)
         finally:
             self._in_flight -= 1
 
@@ -237,7 +241,8 @@ class Intake:
                     abandon()
                     self._peers.replies(told[0])  # or they would stay in the store
                 raise
-            if self._peers.count and time.perf_counter() - started > _SLOW_CHECK_SECONDS:
+            is_slow = time.perf_counter() - started > _SLOW_CHECK_SECONDS
+            if self._peers.count and is_slow and not ready.rule_kinds.deferred:
                 tell()
             if told and (problem := self._peers.problem(told[0])):
                 process, text = problem

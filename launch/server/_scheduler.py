@@ -22,6 +22,8 @@ from static_dist.retrieval import (
     RunningBatch,
 )
 
+Reply = Answer | Refusal | None  # None if its filter needs a whole pass after all, and so another check
+
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class QueuedRequest:
@@ -29,7 +31,7 @@ class QueuedRequest:
 
     ready: ReadyRequest
     version: Version
-    answer: asyncio.Future[Answer | Refusal]  # cancelled if the client hangs up
+    answer: asyncio.Future[Reply]  # cancelled if the client hangs up
     queued_at: float = dataclasses.field(default_factory=time.perf_counter)
     runs_alone: bool = False  # since a batch that it was in has failed
 
@@ -193,9 +195,12 @@ class Scheduler:
         except Exception as error:
             self._recover(requests, error)
             return
-        answered: list[tuple[QueuedRequest, Answer | Refusal]] = []
+        answered: list[tuple[QueuedRequest, Reply]] = []
         unproven = []
         for queued, outcome in zip(requests, outcomes, strict=True):
+            if isinstance(outcome, ReadyRequest) and outcome.rules is None:
+                answered.append((queued, None))
+                continue
             if isinstance(outcome, ReadyRequest):  # an exact search needs a wider beam
                 unproven.append(dataclasses.replace(queued, ready=outcome, queued_at=time.perf_counter()))
                 continue
@@ -234,7 +239,7 @@ def _refuse(requests: Sequence[QueuedRequest], refusal: Refusal) -> None:
     _deliver([(queued, refusal) for queued in requests])
 
 
-def _deliver(outcomes: Sequence[tuple[QueuedRequest, Answer | Refusal]]) -> None:
+def _deliver(outcomes: Sequence[tuple[QueuedRequest, Reply]]) -> None:
     """Wakes the event loop once for a whole batch."""
 
     def settle() -> None:

@@ -29,6 +29,10 @@ class Layout:
             function, lambda segment, kernel, *queries: kernel(segment, *queries), segments, *arrays
         )
 
+    def once_a_request(self, function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+        """`function` of arrays [B, ...], with each request on one device. Zeros in the first must give zeros."""
+        return function(*arrays)
+
     def splits_like(self, other: "Layout") -> bool:
         """Whether both put each request and beam on the same devices."""
         return self == other

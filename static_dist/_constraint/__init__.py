@@ -10,6 +10,7 @@ from static_dist._constraint._interface import Constraint, Position, State, beam
 from static_dist._constraint._intersection import intersect
 from static_dist._constraint._packed import (
     Candidates,
+    HostChoice,
     Options,
     PackedConstraint,
     Phase,

@@ -82,6 +82,17 @@ class Shortcut:
     serves: Callable[[State], jax.Array]  # bool [B, K]
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HostChoice:
+    """The continuations that the host has chosen for some requests, in ID order. Arrays are [B, slots] or [B, 1]."""
+
+    applies: jax.Array  # bool: for the other requests, the rest means nothing
+    gave_up: jax.Array  # bool: it chose none, though there may be some
+    parents: jax.Array
+    codes: jax.Array
+    values: jax.Array  # the largest boost that each can reach, 0 with no boost, or -inf for an empty slot
+
+
 class PackedConstraint(Constraint):
     """The base of the built-in constraints. A user's own is wrapped in one by `check_constraint`.
 
@@ -173,6 +184,23 @@ class PackedConstraint(Constraint):
         """
         columns = options.tokens.shape[-1] if isinstance(options, Candidates) else self.vocab_size
         return jnp.zeros((*beam_shape(state), columns), jnp.float32)
+
+    # Requests whose masks allow too much, and whose boosts are 0, since only the host knows the true ones.
+
+    def _host_choice(
+        self,
+        codes: jax.Array,
+        scores: Callable[[], jax.Array],
+        position: Position,
+        widths: jax.Array,
+        slots: int,
+    ) -> HostChoice | None:
+        """The best `widths` [B] continuations of the beams `codes` [B, K, L], by `scores` [B, K, V] and boosts."""
+        return None
+
+    def _with_host_boosts(self, before: State, after: State, values: jax.Array | None) -> State:
+        """The state `after` a step, with the `values` that the host chose, or else with those from `before`."""
+        return after
 
     # What only some constraints have.
 

@@ -34,7 +34,7 @@ from static_dist._index._format import (
     is_row,
     unpack_links,
 )
-from static_dist._index._host_trie import Trie
+from static_dist._index._host_trie import NextEdges, Trie
 from static_dist._index._index import (
     CatalogLike,
     FieldValues,

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from static_dist._base import WORD_BITS
+from static_dist._base import WORD_BITS, spans
 from static_dist._index import _format, _item_table
 from static_dist._index._format import FIRST, LINKS, TOKENS, EdgeArray, Outline, Reduction
 from static_dist._index._provenance import IdRange
@@ -46,6 +46,27 @@ class TakenEdges:
     def children(self) -> _Nodes:
         """The queries that have not come to a tail."""
         return _Nodes(self.queries, self.links, self.ends)[_format.is_row(self.links)]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NextEdges:
+    """The edges that continue each of some prefixes, in order. Within a tail, that is the tail's own edge."""
+
+    trie: "Trie"
+    counts: np.ndarray  # for each prefix, its edges
+    begins: np.ndarray  # for each prefix, the position of its first item
+    ends: np.ndarray  # and that after its last
+    tokens: np.ndarray
+    slots: np.ndarray
+
+    def item_ranges(self, chosen: np.ndarray) -> np.ndarray:
+        """[2, chosen]: where the items below some of the edges begin and end."""
+        after = self.counts.cumsum()
+        owners = after.searchsorted(chosen, "right")
+        has_next = chosen + 1 < after[owners]
+        ranges = self.trie.first_positions(np.stack([self.slots[chosen], self.slots[chosen] + has_next]))
+        ranges[1, ~has_next] = self.ends[owners[~has_next]]
+        return ranges
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -155,19 +176,48 @@ class Trie:
 
     def under_prefix(self, prefix: tuple[int, ...]) -> range:
         """The positions of the items whose IDs begin so. Items lie in ID order, so they are consecutive."""
-        found = range(self.outline.num_items)
-        node = self._at_root(np.zeros(1, np.int64))
-        for level, code in enumerate(prefix):
-            ranks, is_there = self._find_tokens(node.rows, level, np.array([code]))
-            if not is_there[0]:
-                return range(0)
-            taken = self._take(node, level, ranks)
-            found = range(int(self.first_positions(taken.slots)[0]), int(taken.ends[0]))
-            if not _format.is_row(taken.links)[0]:
-                [only_id] = self.ids(np.array([found.start])).tolist()
-                return found if tuple(only_id[: len(prefix)]) == prefix else range(0)
-            node = taken.children()
-        return found
+        if not prefix:
+            return range(self.outline.num_items)
+        edges = self.edges_after(np.array([prefix[:-1]], np.int64))
+        found = edges.item_ranges(np.flatnonzero(edges.tokens == prefix[-1]))
+        return range(*found[:, 0].tolist()) if found.size else range(0)
+
+    def edges_after(self, prefixes: np.ndarray) -> NextEdges:
+        """`prefixes` are codes [count, depth], shorter than an ID. One that no ID begins with has no edges."""
+        count, depth = prefixes.shape
+        first_slots, counts, begins, ends, tail_tokens = np.zeros((5, count), np.int64)
+        nodes = self._at_root(np.arange(count))
+        for level in range(depth):
+            if len(nodes.queries) == 0:
+                break
+            ranks, found = self._find_tokens(nodes.rows, level, prefixes[nodes.queries, level])
+            taken = self._take(nodes[found], level, ranks[found])
+            nodes = taken.children()
+            if len(done := np.flatnonzero(~_format.is_row(taken.links))):
+                tails = self._tails(taken.links[done], level)[:, : depth - level]
+                is_on_tail = (tails[:, :-1] == prefixes[taken.queries[done], level + 1 :]).all(1)
+                done = done[is_on_tail]
+                queries = taken.queries[done]
+                first_slots[queries] = taken.slots[done]
+                counts[queries] = 1
+                ends[queries] = taken.ends[done]
+                tail_tokens[queries] = tails[is_on_tail, -1]
+        first_slots[nodes.queries], after = self.edge_bounds(nodes.rows, depth)
+        counts[nodes.queries] = after - first_slots[nodes.queries]
+        ends[nodes.queries] = nodes.ends
+        begins[counts > 0] = self.first_positions(first_slots[counts > 0])
+
+        slots = spans(first_slots, first_slots + counts)
+        kinds = np.zeros(count, np.uint8)
+        kinds[nodes.queries] = nodes.rows >> _format.KIND_SHIFT
+        tokens = np.repeat(tail_tokens, counts)
+        is_listed = np.repeat(kinds == _format.LIST, counts)
+        tokens[is_listed] = self.edge_entries(TOKENS, slots[is_listed])
+        masks = self._masks(nodes.rows[kinds[nodes.queries] == _format.MASK], depth)
+        bits = np.unpackbits(masks.view(np.uint8), axis=1, bitorder="little").view(bool)
+        row_starts = np.repeat(np.arange(len(bits)) * bits.shape[1], counts[kinds == _format.MASK])
+        tokens[np.repeat(kinds == _format.MASK, counts)] = np.flatnonzero(bits) - row_starts
+        return NextEdges(trie=self, counts=counts, begins=begins, ends=ends, tokens=tokens, slots=slots)
 
     def _at_root(self, queries: np.ndarray) -> _Nodes:
         rows = np.full(len(queries), self.outline.root, np.uint64)

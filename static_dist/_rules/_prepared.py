@@ -12,6 +12,7 @@ import numpy as np
 
 from static_dist._base import spans
 from static_dist._index import Contents, ItemId, json_values
+from static_dist._rules._descent import DeferredValues
 from static_dist._rules._exclusions import NO_EDGES, ChangedEdges
 from static_dist._rules._rule import MAX_EXCLUDE
 from static_dist._rules._values import NOT_ALLOWED, TrieValues
@@ -27,6 +28,7 @@ class RuleKinds:
     filters: bool = False  # where, allow, prefix, or several subsets
     boosts: bool = False
     exclude: bool = False
+    deferred: bool = False  # filters for which the search asks the host
     max_exclude: int | None = None  # the size of the table of exclusions, if it is not to follow the batch
 
     @classmethod
@@ -37,6 +39,7 @@ class RuleKinds:
             filters=any(each.filters or each.boosts for each in distinct),
             boosts=any(each.boosts for each in distinct),
             exclude=any(each.exclude for each in distinct),
+            deferred=any(each.deferred for each in distinct),
         )
 
     def for_batch(self, requests: Sequence["PreparedRules"]) -> "RuleKinds":
@@ -61,6 +64,7 @@ class PreparedRules:
     closed: ChangedEdges = NO_EDGES
     lowered: ChangedEdges = NO_EDGES  # under a boost, every edge whose best item is gone
     exclusion_size: int = 0  # the least `max_exclude` that holds them
+    deferred: tuple[DeferredValues, ...] = ()  # for each trie, in place of all the above
 
     @property
     def kinds(self) -> RuleKinds:
@@ -68,9 +72,16 @@ class PreparedRules:
         return RuleKinds(
             subsets=self.subset_bit != 0,
             filters=bool(self.values),
-            boosts=any(each.edge_boosts is not None for each in self.values),
+            boosts=any(each.edge_boosts is not None for each in self.values)
+            or any(each.rule.boost for each in self.deferred),
             exclude=bool(self.excluded),
+            deferred=bool(self.deferred),
         )
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it holds on to values for all the edges."""
+        return bool(self.values) or any(each.known for each in self.deferred)
 
     def root_boosts(self, contents: Contents, tries: int) -> np.ndarray:
         """float32 [tries]: its largest boost in each trie, or 0 if it has none."""
@@ -170,6 +181,8 @@ def _values(
         own = slice(bounds[number], bounds[number + 1])
         if request.values:
             values[own] = request.values[trie_number].items.at(positions[own])
+        if request.deferred:
+            values[own] = request.deferred[trie_number].at(positions[own])
         if request.excluded:
             values[own][np.isin(positions[own], request.excluded[trie_number])] = NOT_ALLOWED
     return values

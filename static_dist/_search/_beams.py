@@ -130,12 +130,13 @@ def _extend(
     if token_log_probs is not None:
         alone = dataclasses.replace(scorer, base=jnp.zeros_like(scorer.base))
         token_log_probs = written(token_log_probs, level.scores_of(parents, codes, alone), position)
+    taken = constraint._take(state, codes, options, levels)
     return Beams(
         tokens=jnp.maximum(level.tokens(codes), 0),  # the model is fed a real token, even for an empty slot
         parents=parents,
         scores=choice.scores,
         _codes=written(history, codes, position),
-        _state=constraint._keep(constraint._take(state, codes, options, levels), live),
+        _state=constraint._keep(constraint._with_host_boosts(state, taken, choice.host_values), live),
         _saw_nan=jnp.broadcast_to((beams._saw_nan | scorer.saw_nan()).any(1, keepdims=True), live.shape),
         _draws=choice.draws,
         _widths=None if beams._widths is None else jnp.broadcast_to(beams._widths[:, :1], live.shape),

@@ -21,6 +21,7 @@ class Choice:
     scores: jax.Array
     draws: Draws | None = None
     ranked_by: jax.Array | None = None  # if they were chosen as the best: their scores, with any boosts
+    host_values: jax.Array | None = None  # as in a `HostChoice`
 
     def narrowed(self, widths: jax.Array) -> "Choice":
         """What beams of `widths` [B, 1] would have chosen. The other slots are empty, and set no cutoff."""
@@ -61,24 +62,44 @@ class Strategy:
         if self.keeps_order(constraint, level.levels, beams.scores.shape[1]):
             assert isinstance(options, Candidates)
             return Choice(None, options.tokens[..., 0], scorer(level.listed(options))[..., 0])
-        if constraint._is_boosted:
-            boosts = constraint._option_boosts(beams._state, options, level.levels)
-            parents, codes, boosted = select(level, options, scorer, self.width, constraint._layout, boosts)
-            scores = level.scores_of(parents, codes, scorer)
-            return Choice(parents, codes, jnp.where(boosted > -jnp.inf, scores, -jnp.inf), ranked_by=boosted)
         if not self.length_penalty:
-            parents, codes, scores = select(level, options, scorer, self.width, constraint._layout)
-            return Choice(parents, codes, scores, ranked_by=scores)
+            return self._best(constraint, beams, level, options, scorer)
         # Beams that go on share one length, so only finished ones need scaling to be compared with them.
         finished = constraint._finished(beams._state)
         own_length = (count_tokens(constraint, beams._codes) + 1).astype(jnp.float32)
         growth = jnp.float32(level.position + 1) / own_length
         scaled = jnp.where(finished, beams.scores * growth**self.length_penalty, beams.scores)
         scorer = dataclasses.replace(scorer, base=scaled[..., None])
-        parents, codes, scores = select(level, options, scorer, self.width, constraint._layout)
-        kept = take_beams(finished, parents) & (scores > -jnp.inf)
-        unscaled = jnp.where(kept, take_beams(beams.scores, parents), scores)
-        return Choice(parents, codes, unscaled, ranked_by=scores)
+        choice = self._best(constraint, beams, level, options, scorer)
+        assert choice.parents is not None
+        kept = take_beams(finished, choice.parents) & (choice.scores > -jnp.inf)
+        unscaled = jnp.where(kept, take_beams(beams.scores, choice.parents), choice.scores)
+        return dataclasses.replace(choice, scores=unscaled)
+
+    def _best(
+        self, constraint: PackedConstraint, beams: Beams, level: LevelLogits, options: Options, scorer: Scorer
+    ) -> Choice:
+        boosts = (
+            constraint._option_boosts(beams._state, options, level.levels) if constraint._is_boosted else None
+        )
+        parents, codes, ranks = select(level, options, scorer, self.width, constraint._layout, boosts)
+        widths = jnp.full(len(ranks), self.width, jnp.int32) if beams._widths is None else beams._widths[:, 0]
+        host = constraint._host_choice(
+            beams._codes, lambda: level.over_codes(scorer), level.position, widths, self.width
+        )
+        if host is None and boosts is None:
+            return Choice(parents, codes, ranks, ranked_by=ranks)
+        if host is not None:
+            parents = jnp.where(host.applies, host.parents, parents)
+            codes = jnp.where(host.applies, host.codes, codes)
+        scores = level.scores_of(parents, codes, scorer)
+        if host is None:
+            return Choice(parents, codes, jnp.where(ranks > -jnp.inf, scores, -jnp.inf), ranked_by=ranks)
+        ranks = jnp.where(host.applies, scores + host.values, ranks)
+        scores = jnp.where(ranks > -jnp.inf, scores, -jnp.inf)
+        # An infinite cutoff says that anything may have been dropped.
+        ranks = jnp.where(host.gave_up, jnp.inf, ranks)
+        return Choice(parents, codes, scores, ranked_by=ranks, host_values=host.values)
 
     def finish(self, constraint: PackedConstraint, beams: Beams) -> SearchResult:
         return best_first(constraint, beams)

@@ -10,7 +10,17 @@ import jax
 import jax.numpy as jnp
 
 from static_dist._base import U32, Layout
-from static_dist._constraint import Candidates, Options, PackedConstraint, Phase, Shortcut, Sizes, Tails
+from static_dist._constraint import (
+    Candidates,
+    HostChoice,
+    Options,
+    PackedConstraint,
+    Phase,
+    Position,
+    Shortcut,
+    Sizes,
+    Tails,
+)
 from static_dist._index import MASK
 from static_dist._trie import _links
 from static_dist._trie._device_trie import DeviceTrie
@@ -143,6 +153,31 @@ class DeviceIndex(PackedConstraint):
         if view._kinds_at(levels).has_masks:  # in the trie of additions
             return None
         return Shortcut(view, serves=lambda state: _links.kind(state[..., :2]) != MASK)
+
+    # Deferred filters.
+
+    def _host_choice(
+        self,
+        codes: jax.Array,
+        scores: Callable[[], jax.Array],
+        position: Position,
+        widths: jax.Array,
+        slots: int,
+    ) -> HostChoice | None:
+        deferred = self._filters.deferred
+        return (
+            None
+            if deferred is None
+            else deferred.choose(self._layout, codes, scores, position, widths, slots)
+        )
+
+    def _with_host_boosts(self, before: jax.Array, after: jax.Array, values: jax.Array | None) -> jax.Array:
+        """Each trie gets the largest of them all, which is the only one that such a beam's score depends on."""
+        if self._filters.deferred is None or not self._is_boosted:
+            return after
+        words = (self._boost(before) if values is None else values).view(U32)[..., None]
+        is_boost = jnp.arange(after.shape[-1])[None, None] >= 2 * len(self._tries)
+        return jnp.where(self._filters.deferred.is_deferred[..., None] & is_boost, words, after)
 
     # Shortcuts for one step.
 

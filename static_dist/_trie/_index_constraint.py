@@ -13,6 +13,7 @@ from static_dist import _rules
 from static_dist._index import CatalogLike, FieldValues, Index, ItemIds, NewValues, flatten_ids, nested
 from static_dist._rules import (
     CacheCounters,
+    Deferrer,
     ItemRow,
     PreparedRules,
     Rule,
@@ -43,6 +44,7 @@ class HostIndex:
     sender: Sender
     rule_capacity: RuleCapacity
     evaluator: RuleEvaluator
+    deferrer: Deferrer | None
     requests: tuple[PreparedRules, ...] | None = None  # after `restrict`
 
     @functools.cached_property
@@ -197,15 +199,39 @@ class IndexConstraint(DeviceIndex):
 
     # `restrict` in two steps, for callers that take requests one at a time.
 
-    def prepare(self, *, max_exclude: int | None = None, **given: object) -> PreparedRules:
+    def prepare(
+        self, *, max_exclude: int | None = None, defers: bool | None = False, **given: object
+    ) -> PreparedRules:
         """All the checking and the slow work for one request. It is safe under threads, and touches no device.
 
-        `given` has any keys of `Rule.checked`. An error names its key.
+        `given` has any keys of `Rule.checked`. An error names its key. With `defers`, a filter is left to the
+        search if it can be, and with None if that is cheaper too. See `can_defer` for the searches that take one.
         """
         host = self._unrestricted_host("restrict")
         limit = _rules.exclusion_limit(max_exclude)
         rule = Rule.checked(host.index.contents, **given, max_exclude=limit)
-        return next(host.evaluator.prepare([rule], host.rule_capacity, limit))
+        room = host.rule_capacity
+        may_defer = defers is not False and room.filters and (room.boosts or not rule.boost)
+        deferrer = host.deferrer if may_defer else None
+        if deferrer and (deferred := deferrer.deferred(host.evaluator, rule, always=bool(defers))):
+            return deferred
+        prepared = next(host.evaluator.prepare([rule], room, limit))
+        if host.deferrer and prepared.values:
+            host.deferrer.note_whole_pass(rule)
+        return prepared
+
+    def can_defer(self, beam: int) -> bool:
+        """Whether a deferred filter can pay in a beam search this wide, with scores that do not depend on the masks.
+
+        If the host gives up on it, the request has no results, and a cutoff of +inf.
+        """
+        deferrer = self._on_host().deferrer
+        return deferrer is not None and deferrer.serves(beam)
+
+    def stop_deferring(self, prepared: PreparedRules) -> None:
+        """From now on, `prepare` gives these rules a whole pass."""
+        if (deferrer := self._on_host().deferrer) and prepared.deferred:
+            deferrer.note_whole_pass(prepared.deferred[0].rule)
 
     def count_fitting(self, prepared: Sequence[PreparedRules]) -> int:
         """How many of the first requests have few enough different rules to share a batch: one at least."""

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from static_dist._trie._host_choice import DeferredFilters
+
 NO_RULE = -1  # in place of a slot's number, for a request that has no filter or no boost
 
 
@@ -60,6 +62,7 @@ class RequestFilters:
       boost_slots: int32 [B]: the slot of `Segment.boosts` that holds the request's, or NO_RULE.
       root_boosts: float32 [B, tries]: the largest boost in each trie.
       lowered: where exclusions have taken the best item from below an edge.
+      deferred: the requests that have none of these, because the host chooses their beams.
     """
 
     subset_bits: jax.Array | None = None
@@ -69,6 +72,7 @@ class RequestFilters:
     boost_slots: jax.Array | None = None
     root_boosts: jax.Array | None = None
     lowered: LoweredEdges | None = None
+    deferred: DeferredFilters | None = None
 
     @property
     def is_empty(self) -> bool:

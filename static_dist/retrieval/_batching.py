@@ -70,7 +70,7 @@ class ReadyRequest:
 
     def released(self) -> "ReadyRequest":
         """Without a filter's or a boost's values, which are as large as the index has edges."""
-        return dataclasses.replace(self, rules=None) if self.rule_kinds.filters else self
+        return dataclasses.replace(self, rules=None) if self.rules and self.rules.is_large else self
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -156,15 +156,21 @@ class Engine:
 
     # Checking. It is thread-safe, and touches no device.
 
-    def check(self, request: object, number: int = 0, tokens: np.ndarray | None = None) -> ReadyRequest:
-        """A request that passes cannot fail its batch. `tokens` are its prompt's, if another process has made them."""
+    def check(
+        self, request: object, number: int = 0, tokens: np.ndarray | None = None, defers: bool | None = None
+    ) -> ReadyRequest:
+        """A request that passes cannot fail its batch.
+
+        If another process has checked it, `tokens` are its prompt's, and `defers` is its `rule_kinds.deferred`.
+        """
         if not isinstance(request, Request):
             request = parse_request(request, self.index)
         tokens, skipped = self._prompts.tokens(request) if tokens is None else (tokens, None)
         ready = ReadyRequest(request, tokens, number % 2**32, history_skipped=skipped, k=request.k)
         if request.boost is not None and (obstacle := self.obstacle_to_boosts()):
             raise ValueError(f"boost cannot go with {obstacle}")
-        ready = self.prepared(self._to_search(ready) if request.candidates is None else self._to_score(ready))
+        ready = self._to_search(ready) if request.candidates is None else self._to_score(ready)
+        ready = self._with_rules(ready, defers if self._can_defer(ready.compiled_beam) else False)
         # A server's batch must not wait for a filter. A list may be of any length, so only the cache keeps them.
         return ready if self.options.limits else ready.released()
 
@@ -207,15 +213,45 @@ class Engine:
         return ready.scoring(Work.SCORE_TEXTS, texts)
 
     def prepared(self, ready: ReadyRequest) -> ReadyRequest:
-        """The request with its `rules`. That checks them, and is slow for a filter or a boost that is not cached."""
+        """The request with its `rules` again. That is slow for a filter or a boost that is not cached."""
         if ready.rules is not None:
             return ready
+        try:
+            return self._with_rules(ready, ready.rule_kinds.deferred)
+        except DamagedIndexError:
+            raise
+        except ValueError as error:  # of a filter that was deferred when the request was checked
+            name = ready.number if ready.request.id is None else repr(ready.request.id)
+            raise ValueError(f"request {name}: {error}") from None
+
+    def _with_rules(self, ready: ReadyRequest, defers: bool | None) -> ReadyRequest:
         rules = PreparedRules()
         if given := ready.request.rules():
             assert self.placed is not None  # under a grammar, no request has any
             limits = self.options.limits
-            rules = self.placed.prepare(**given, max_exclude=limits.max_exclude if limits else None)
+            rules = self.placed.prepare(
+                **given, max_exclude=limits.max_exclude if limits else None, defers=defers
+            )
+            # Other clients' requests would wait for a slow filter in their batch.
+            if limits and defers is None and rules.deferred and rules.deferred[0].is_slow():
+                return self._with_rules(ready, defers=False)
         return dataclasses.replace(ready, rules=rules, rule_kinds=rules.kinds)
+
+    def _can_defer(self, beam: Sequence[int]) -> bool:
+        """Whether a filter may be evaluated only where this beam goes; with none, only for the candidates."""
+        search = self.options.search
+        needs_whole_masks = search.samples or search.stop_early or search.normalize == "allowed"
+        if self.placed is None or needs_whole_masks or self.task.reasoning is not None:
+            return False
+        return self.placed.can_defer(max(beam, default=0))
+
+    def _for_whole_pass(self, ready: ReadyRequest) -> ReadyRequest:
+        """With no `rules`, if they were deferred. Preparing them again may refuse the request."""
+        if self.placed is None or not ready.rule_kinds.deferred:
+            return ready
+        self.placed.stop_deferring(self.rules_of([ready])[0])
+        kinds = dataclasses.replace(ready.rule_kinds, filters=True, deferred=False)
+        return dataclasses.replace(ready, rules=None, rule_kinds=kinds)
 
     def count_fitting(self, requests: Sequence[ReadyRequest]) -> int:
         """How many of the first requests can share a batch, given the devices' room for rules and for prompts."""
@@ -248,7 +284,14 @@ class Engine:
             return Searched(None, None)
         constraint = self.constraint
         if self.placed is not None and batch.rule_kinds != RuleKinds():
-            constraint = self.placed.restrict_prepared(self.rules_of(batch.row_requests()), batch.rule_kinds)
+            rules = self.rules_of(batch.requests)
+            rules += [PreparedRules() if rules[0].deferred else rules[0]] * (batch.rows - len(rules))
+            # A server's programs with rules are ready for a deferred filter too.
+            may_defer = batch.rule_kinds.deferred or self.options.limits is not None
+            kinds = dataclasses.replace(
+                batch.rule_kinds, deferred=may_defer and self._can_defer(batch.compiled_beam)
+            )
+            constraint = self.placed.restrict_prepared(rules, kinds)
         return Searched(self._after_reasoning(constraint), self.needed_codes)
 
     def _after_reasoning(self, constraint: Constraint) -> Constraint:
@@ -260,12 +303,22 @@ class Engine:
         )
 
     def collect(self, running: RunningBatch) -> list[Outcome | ReadyRequest]:
-        """For each request, its outcome; or the request again, if it must be searched with a wider beam."""
-        return [
-            (outcome.ready.exact and not outcome.is_settled and self.batcher.widened(outcome.ready))
-            or outcome
-            for outcome in self._writer.outcomes(running, self.rules_of(running.batch.requests))
-        ]
+        """For each request, its outcome; or the request again, if it needs a wider beam or a whole pass."""
+        requests = running.batch.requests
+        try:
+            outcomes = list(self._writer.outcomes(running, self.rules_of(requests)))
+        except ValueError:  # a deferred filter may fail for an item that its search had no need to read
+            if not any(ready.rule_kinds.deferred for ready in requests):
+                raise
+            return [self._for_whole_pass(ready) for ready in requests]
+        return [self._again(outcome) or outcome for outcome in outcomes]
+
+    def _again(self, outcome: Outcome) -> ReadyRequest | None:
+        ready = outcome.ready
+        if ready.rule_kinds.deferred and outcome.cutoffs is not None and outcome.cutoffs.max() == np.inf:
+            return self._for_whole_pass(ready)
+        wider = self.batcher.widened(ready) if ready.exact and not outcome.is_settled else None
+        return wider if wider is None or self._can_defer(wider.compiled_beam) else self._for_whole_pass(wider)
 
     # Running a list of requests.
 
@@ -353,7 +406,8 @@ class Engine:
         self, requests: Sequence[ReadyRequest], ids: Sequence[np.ndarray], among: Sequence[ReadyRequest] = ()
     ) -> Iterator[IdScores]:
         """For each request in order, the scores of its own `ids` [count, length] under its rules."""
-        scored = [ready.scoring(Work.SCORE_IDS, own) for ready, own in zip(requests, ids, strict=True)]
+        whole = map(self._for_whole_pass, requests)  # a prefix's score says whether any item is left below it
+        scored = [ready.scoring(Work.SCORE_IDS, own) for ready, own in zip(whole, ids, strict=True)]
         batcher, rule_kinds = self._shapes_for(among or requests)
         for window in batcher.windows(scored):
             found: dict[int, IdScores] = {}

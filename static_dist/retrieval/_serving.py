@@ -150,7 +150,13 @@ class ServedEngine:
     def pack(self, batch: Batch) -> bytes:
         """For another process. It gets the tokens, since a chat template may read the clock."""
         packed = [
-            [ready.request.to_json(), ready.tokens.tolist(), ready.number, ready.width]
+            [
+                ready.request.to_json(),
+                ready.tokens.tolist(),
+                ready.number,
+                ready.width,
+                ready.rule_kinds.deferred,
+            ]
             for ready in batch.requests
         ]
         return json.dumps([packed, self._shapes.index(self._shape_of(batch)), batch.pass_shapes]).encode()
@@ -159,8 +165,8 @@ class ServedEngine:
         packed, place, passes = json.loads(data)
         shape = self._shapes[place]
         members = []
-        for fields, tokens, number, width in packed:
-            ready = self.engine.check(json.loads(fields), number, np.array(tokens, np.int32))
+        for fields, tokens, number, width, defers in packed:
+            ready = self.engine.check(json.loads(fields), number, np.array(tokens, np.int32), defers)
             members.append(dataclasses.replace(ready, compiled_beam=shape.beam, width=width))
         return self._batch_of(members, shape, [PassShape(*each) for each in passes])
 

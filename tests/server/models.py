@@ -35,7 +35,7 @@ def _hook(gates):
     dispatch = Engine.dispatch
     check = Engine.check
     compile_batch = Engine.compile
-    prepared = Engine.prepared
+    with_rules = Engine._with_rules
 
     def wait_at(name):
         if (gates / name).exists():
@@ -51,24 +51,24 @@ def _hook(gates):
                 raise RuntimeError(f"the model broke on {ready.tokens}")
         return dispatch(engine, batch)
 
-    def hooked_check(engine, fields, number=0, tokens=None):
+    def hooked_check(engine, fields, number=0, tokens=None, defers=None):
         if isinstance(fields, dict) and str(fields.get("id")).startswith("slow") and tokens is None:
             wait_at(fields["id"])
-        return check(engine, fields, number, tokens)
+        return check(engine, fields, number, tokens, defers)
 
     def hooked_compile(engine, batch):
         wait_at("compile")
         return compile_batch(engine, batch)
 
-    def hooked_prepared(engine, ready):
+    def hooked_with_rules(engine, ready, defers):
         request = ready.request
-        if request.id == "lagging" and request.where and not jax.process_index() and ready.rules is None:
+        if request.id == "lagging" and request.where and not jax.process_index():
             time.sleep(0.05)  # so that the others are asked before its batch
         if request.id in ("lagging", "broken") and jax.process_index():
             raise ValueError("where ran for too long") if request.id == "lagging" else MemoryError(request.id)
-        return prepared(engine, ready)
+        return with_rules(engine, ready, defers)
 
-    Engine.prepared = hooked_prepared
+    Engine._with_rules = hooked_with_rules
     Engine.dispatch = hooked_dispatch
     Engine.check = hooked_check
     Engine.compile = hooked_compile

@@ -1,0 +1,188 @@
+"""Filters that are evaluated only where the beams go, against the whole pass and a plain Python search."""
+
+import jax
+import numpy as np
+import pytest
+
+import static_dist as sd
+from static_dist._rules import RuleKinds, _deferring, _descent
+from static_dist.retrieval import Batch, Engine, Outcome, Retriever
+from static_dist.retrieval._options import Options
+from tests.launch.models import toy, toy_logits
+from tests.rules import shop as plain
+from tests.rules.test_searching import BATCH, BEAMS, VOCAB_SIZE, make_shop, without_end
+from tests.support import assert_found, catalog, make_mesh, place
+
+ALL_KINDS = RuleKinds(subsets=True, filters=True, boosts=True, exclude=True, deferred=True, max_exclude=512)
+
+
+def scale_down(patch=setattr, read_share=np.inf):
+    """So that a few hundred items take the paths of many millions: several rounds, tiers, and the choice by cost."""
+    patch(_deferring, "ITEMS_A_SEARCH", 100)
+    small = {"_FEW_ITEMS": 8, "_FIRST_QUOTA": 1, "_LEAST_QUOTA": 1, "_TIER_SAMPLE": 8, "_TIER_RATIO": 3}
+    for name, value in (small | {"READ_SHARE": read_share, "SECONDS": 60}).items():
+        patch(_descent, name, value)
+
+
+def deferring_toy(index, mesh):
+    """For `--model`. It is loaded before the index is placed."""
+    scale_down(read_share=0.5)
+    return toy(index, mesh)
+
+
+def with_filter(shop):
+    while "where" not in (request := shop.request()):
+        pass
+    return request
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_host_alone_finds_the_beams_of_a_plain_search(seed, monkeypatch):
+    """Scores are whole numbers, so many tie. Nothing is compiled."""
+    scale_down(monkeypatch.setattr)
+    shop = make_shop(varying=seed % 2, seed=seed)
+    index = shop.changed(shop.build(300, dense_levels=seed % 3))
+    contents = index.contents
+    evaluator = _deferring.RuleEvaluator.of(contents, None)
+    deferrer = _deferring.Deferrer(300, VOCAB_SIZE)
+    for turn in range(8):
+        request = with_filter(shop)
+        request.pop("allow", None)
+        rule = _deferring.Rule.checked(contents, **request)
+        descent = _descent.Descent(deferrer.deferred(evaluator, rule, always=True).deferred)
+        best = plain.best_below(remaining := shop.remaining(request))
+        for one_id in remaining:  # a finished beam goes on with end tokens
+            best |= {one_id + one_id[-1:] * more: best[one_id] for more in range(index.length)}
+        beams = [()]
+        for level in range(index.length):
+            scores = shop.rng.integers(-4, 0, (len(beams), VOCAB_SIZE)).astype(np.float32)
+            grown = [(beam, code) for beam in range(len(beams)) for code in range(VOCAB_SIZE)]
+            ranks = {at: scores[at] + best.get((*beams[at[0]], at[1]), -np.inf) for at in grown}
+            expected = sorted(
+                sorted((at for at in grown if ranks[at] > -np.inf), key=lambda at: -ranks[at])[: 1 + turn]
+            )
+            parents, codes, values = descent.choose(
+                np.array(beams, int).reshape(len(beams), level), scores, 1 + turn
+            )
+            assert list(zip(parents, codes, strict=True)) == expected
+            beams = [(*beams[beam], code) for beam, code in expected]
+            assert values.tolist() == [best[beam] for beam in beams]
+            if not beams:
+                break
+
+
+def answered(engine, requests):
+    """The first search's result, and the answers once any that gave up have been searched again."""
+    first = None
+    answers = {}
+    while requests:
+        requests = list(map(engine.prepared, requests))
+        running = engine.dispatch(
+            Batch(
+                requests=requests,
+                rows=8 if engine.task.mesh.size == 8 else BATCH,
+                width=16,
+                rule_kinds=ALL_KINDS,
+            )
+        )
+        first = first or jax.device_get(running.result)
+        outcomes = engine.collect(running)
+        answers |= {each.ready.number: each.answer for each in outcomes if isinstance(each, Outcome)}
+        requests = [each for each in outcomes if not isinstance(each, Outcome)]
+    return first, answers
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "varying", "device_bytes"),
+    [pytest.param((1, 1), True, None, marks=pytest.mark.exact), ((2, 4), False, None), ((1, 3), True, 1500)],
+)
+def test_each_way_of_evaluating_gives_the_same_answers(shape, varying, device_bytes, monkeypatch):
+    scale_down(monkeypatch.setattr)
+    shop = make_shop(varying, seed=sum(shape))
+    index = shop.build(300)
+    placed = place(
+        index, shape, spare=100, headroom=1, device_bytes=device_bytes, batch_axes=("data", "index")
+    )
+    assert bool(placed._built.on_host) == bool(device_bytes)
+    engine = Engine.load(index, Options.of(model=toy, config=make_mesh(*shape), beam_size=BEAMS), placed)
+    chosen = set()
+    for turn in range(6):
+        rules = [with_filter(shop) for _ in range(BATCH - 1)] + [shop.request()]
+        widths = [shop.pick([1, 3, BEAMS, BEAMS]) for _ in rules]
+        requests = [own | {"prompt": [turn, at], "beam_size": widths[at]} for at, own in enumerate(rules)]
+
+        def checked(defers, engine=engine, requests=requests):
+            return [engine.check(request, at, defers=defers) for at, request in enumerate(requests)]
+
+        monkeypatch.setattr(_descent, "READ_SHARE", 0.3)
+        by_cost = checked(None)
+        result, own_choice = answered(engine, by_cost)
+        chosen |= {
+            (ready.rule_kinds.deferred, result.cutoffs[at].max() == np.inf)
+            for at, ready in enumerate(by_cost)
+        }
+        monkeypatch.setattr(_descent, "READ_SHARE", np.inf)
+        forced = checked(True)
+        assert [ready.rule_kinds.deferred for ready in forced] == [
+            "where" in own and "allow" not in own for own in rules
+        ]
+        result, deferred = answered(engine, forced)
+        whole_result, whole = answered(engine, checked(False))
+        assert deferred == whole == own_choice
+        for name in ("tokens", "scores", "boosts", "certain"):
+            np.testing.assert_array_equal(getattr(result, name)[:BATCH], getattr(whole_result, name)[:BATCH])
+        for at, own in enumerate(rules):
+            expected = plain.beam_search(shop.remaining(own), toy_logits(VOCAB_SIZE, [turn, at]), widths[at])
+            assert_found(result, without_end(expected), at)
+        engine = engine.with_index(shop.changed(engine.index))
+    assert chosen == {(False, False), (True, False), (True, True)}
+
+
+def shelf():
+    """Item 7's size is no number."""
+    ids = catalog("uniform", 3, VOCAB_SIZE, 1000)
+    sizes = ["large" if item == 7 else str(item % 10) for item in range(1000)]
+    fields = {"price": np.arange(1000) % 100, "size": sizes, "first": ids[:, 0]}
+    return sd.build_index(ids, VOCAB_SIZE, fields=fields)
+
+
+def cheaper(most, **more):
+    return {"prompt": [1], "where": "first < 30 AND price < $most", "values": {"most": most}, **more}
+
+
+def test_the_choice_by_cost(monkeypatch):
+    scale_down(monkeypatch.setattr)
+    engine = Retriever(shelf(), model=toy, beam_size=3).engine
+
+    def deferred(request):
+        return engine.check(request).rule_kinds.deferred
+
+    assert [deferred(cheaper(50)) for _ in range(12)] == [True] * 10 + [False] * 2
+    assert len(engine.rules_of([engine.check(cheaper(51))])[0].deferred[0].known) == 1  # the first part
+    assert [deferred(cheaper(most, boost="price")) for most in (52, 53)] == [False, True]
+    assert [deferred(cheaper(most, boost="1 / (first - 39)")) for most in (54, 55)] == [False] * 2
+    assert not deferred(cheaper(56, allow=[1, 2]))
+    for options in ({"num_samples": 2}, {"normalize": "allowed"}, {"stop_early": True}):
+        assert not Retriever(shelf(), model=toy, **options).engine.check(cheaper(50)).rule_kinds.deferred
+    with pytest.raises(ValueError, match="where must give true or false"):
+        deferred({"prompt": [1], "where": "price"})
+
+
+@pytest.mark.slow
+def test_a_retriever_widens_scores_gives_up_and_refuses_as_with_a_whole_pass(monkeypatch):
+    options = {"model": toy, "beam_size": 3, "max_beam_size": 12, "batch_size": 4}
+    requests = [
+        cheaper(50),
+        cheaper(0),
+        cheaper(60, exact=True),
+        cheaper(70, candidates=list(range(60, 80)), prefix=[int(shelf().ids_of(61)[0][0])]),
+    ]
+    whole = Retriever(shelf(), **options)
+    expected = whole.retrieve(requests)
+    scale_down(monkeypatch.setattr, read_share=0.5)
+    retriever = Retriever(shelf(), **options)
+    assert retriever.retrieve(requests) == expected
+    assert retriever.engine.placed.rule_cache().misses <= 2
+    with pytest.raises(ValueError, match=r"request 1: where fails.*large"):
+        retriever.retrieve([cheaper(40), {"prompt": [1], "where": "size::INT > 20"}])
