@@ -51,7 +51,7 @@ class Runner:
                 model = model.with_output_rows(self._columns.tokens)
                 self._has_narrow_output = True
         self._rows = len(prompts)
-        # The engine fills up a batch with copies of its first request, which the model need not see.
+        # The engine fills up a batch with copies of its last request, which the model need not see.
         self._used = len(model.prompt_cache.owners) if model.prompt_cache else len(prompts)
         self._decoder = choose_decoder(
             model, prompts[: self._used], prefix, beams=beams, length=constraint.length
@@ -99,7 +99,7 @@ class Runner:
             logits = self._columns.select(logits)
         found = logits.cpu().float().numpy()
         spare = self._rows - self._used
-        return np.concatenate([found, found[:1].repeat(spare, 0)]) if spare else found
+        return np.concatenate([found, found[-1:].repeat(spare, 0)]) if spare else found
 
     def _check_room(self, positions: int) -> None:
         limit = self._model.max_positions

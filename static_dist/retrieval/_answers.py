@@ -33,9 +33,17 @@ class RunningBatch:
     def wait(self) -> None:
         jax.block_until_ready(self.result)
 
+    def fetched(self) -> Any:
+        """The result on the host, with the requests' rows first and in their order."""
+        result = jax.device_get(self.result)
+        rows = list(self.batch.places)
+        return (
+            jax.tree.map(lambda array: array[rows] if np.ndim(array) else array, result) if rows else result
+        )
+
     def scores(self) -> list[IdScores]:
         """For each request, NumPy arrays with a row for each of its `to_score`. Waits for the result."""
-        joined = jax.tree.map(lambda *parts: np.concatenate(parts, 1), *jax.device_get(self.result))
+        joined = jax.tree.map(lambda *parts: np.concatenate(parts, 1), *self.fetched())
 
         def of_request(row: int, ready: ReadyRequest) -> IdScores:
             return jax.tree.map(lambda array: array[row, : len(ready.to_score)], joined)
@@ -90,7 +98,7 @@ class AnswerWriter:
 
     def _searched(self, running: RunningBatch, rules: Sequence[PreparedRules]) -> Iterator[Outcome]:
         requests = running.batch.requests
-        result = jax.device_get(running.result)
+        result = running.fetched()
         codes = result.tokens
         if isinstance(running.searched, ReasoningConstraint):
             codes = running.searched.answers(result.tokens)

@@ -82,6 +82,7 @@ class Batch:
     width: int  # at least the longest prompt
     rule_kinds: RuleKinds
     pass_shapes: Sequence[PassShape] = ()  # in which its prompts may be read; by default any
+    places: Sequence[int] = ()  # each request's row; by default the first ones
 
     @property
     def work(self) -> Work:
@@ -91,9 +92,16 @@ class Batch:
     def compiled_beam(self) -> Widths:
         return self.requests[0].compiled_beam
 
+    def request_rows(self) -> Sequence[int]:
+        return self.places or range(len(self.requests))
+
     def row_requests(self) -> list[ReadyRequest]:
-        """A request for each row. Spare rows repeat the first, so that no model is given an empty prompt."""
-        return [*self.requests, *[self.requests[0]] * (self.rows - len(self.requests))]
+        """A request for each row. Spare rows repeat the one before, so that no model is given an empty prompt."""
+        placed = dict(zip(self.request_rows(), self.requests, strict=True))
+        rows = [self.requests[0]]
+        for row in range(self.rows):
+            rows.append(placed.get(row, rows[-1]))
+        return rows[1:]
 
     def numbers(self) -> np.ndarray:
         return np.array([ready.number for ready in self.row_requests()], np.uint32)
@@ -116,8 +124,8 @@ class Batch:
         most = max(1, *(len(ready.to_score) for ready in self.requests))
         length = self.requests[0].to_score.shape[1]
         padded = np.full((self.rows, math.ceil(most / multiple) * multiple, length), -1, np.int32)
-        for row, ready in zip(padded, self.requests, strict=False):
-            row[: len(ready.to_score)] = ready.to_score
+        for row, ready in zip(self.request_rows(), self.requests, strict=True):
+            padded[row, : len(ready.to_score)] = ready.to_score
         return padded
 
 

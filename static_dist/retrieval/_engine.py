@@ -267,7 +267,9 @@ class Engine:
     # Running one batch. Every process of a job must dispatch the same batches in the same order.
 
     def dispatch(self, batch: Batch) -> RunningBatch:
-        """Starts the work. With JAX, it does not wait for the result."""
+        """Starts the work. With JAX, it does not wait for the search."""
+        if cache := self.model.prompt_cache:
+            batch = dataclasses.replace(batch, places=cache.choose_rows(batch))
         searched = self._searched(batch)
         work = self.model.backend.search if batch.work is Work.SEARCH else self.model.backend.score
         return RunningBatch(batch, searched.constraint, work(batch, searched))

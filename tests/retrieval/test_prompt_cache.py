@@ -81,6 +81,13 @@ def test_scores_are_those_of_transformers_under_eviction_and_another_index(tmp_p
     counters = engine.model.prompt_cache.counters()
     assert counters.hits and counters.hits + counters.misses == sum(map(len, prompts))
 
+    few = [[5] * 40, [6] * 40, [7] * 9]  # on a mesh, each must find the device that has its pages
+    first = answers_of(engine, few)
+    assert [*map(scores, answers_of(engine, few[::-1])[::-1])] == [
+        pytest.approx(scores(each), abs=1e-4) for each in first
+    ]
+    assert engine.model.prompt_cache.counters().misses == counters.misses + 89
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -76,6 +76,9 @@ class PromptCache(Protocol):
 
     def clear(self) -> None: ...
 
+    def choose_rows(self, batch: Batch) -> Sequence[int]:
+        """The batch's `places`."""
+
     def count_held(self, requests: Sequence[ReadyRequest], most_a_lane: int) -> int:
         """How many of the first prompts it holds at once, if no device gets more than so many. At least one."""
 

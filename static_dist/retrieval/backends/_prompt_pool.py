@@ -1,5 +1,6 @@
 """The cache of prompts for a JAX checkpoint: it finds a batch's pages, and has the model fill those that are new."""
 
+import bisect
 import contextlib
 import dataclasses
 import functools
@@ -84,6 +85,24 @@ class PromptPool:
             for lane in self._lanes:
                 lane.clear()
 
+    def choose_rows(self, batch: Batch) -> Sequence[int]:
+        """Each request gets a row in the lane that has most of its prompt, or else in the emptiest."""
+        if len(self._lanes) == 1:
+            return ()
+        with self._lock:
+            all_names = map(self._names, batch.requests)
+            found = np.array([[_count_found(lane, names) for lane in self._lanes] for names in all_names])
+        rows_a_lane = batch.rows // len(self._lanes)
+        taken = np.zeros(len(self._lanes), int)
+        places = [0] * len(found)
+        for request in np.argsort(
+            -np.ptp(found, axis=1), kind="stable"
+        ):  # those with most to lose come first
+            lane = np.lexsort((taken, -found[request], taken == rows_a_lane))[0]
+            places[request] = int(lane * rows_a_lane + taken[lane])
+            taken[lane] += 1
+        return places
+
     def count_held(self, requests: Sequence[ReadyRequest], most_a_lane: int) -> int:
         sizes = [count_pages(len(ready.tokens)) for ready in requests]
 
@@ -131,6 +150,7 @@ class PromptPool:
         """Each row's pages; and what each lane must read, with every page after those that it attends to."""
         requests = batch.row_requests()
         rows_a_lane = batch.rows // len(self._lanes)
+        counted = set(batch.request_rows())
         tables = []
         pieces: list[list[_Piece]] = []
         for first, lane in zip(range(0, batch.rows, rows_a_lane), self._lanes, strict=True):
@@ -143,7 +163,7 @@ class PromptPool:
                 new.difference_update(own)
                 needed = list(self._pieces(requests[row].tokens, to_fill, tables[-1]))
                 pieces[-1] += needed
-                if row < len(batch.requests):
+                if row in counted:
                     missed = sum(len(piece.tokens) for piece in needed)
                     self._counters.misses += missed
                     self._counters.hits += len(requests[row].tokens) - missed
@@ -182,6 +202,11 @@ class PromptPool:
         return spread(padded.reshape(-1, *self._table_shape), self._by_request), spread(
             blocks, self._everywhere
         )
+
+
+def _count_found(lane: PageSlots, names: list[bytes]) -> int:
+    """A prompt loses its last pages first, so those that are left are its first."""
+    return bisect.bisect(names, False, key=lambda name: name not in lane)
 
 
 def _pass_shapes(most_pages: int, has_encoder: bool) -> list[PassShape]:

@@ -38,6 +38,9 @@ class CachedModel:
         with self._lock:
             self._states.clear()
 
+    def choose_rows(self, batch: Batch) -> Sequence[int]:
+        return ()
+
     def count_held(self, requests: Sequence[ReadyRequest], most_a_lane: int) -> int:
         totals = itertools.accumulate(count_pages(len(ready.tokens)) for ready in requests)
         return sum(total <= self._states.capacity for total in totals)
