@@ -8,6 +8,7 @@ The floor is one forward pass of transformers' model over the prompt and beam ×
 
 import functools
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -101,6 +102,7 @@ def _start(scratch: Path, checkpoint: list[str], ids: np.ndarray) -> report.Rows
 
     if flags.FLAGS.start_model != "tiny":
         cache = f"{scratch}/programs"
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"  # as --compile_only has it
         return [serve("cold serve", cache), serve("serve, with its programs cached", cache)]
     files = [f"--requests={scratch}/in.jsonl", f"--output={scratch}/out.jsonl", "--compilation_cache="]
     decode = _seconds(lambda: command("decode", *files))

@@ -21,7 +21,7 @@ from static_dist._constraint import Position
 Params = dict[str, Any]  # nested, with arrays or tuples of arrays at the leaves
 
 # On the CPU, a product with up to this many rows of activations is faster with the weights as its first operand.
-_FEW_ROWS = 64
+_FEW_ROWS = 128
 
 _tanh_gelu = functools.partial(jax.nn.gelu, approximate=True)
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
