@@ -38,3 +38,11 @@ def test_rules_checks_its_results_and_the_budget():
 def test_tiers_checks_its_results_and_cleans_up(tmp_path):
     assert "× resident" in run("benchmarks.tiers", "--quick", f"--folder={tmp_path}")
     assert not list(tmp_path.iterdir())
+
+
+def test_lists_checks_its_verdicts():
+    assert "list_has_any" in run("benchmarks.lists", "--items=200000")
+
+
+def test_changing_prints_what_updates_leave():
+    assert "ms to open" in run("benchmarks.serving.changing", "--items=20000", "--updates=20", "--rounds=0")
