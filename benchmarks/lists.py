@@ -10,7 +10,6 @@ import statistics
 import time
 from collections.abc import Sequence
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 
@@ -48,9 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     rows: report.Rows = []
     for text, taken in times.items():
         started = time.perf_counter()
-        plain = (
-            duckdb.connect().register("items", items).execute(f"SELECT {text} AS found FROM items", values)
-        )
+        plain = _sql.connect().register("items", items).execute(f"SELECT {text} AS found FROM items", values)
         assert np.array_equal(plain.fetchnumpy()["found"], found[text])
         alone = 1000 * (time.perf_counter() - started)
         ratio = statistics.median(taken) / statistics.median(times[_CONDITIONS[0]])

@@ -33,6 +33,7 @@ _SETTINGS = {
     "autoload_known_extensions": False,
     "enable_external_file_cache": False,
     "preserve_insertion_order": True,  # a result's rows are matched to items by their order alone
+    "disabled_optimizers": "in_clause",  # it makes IN a join, whose rows come in any order even so
 }
 _INTERRUPT_SECONDS = 0.05
 _PARSE_SECONDS = 10.0

@@ -1,6 +1,7 @@
 """`list_has_any` and `list_has_all` between a column and a fixed list, as one look-up of all the column's entries.
 
 DuckDB builds a hash table for each row. As there, NULL entries count for nothing, and a NULL list gives NULL.
+A long list after IN is looked up here too, since DuckDB would compare each row with every entry.
 """
 
 import dataclasses
@@ -22,6 +23,7 @@ class Match(enum.Enum):
     ANY = enum.auto()  # the row's list has one of the entries
     ALL = enum.auto()  # it has every one
     ONLY = enum.auto()  # it has no others
+    AMONG = enum.auto()  # the row has one value, which is one of the entries
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +43,9 @@ class ListSearch:
     def _for_block(self, lists: "pyarrow.Array") -> "pyarrow.Array":
         arrow = optional("pyarrow", "tables")
         compute = optional("pyarrow.compute", "tables")
+        if self.match is Match.AMONG:
+            hits = compute.is_in(lists, value_set=arrow.array(self.entries, lists.type))
+            return compute.if_else(lists.is_valid(), hits, None)
         bounds = lists.offsets.to_numpy()
         values = lists.values[bounds[0] : bounds[-1]]
         bounds = bounds - bounds[0]

@@ -57,6 +57,15 @@ _SEARCHED_APART: dict[str, Callable[[Any], bool]] = {  # for a type of column, w
     "VARCHAR[]": lambda entry: isinstance(entry, str),
     "BIGINT[]": lambda entry: type(entry) is int and abs(entry) < 2**63,
 }
+_LIST_MATCHES = {  # by function, and whether the column is its first argument
+    ("list_has_any", True): Match.ANY,
+    ("list_has_any", False): Match.ANY,
+    ("list_has_all", True): Match.ALL,
+    ("list_has_all", False): Match.ONLY,
+    ("contains", False): Match.AMONG,
+    ("list_contains", False): Match.AMONG,
+}
+_MOST_COMPARED = 32  # entries after IN that DuckDB compares one by one
 _CHOICES = frozenset(["ifnull", "nullif", "least", "greatest"])
 _PARTS = ("ARRAY_EXTRACT", "STRUCT_EXTRACT")
 
@@ -282,7 +291,7 @@ class _Binder:
                     "Give a list, or use = for the whole text, or contains(text, part) for a part of it"
                 )
             self._match(node, _peers(node, function, below))
-            if function in ("list_has_any", "list_has_all") and self._search_apart(node, function, below):
+            if self._search_apart(node, function, below):
                 return
             is_made = node.get("class") in ("FUNCTION", "CAST") or node.get("type") in _PARTS
             is_made = is_made or len(node.get("column_names", ())) > 1
@@ -311,30 +320,36 @@ class _Binder:
         replace(node, parse(sql) | {"fixed": fixed})
 
     def _search_apart(self, node: Node, function: str, below: list[Node]) -> bool:
-        """Makes the node a column of verdicts, if it compares a column of texts or integers with a fixed list."""
+        """Makes the node a column of verdicts, if it looks up a column of texts or integers in a fixed list."""
         columns = [each for each in below if len(each.get("column_names", ())) == 1]
-        if self._searches is None or len(below) != 2 or len(columns) != 1:
+        if self._searches is None or len(columns) != 1:
             return False
         column_is_first = columns[0] is below[0]
-        other = below[column_is_first]
-        is_list = other["fixed"].is_list if "fixed" in other else function_name(other) == "list_value"
-        parts = [other] if "fixed" in other else operands(other)
-        if not is_list or not all(
-            "fixed" in part and (part is other or not part["fixed"].is_list) for part in parts
-        ):
+        parts = [each for each in below if each is not columns[0]]
+        if node.get("type") in ("COMPARE_IN", "COMPARE_NOT_IN") and column_is_first:
+            match, is_list = Match.AMONG, False
+        elif len(parts) == 1 and (found := _LIST_MATCHES.get((function, column_is_first))):
+            match, is_list = found, function_name(parts[0]) != "list_value"
+            parts = parts if is_list else operands(parts[0])
+        else:
             return False
-        entries = [entry for part in parts for entry in part["fixed"].entries if entry is not None]
-        fits = _SEARCHED_APART.get(self.type_of(columns[0]))
+        if not all("fixed" in part and part["fixed"].is_list == is_list for part in parts):
+            return False
+        entries = [entry for part in parts for entry in part["fixed"].entries]
+        if match is not Match.AMONG:
+            entries = [entry for entry in entries if entry is not None]
+        elif len(entries) <= _MOST_COMPARED:
+            return False
+        fits = _SEARCHED_APART.get(self.type_of(columns[0]) + "[]" * (match is Match.AMONG))
         if fits is None or not all(map(fits, entries)):
             return False
         name = f"search{len(self._searches)}"
         while name in self._columns:
             name += "_"
-        match = Match.ANY if function == "list_has_any" else Match.ALL if column_is_first else Match.ONLY
         column = self._columns[columns[0]["column_names"][0].casefold()]
         self._searches[name] = ListSearch(column, tuple(dict.fromkeys(entries)), match)
         self._types[name] = "BOOLEAN"
-        replace(node, parse(name))
+        replace(node, parse(f"NOT {name}" if node.get("type") == "COMPARE_NOT_IN" else name))
         return True
 
     def _cast_to_time(self, node: Node) -> None:

@@ -3,6 +3,7 @@
 import random
 
 import duckdb
+import numpy as np
 import pyarrow as pa
 import pytest
 
@@ -58,3 +59,21 @@ def test_lists_in_brackets(condition, expected, is_apart):
     table = pa.table({"sizes": pa.array([[1, 2], [3], None], pa.large_list(pa.int64())), "most": [2, 2, 2]})
     query = _meaning.query(_sql.parse(condition), table, "where")
     assert (query.run(table).tolist(), bool(query.searches)) == (expected, is_apart)
+
+
+@pytest.mark.parametrize("count", [20, 40])
+@pytest.mark.parametrize("form", ["{0} IN $wanted", "{0} IN ({1})", "{0} NOT IN ({1})", "{0} NOT IN [{1}]"])
+def test_in_gives_each_row_its_own_verdict(form, count):
+    """As a join, DuckDB would give the rows of a large table in another order."""
+    numbers = np.arange(400_000) % 997
+    known = numbers % 11 != 0
+    table = pa.table({"number": pa.array(numbers, mask=~known)})
+    table = table.append_column("text", table["number"].cast(pa.large_string()))
+    expected = known & (np.isin(numbers, range(0, 7 * count, 7)) != ("NOT" in form))
+    for column, wanted in (
+        ("number", list(range(0, 7 * count, 7))),
+        ("text", [str(7 * n) for n in range(count)]),
+    ):
+        tree = _sql.parse(form.format(column, ", ".join(map(repr, wanted))))
+        query = _meaning.query(tree, table, "where", {"wanted": wanted})
+        assert np.array_equal(query.run(table), expected) and bool(query.searches) == (count > 32)
