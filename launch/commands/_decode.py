@@ -42,14 +42,15 @@ def _decode(given: _engine.EngineFlags, file: RequestFile) -> str | None:
     """Returns the closing message, in the process that writes the answers."""
     values = given.values
     engine = given.load()
-    requests = _engine.check_requests(file, engine.check)
+    minute = AnswerFile.minute(values.output)
+    requests = _engine.check_requests(file, engine.check, minute)
     identity = given.identity(engine)
     _engine.check_same_work(identity, requests)
 
     writes = jax.process_index() == 0
     # A filter that has left the cache is evaluated again, and may be slower this time.
     with Patience(has_time_limit=False).applied(), contextlib.ExitStack() as stack:
-        output = stack.enter_context(AnswerFile(values.output, identity, file)) if writes else None
+        output = stack.enter_context(AnswerFile(values.output, identity, file, minute)) if writes else None
         done = int(_cluster.gather(np.array(output.done if output else 0, np.int32))[0])
         if done:
             _engine.tell(f"Resuming after {done:,} answers.")

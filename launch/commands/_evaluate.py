@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from absl import flags
 
-from static_dist._base import Patience
+from static_dist._base import Patience, clock_minute
 from static_dist.launch.cluster import _start
 from static_dist.launch.commands.flags import _engine, _flags
 from static_dist.retrieval import (
@@ -78,7 +78,7 @@ def _evaluate(given: _engine.EngineFlags, file: RequestFile, ks: list[int]) -> s
     values = given.values
     engine = given.load()
     evaluation = Evaluation.plan(engine, k=ks, search_error=values.search_error, explain=values.explain)
-    requests = _engine.check_requests(file, evaluation.check)
+    requests = _engine.check_requests(file, evaluation.check, clock_minute())
     if jax.process_count() > 1:
         asked = repr((ks, values.search_error, values.explain))
         _engine.check_same_work(given.identity(engine) | {"evaluation": asked}, requests)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from static_dist._base import AbandonedError, Patience
+from static_dist._base import AbandonedError, Patience, stopped_clock
 from static_dist._hub import forget_files
 from static_dist._index import Index, load_again
 from static_dist.launch.cluster import _cluster
@@ -116,10 +116,11 @@ class Follower:
     def _check(self, message: PeerMessage, number: bytes, body: bytes) -> None:
         """Puts the request's rules in the cache, for when its batch comes. The reply is its refusal, or None."""
         patience = self._checks[number]
+        minute, _, body = body.partition(b" ")
         problem = None
         try:
             if not patience.abandoned.is_set():
-                with patience.applied(), contextlib.suppress(AbandonedError):
+                with patience.applied(), stopped_clock(int(minute)), contextlib.suppress(AbandonedError):
                     self._versions[message.version].engine.check(parse_body(body), defers=False)
         except Exception as error:
             problem = Refusal.of_error(error).as_text()

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from typing import Any, NamedTuple, TypeVar
 
-from static_dist._base import AbandonedError, Patience
+from static_dist._base import AbandonedError, Patience, clock_minute, stopped_clock
 from static_dist.launch.server._body import parse_body
 from static_dist.launch.server._metrics import Metrics
 from static_dist.launch.server._peers import Kind, Peers
@@ -221,20 +221,23 @@ class Intake:
         They are told as soon as a pass over the catalog begins, so that they take their shares of it.
         """
 
+        minute = clock_minute()
         told: list[str] = []  # the place of the message, once it has been sent
 
         def tell() -> None:
             if not told:
-                told.append(
-                    self._peers.tell(Kind.CHECK, version.number, f"{number} {json.dumps(fields)}".encode())
-                )
+                payload = f"{number} {minute} {json.dumps(fields)}".encode()
+                told.append(self._peers.tell(Kind.CHECK, version.number, payload))
                 if Patience.current().abandoned.is_set():  # and so the message below may have come too early
                     abandon()
 
         def check() -> ReadyRequest:
             started = time.perf_counter()
             try:
-                with dataclasses.replace(Patience.current(), call_for_help=tell).applied():
+                with (
+                    dataclasses.replace(Patience.current(), call_for_help=tell).applied(),
+                    stopped_clock(minute),
+                ):
                     ready = _checked(fields, number, version)
             except Exception:
                 if told:

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from tqdm import tqdm
@@ -89,10 +88,9 @@ def clock_minute() -> int:
     return _stopped_minute.get(int(system_seconds() // 60))
 
 
-def shared_minute(own: int | None = None) -> int:
-    """Process 0's `own`, or else its `clock_minute`. Every process of a job must call this at the same point."""
-    minute = clock_minute() if own is None else own
-    return minute if jax.process_count() == 1 else int(multihost_utils.broadcast_one_to_all(np.int32(minute)))
+def shared_minute() -> int:
+    """Process 0's `clock_minute`. Every process of a job must call this at the same point."""
+    return int(multihost_utils.broadcast_one_to_all(np.int32(clock_minute())))
 
 
 @contextlib.contextmanager

@@ -112,8 +112,10 @@ def exclusion_limit(max_exclude: int | None) -> int:
     return MAX_EXCLUDE if max_exclude is None else check_integer("max_exclude", max_exclude, 1, MAX_EXCLUDE)
 
 
-def checked_batch(contents: Contents, arguments: Mapping[str, Any], max_exclude: int) -> list[Rule]:
-    """From the lists that `restrict` was given, by their names."""
+def checked_batch(
+    contents: Contents, arguments: Mapping[str, Any], max_exclude: int, is_shared: bool
+) -> list[Rule]:
+    """From the lists that `restrict` was given, by their names. `is_shared` says that other processes have them too."""
     given = {name: entries for name, entries in arguments.items() if entries is not None}
     for name, entries in given.items():
         if isinstance(entries, str) or not isinstance(entries, Sequence | np.ndarray) or len(entries) == 0:
@@ -129,11 +131,8 @@ def checked_batch(contents: Contents, arguments: Mapping[str, Any], max_exclude:
         with stopped_clock(minute):
             return numbered(Rule.checked(contents, **own, max_exclude=max_exclude) for own in requests)
 
-    rules = checked_at(minute := clock_minute())
-    # The processes of a job exchange their times only if a rule needs that.
-    if any(rule.reads_clock for rule in rules) and (shared := shared_minute(minute)) != minute:
-        return checked_at(shared)
-    return rules
+    rules = checked_at(clock_minute())
+    return checked_at(shared_minute()) if is_shared and any(rule.reads_clock for rule in rules) else rules
 
 
 def numbered(results: Iterable[_Each]) -> list[_Each]:

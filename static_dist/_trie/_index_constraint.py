@@ -114,7 +114,8 @@ class IndexConstraint(DeviceIndex):
         filters = {"where": where, "allow": allow, "prefix": prefix}
         arguments = {"subsets": subsets, "exclude": exclude, "boost": boost, "values": values, **filters}
         limit = _rules.exclusion_limit(max_exclude)
-        rules = _rules.checked_batch(host.index.contents, arguments, limit)
+        is_shared = not all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(self))
+        rules = _rules.checked_batch(host.index.contents, arguments, limit, is_shared)
         prepared = _rules.numbered(host.evaluator.prepare(rules, host.rule_capacity, limit))
         joins_subsets = subsets is not None and any(isinstance(entry, list | tuple) for entry in subsets)
         kinds = RuleKinds(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from static_dist._base import check_integer, per_level
+from static_dist._base import check_integer, clock_minute, per_level
 from static_dist._rules import PreparedRules, RuleKinds
 from static_dist._search import MAX_BEAM_SIZE
 from static_dist.retrieval._options import BEAM_DEFAULTS, DEFAULT_MAX_BEAM_SIZE, Options
@@ -53,6 +53,9 @@ class ReadyRequest:
     k: int | None = None  # the most results; None for all of its candidates
     rules: PreparedRules | None = None  # None until they are prepared, and once they are released
     rule_kinds: RuleKinds = dataclasses.field(default_factory=RuleKinds)
+    minute: int = dataclasses.field(
+        default_factory=clock_minute
+    )  # the time of its rules, whenever they are prepared
     work: Work = Work.SEARCH
     # int32 [count, length]: IDs padded with their end token, or texts with -1
     to_score: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 0), np.int32))

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from static_dist import sharding
-from static_dist._base import DamagedIndexError
+from static_dist._base import DamagedIndexError, stopped_clock
 from static_dist._constraint import Constraint, check_constraint
 from static_dist._hub import encode_setting, require_tokenizer
 from static_dist._index import MAX_ADDED, Index
@@ -229,9 +229,10 @@ class Engine:
         if given := ready.request.rules():
             assert self.placed is not None  # under a grammar, no request has any
             limits = self.options.limits
-            rules = self.placed.prepare(
-                **given, max_exclude=limits.max_exclude if limits else None, defers=defers
-            )
+            with stopped_clock(ready.minute):
+                rules = self.placed.prepare(
+                    **given, max_exclude=limits.max_exclude if limits else None, defers=defers
+                )
             # Other clients' requests would wait for a slow filter in their batch.
             if limits and defers is None and rules.deferred and rules.deferred[0].is_slow():
                 return self._with_rules(ready, defers=False)

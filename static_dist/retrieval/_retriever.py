@@ -1,9 +1,11 @@
 """The engine's front for Python."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from static_dist._base import clock_minute, shared_minute, stopped_clock
 from static_dist._catalog import Catalog, read_catalog
 from static_dist._index import Index, build_index, load_index
 from static_dist.grammar import Grammar
@@ -65,7 +67,9 @@ class Retriever:
 
     def answer(self, **request: object) -> dict[str, Any]:
         """The answer to one request, whose keys are the keywords: `answer(history=["comb"], k=10)`."""
-        return next(self.engine.run([self.engine.check(request)])).answer
+        with one_time(self.engine):
+            ready = self.engine.check(request)
+        return next(self.engine.run([ready])).answer
 
     def retrieve(self, requests: Iterable[Mapping[str, object]]) -> list[dict[str, Any]]:
         """An answer for each request, in order. Every request is checked before any is run.
@@ -80,9 +84,14 @@ class Retriever:
           For each request, `{"id": ..., "results": [{"tokens": ..., "score": ..., "items": ...}], "certain": ...}`,
           as a line of `static-dist decode`'s output has it.
         """
-        return [
-            outcome.answer for outcome in self.engine.run(check_each("retrieve", requests, self.engine.check))
-        ]
+        with one_time(self.engine):
+            ready = check_each("retrieve", requests, self.engine.check)
+        return [outcome.answer for outcome in self.engine.run(ready)]
+
+
+def one_time(engine: Engine) -> contextlib.AbstractContextManager[None]:
+    """The requests that are checked meanwhile get the same time, in every process."""
+    return stopped_clock(shared_minute() if engine.task.mesh.is_multi_process else clock_minute())
 
 
 def check_each(

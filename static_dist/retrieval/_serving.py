@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from static_dist._base import stopped_clock
 from static_dist._index import Index
 from static_dist._rules import RuleKinds
 from static_dist.retrieval._answers import RunningBatch
@@ -148,7 +149,7 @@ class ServedEngine:
         return running
 
     def pack(self, batch: Batch) -> bytes:
-        """For another process. It gets the tokens, since a chat template may read the clock."""
+        """For another process. It gets the tokens and the time, since chat templates and rules may read the clock."""
         packed = [
             [
                 ready.request.to_json(),
@@ -156,6 +157,7 @@ class ServedEngine:
                 ready.number,
                 ready.width,
                 ready.rule_kinds.deferred,
+                ready.minute,
             ]
             for ready in batch.requests
         ]
@@ -165,8 +167,9 @@ class ServedEngine:
         packed, place, passes = json.loads(data)
         shape = self._shapes[place]
         members = []
-        for fields, tokens, number, width, defers in packed:
-            ready = self.engine.check(json.loads(fields), number, np.array(tokens, np.int32), defers)
+        for fields, tokens, number, width, defers, minute in packed:
+            with stopped_clock(minute):
+                ready = self.engine.check(json.loads(fields), number, np.array(tokens, np.int32), defers)
             members.append(dataclasses.replace(ready, compiled_beam=shape.beam, width=width))
         return self._batch_of(members, shape, [PassShape(*each) for each in passes])
 

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any, get_args
 
 import jax
+import numpy as np
 from absl import flags
 
 from static_dist import grammar
-from static_dist._base import parse_size
+from static_dist._base import parse_size, stopped_clock
 from static_dist._hub import load_tokenizer, tokenizer_digest
 from static_dist._index import Index, load_index
 from static_dist._search import Model, Normalize
@@ -290,13 +291,19 @@ def _import_factory(name: str) -> Callable[..., Model]:
     return factory
 
 
-def check_requests(file: RequestFile, check: Callable[[Request, int], ReadyRequest]) -> list[ReadyRequest]:
-    """A request that any process refuses, such as a filter that is too slow for one, is refused by all."""
+def check_requests(
+    file: RequestFile, check: Callable[[Request, int], ReadyRequest], minute: int
+) -> list[ReadyRequest]:
+    """A request that any process refuses, such as a filter that is too slow for one, is refused by all.
+
+    The rules' time is process 0's `minute`.
+    """
+    minute = int(_cluster.gather(np.array(minute, np.int32))[0])
     checked = []
     problem = None
     try:
         for number, (line, request) in enumerate(zip(file.lines, file.requests, strict=True)):
-            with file.naming(line):
+            with file.naming(line), stopped_clock(minute):
                 checked.append(check(request, number))
     except ValueError as error:
         problem = str(error)

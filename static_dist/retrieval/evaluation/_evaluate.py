@@ -15,7 +15,7 @@ from static_dist.retrieval._batching import ReadyRequest, Work
 from static_dist.retrieval._engine import Engine
 from static_dist.retrieval._prompts import id_array
 from static_dist.retrieval._request import Request
-from static_dist.retrieval._retriever import Retriever, check_each
+from static_dist.retrieval._retriever import Retriever, check_each, one_time
 from static_dist.retrieval.evaluation._metrics import answer_metrics, estimate, ranked_items, share_found
 from static_dist.retrieval.evaluation._misses import DROPPED, REASONS, Miss, explain_misses, targets_of
 
@@ -58,7 +58,9 @@ def evaluate(
     if not isinstance(retriever, Retriever):
         raise ValueError(f"evaluate takes a Retriever first, not {type(retriever).__name__}")
     evaluation = Evaluation.plan(retriever.engine, k=k, search_error=search_error, explain=explain)
-    return evaluation.run(check_each("evaluate", requests, evaluation.check), progress=progress)
+    with one_time(retriever.engine):
+        ready = check_each("evaluate", requests, evaluation.check)
+    return evaluation.run(ready, progress=progress)
 
 
 def check_target(request: Request) -> None:

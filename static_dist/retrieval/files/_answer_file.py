@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from static_dist._base import write_synced
+from static_dist._base import clock_minute, write_synced
 from static_dist.retrieval._request import DIGEST_BYTES
 from static_dist.retrieval.files._request_file import RequestFile
 
@@ -15,11 +15,11 @@ from static_dist.retrieval.files._request_file import RequestFile
 class AnswerFile(contextlib.ExitStack):
     """Appends to `<output>.partial`, and renames it when every answer is there.
 
-    `<output>.job` says what those answers came from. Its first line is `job`, as JSON, and a short digest of
-    each request follows, so that the requests that have no answer yet are free to change.
+    `<output>.job` says what those answers came from. Its first line is JSON, with `job` and the rules' time. A short
+    digest of each request follows, so that the requests that have no answer yet are free to change.
     """
 
-    def __init__(self, path: str, job: Mapping[str, str], requests: RequestFile):
+    def __init__(self, path: str, job: Mapping[str, str], requests: RequestFile, minute: int):
         super().__init__()
         self._path = Path(path).resolve()
         if self._path.exists() and not self._path.is_file():
@@ -36,11 +36,25 @@ class AnswerFile(contextlib.ExitStack):
             digests = [request.digest() for request in requests.requests]
             if self.done:
                 self._check_same_job(job, requests, digests)
-            write_synced(self._next_job, json.dumps(job).encode() + b"\n" + b"".join(digests))
+            write_synced(
+                self._next_job, json.dumps({**job, "minute": minute}).encode() + b"\n" + b"".join(digests)
+            )
             self._file.truncate(size)
             self._next_job.replace(self._job)
             self.enter_context(opening.pop_all())
         self.callback(self._remove_if_empty)
+
+    @staticmethod
+    def minute(path: str) -> int:
+        """The time for a run's rules: that of the run which it resumes, if any."""
+        resolved = Path(path).resolve()
+        with contextlib.suppress(
+            OSError, ValueError, KeyError
+        ):  # which `AnswerFile` itself reports, if it matters
+            if os.path.getsize(f"{resolved}.partial"):
+                with open(f"{resolved}.job", "rb") as job:
+                    return int(json.loads(job.readline())["minute"])
+        return clock_minute()
 
     def append(self, answer: Mapping[str, object]) -> None:
         self._file.write(json.dumps(answer).encode() + b"\n")
