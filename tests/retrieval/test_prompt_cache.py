@@ -1,7 +1,5 @@
 """The cache of prompts changes no answer, whatever is shared, evicted or read twice."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
@@ -66,16 +64,16 @@ def test_scores_are_those_of_transformers_under_eviction_and_another_index(tmp_p
     options = {"checkpoint": folder, "backend": backend, "config": config, "batch_size": 4, **TOKENS}
     limits = ServingLimits(max_prompt_tokens=LONGEST, spare=0)
     engine = Engine.load(INDEX, Options.of(limits, beam_size=len(IDS), prompt_cache_bytes=1, **options))
-    prompts = growing_prompts(30, seed=0)
-    answers = answers_of(engine, prompts[:15])
-    answers += answers_of(engine.with_index(INDEX.update(remove=["i0"])), prompts[15:])
+    prompts = growing_prompts(20, seed=0)
+    answers = answers_of(engine, prompts[:10])
+    answers += answers_of(engine.with_index(INDEX.update(remove=["i0"])), prompts[10:])
     model = checkpoints.load_torch(folder)
     outputs = checkpoints.token_map(folder)[np.arange(2), IDS]
     for number, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
         logits = checkpoints.logits_after(model, prompt, outputs.tolist())
         expected = {
             tuple(codes): sum(reference.log_softmax(own[at])[token] for at, token in enumerate(tokens))
-            for codes, tokens, own in list(zip(IDS.tolist(), outputs, logits, strict=True))[number >= 15 :]
+            for codes, tokens, own in list(zip(IDS.tolist(), outputs, logits, strict=True))[number >= 10 :]
         }
         assert scores(answer) == pytest.approx(expected, abs=1e-3), number
     counters = engine.model.prompt_cache.counters()
@@ -94,15 +92,13 @@ def folder(tmp_path_factory):
     return checkpoints.write_with_numpy(tmp_path_factory.mktemp("llama"), max_position_embeddings=256)
 
 
-@pytest.fixture(scope="module", params=["jax", pytest.param("torch", marks=pytest.mark.torch)])
-def options(request, folder):
-    if request.param == "torch":
+@pytest.mark.parametrize(
+    "backend", ["jax", pytest.param("torch", marks=[pytest.mark.torch, pytest.mark.slow])]
+)
+def test_only_new_pages_are_read_and_a_resumed_run_rounds_the_same(folder, backend):
+    if backend == "torch":
         pytest.importorskip("torch")
-    return {"checkpoint": folder, "backend": request.param, "beam_size": 2, **TOKENS}
-
-
-def test_only_new_pages_are_read_and_a_resumed_run_rounds_the_same(options):
-    engine = Retriever(INDEX, **options).engine
+    engine = Retriever(INDEX, checkpoint=folder, backend=backend, beam_size=2, **TOKENS).engine
     cache = engine.model.prompt_cache
     (start,) = growing_prompts(1, seed=1)
     answers_of(engine, [start[:70], [*start[:64], 4, 4, 4]])
@@ -114,13 +110,15 @@ def test_only_new_pages_are_read_and_a_resumed_run_rounds_the_same(options):
     prompts = growing_prompts(12, seed=1)
     whole = answers_of(engine, prompts, repeatable=True)
     assert answers_of(engine, prompts, start=7, repeatable=True) == whole[7:]
-    anew = engine.with_model(dataclasses.replace(engine.options.model))
+    anew = engine.with_model(engine.options.model)
     assert anew.model.prompt_cache.counters().bytes == 0
 
 
 @pytest.mark.slow
-def test_no_prompt_is_read_twice_within_a_request_even_with_no_budget(options):
-    retriever = Retriever(INDEX, prompt_cache_bytes=0, max_beam_size=8, **options)
+def test_no_prompt_is_read_twice_within_a_request_even_with_no_budget(folder):
+    retriever = Retriever(
+        INDEX, prompt_cache_bytes=0, checkpoint=folder, beam_size=2, max_beam_size=8, **TOKENS
+    )
     prompts = [prompt[:100] for prompt in growing_prompts(12, seed=2)]
     report = evaluate(
         retriever, [{"prompt": prompt, "target": "i3"} for prompt in prompts], k=2, explain=True

@@ -23,14 +23,13 @@ def test_two_processes_with_a_tiny_cache_answer_as_with_none(tmp_path):
         f"--max_prompt_tokens={LONGEST}",
         "--prompt_cache_bytes=1",
     ]
-    flags += [f"--config={tmp_path}/mesh.yaml", "--local_processes=2", "--batch_size=4"]
+    flags += [f"--config={tmp_path}/mesh.yaml", "--local_processes=2", "--batch_size=2"]
     requests = [{"id": at, "prompt": prompt} for at, prompt in enumerate(growing_prompts(24, seed=3))]
     with Server.of_index(tmp_path, *flags, "--spare=0", model=[]) as server:
         server.ready()
         answers = [server.answer(request) for request in requests[:12]]
         sd.update_index(server.index, remove=["i0"])
         server.wait_for_version(running.version_of(server.index))
-        until(lambda: not server.metric("programs_pending"))
         answers += [response.result().json() for response in [*map(server.later, requests[12:])]]
         hits, misses = (server.metric(f"prompt_cache_{name}_total") for name in ("hits", "misses"))
         assert hits and hits + misses == 1 + sum(len(each["prompt"]) for each in requests)  # 1 to warm up

@@ -95,9 +95,8 @@ class PromptPool:
         rows_a_lane = batch.rows // len(self._lanes)
         taken = np.zeros(len(self._lanes), int)
         places = [0] * len(found)
-        for request in np.argsort(
-            -np.ptp(found, axis=1), kind="stable"
-        ):  # those with most to lose come first
+        most_to_lose_first = np.argsort(-np.ptp(found, axis=1), kind="stable")
+        for request in most_to_lose_first:
             lane = np.lexsort((taken, -found[request], taken == rows_a_lane))[0]
             places[request] = int(lane * rows_a_lane + taken[lane])
             taken[lane] += 1
