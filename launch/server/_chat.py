@@ -103,11 +103,10 @@ def _check_search(given: Json, engine: Engine) -> None:
         )
     how = "draws as its flags say" if samples else "gives the likeliest results, and draws nothing"
     # A beam search is what a temperature of 0 asks for, and it is the same under any seed.
-    honoured: dict[str, list[Any]] = {
-        "temperature": [1, search["temperature"] if samples else 0],
-        "top_p": [1, search.get("top_p")],
-    }
-    for key, values in (honoured | ({"seed": []} if samples else {})).items():
+    honoured: dict[str, list[Any]] = {"temperature": [1, 0], "top_p": [1]}
+    if samples:
+        honoured = {"temperature": [1, search["temperature"]], "top_p": [1, search["top_p"]], "seed": []}
+    for key, values in honoured.items():
         if key in given and given[key] not in values:
             raise _ParameterRefusal(
                 key, f"{key} cannot be {given[key]!r:.60}, since this server {how}; leave it out"

@@ -22,6 +22,7 @@ from static_dist.launch.server._versions import (
     compile_warm_up,
     describe_failure,
     place,
+    return_free_memory,
     served_index,
     with_trie_of,
 )
@@ -39,6 +40,7 @@ class Follower:
         self._warm_up_batches: list[Batch] = []
         self._folder = folder
         self._model_files = model_files
+        self._has_old_model = False
         self._opened: Index | None = None
         self._in_order: queue.SimpleQueue[PeerMessage | Exception] = queue.SimpleQueue()
         self._checking = ThreadPoolExecutor(_CHECKING_THREADS, "check")
@@ -63,6 +65,9 @@ class Follower:
             for version in list(self._versions):
                 if version < max(in_use) and version not in in_use:
                     del self._versions[version]
+            if self._has_old_model and len(self._versions) == 1:
+                self._has_old_model = False
+                self._placing.submit(return_free_memory)
             return
         serving = self._versions[message.version]
         if message.kind is Kind.WARM_UP:
@@ -155,3 +160,4 @@ class Follower:
         serving = place(self._versions[self._current], self._folder, self._opened, model)
         self._warm_up_batches = compile_warm_up(serving)
         self._versions[message.version] = serving
+        self._has_old_model |= model is not None

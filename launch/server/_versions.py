@@ -1,5 +1,6 @@
 """The versions of the index and the model that a server holds, and how it takes up new ones while the old serve."""
 
+import ctypes
 import dataclasses
 import functools
 import itertools
@@ -143,12 +144,16 @@ class Watcher(threading.Thread):
         self._tried: StoredAs | None = None  # in the last attempt
         self._retry_seconds = _FIRST_RETRY_SECONDS
         self._retry_at = 0.0
+        self._has_old_model = False
 
     def run(self) -> None:
         polls = self._folder is not None and self._poll_seconds > 0
         pause = min(self._poll_seconds, _SIGNAL_SECONDS) if polls else _SIGNAL_SECONDS
         poll_at = time.monotonic() + self._poll_seconds
         while not self.stopping.wait(pause):
+            if self._has_old_model and len(self._versions.in_use()) == 1:
+                self._has_old_model = False
+                return_free_memory()
             is_signalled = _hangup.requested.is_set()
             try:
                 if is_signalled:
@@ -164,6 +169,7 @@ class Watcher(threading.Thread):
 
     def _reload(self) -> None:
         served = self._versions.current
+        self._has_old_model = True  # or one that was loaded and refused
         model = None
         if served.model.files is None:
             log("SIGHUP: a --model of your own is loaded only once, so only the index is read anew.")
@@ -311,6 +317,12 @@ def compile_warm_up(serving: ServedEngine, stopping: threading.Event | None = No
             raise CancelledError
         serving.engine.compile(batch)
     return batches
+
+
+def return_free_memory() -> None:
+    """glibc would keep much of the memory that an old model's weights have left."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def report_version(metrics: Metrics, version: Version) -> None:

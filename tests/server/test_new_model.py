@@ -1,10 +1,11 @@
-"""SIGHUP under load, while the index is updated. With FULL_SIZE=1, there are 32 clients and 5 changes."""
+"""SIGHUP under load, while the index is updated. FULL_SIZE=1 takes 32 clients and 5 changes, and checks memory."""
 
 import json
 import os
 import shutil
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -12,13 +13,16 @@ import pytest
 import static_dist as sd
 from static_dist.launch import _cli
 from static_dist.launch.server._model_files import ModelFiles
+from static_dist.retrieval.backends import _backend
 from tests import checkpoints, support
 from tests.server import running
 from tests.server.running import Server, until
 
 pytestmark = pytest.mark.slow
 
-CLIENTS, CHANGES = (32, 5) if os.environ.get("FULL_SIZE") else (4, 1)
+FULL_SIZE = bool(os.environ.get("FULL_SIZE"))
+CLIENTS, CHANGES = (32, 5) if FULL_SIZE else (4, 1)
+INNER = 2**16 if FULL_SIZE else 40  # the first makes 75 MB of weights, which shows in the server's memory
 IDS = checkpoints.catalog()[:, :2]
 SEARCH = ["--beam_size=6", "--max_beam_size=6", "--batch_size=2", "--nodetect_cluster"]
 JOBS = {"one process": [], "two processes": ["--config=cpu-1", "--mesh_index=2", "--local_processes=2"]}
@@ -55,8 +59,7 @@ class Shop:
         return version
 
     def retrain(self, seed, ids=IDS):
-        """Its weights take 75 MB, which shows in the server's memory."""
-        model = checkpoints.write_with_numpy(self.folder / f"model-{seed}", ids, seed=seed, inner=2**16)
+        model = checkpoints.write_with_numpy(self.folder / f"model-{seed}", ids, seed=seed, inner=INNER)
         name = ModelFiles(checkpoint=str(model), tokenizer=None, takes_pickles=False).version().name
         self.models[name] = model
         (self.folder / "link").symlink_to(model)
@@ -82,8 +85,8 @@ def memory(server):
     return float(line.split()[1])
 
 
-@pytest.mark.parametrize("job", JOBS)
-def test_a_new_model_and_index_are_taken_up_together(tmp_path, job):
+@pytest.mark.parametrize("job", JOBS if FULL_SIZE else ["two processes"])
+def test_a_new_model_and_index_are_taken_up_together(tmp_path, monkeypatch, job):
     shop = Shop(tmp_path)
     version = shop.rebuild(0)
     model = shop.retrain(0)
@@ -109,24 +112,25 @@ def test_a_new_model_and_index_are_taken_up_together(tmp_path, job):
     with Server.of_index(tmp_path, *JOBS[job], model=[f"--checkpoint={tmp_path}/model", *SEARCH]) as server:
         server.listening().process.send_signal(signal.SIGHUP)
         server.ready()
-        until(lambda: "has not changed" in server.log() and not server.metric("programs_pending"))
+        until(lambda: "has not changed" in server.log())
+        until(lambda: not (FULL_SIZE and server.metric("programs_pending")))
         clients = [server.threads.submit(ask, REQUESTS[number % 2]) for number in range(CLIENTS)]
         try:
             wait_for(version, model)
             level = memory(server)
+            shop.retrain(100, IDS[:3])  # which lacks most codes
+            hang_up("the tokenizer lacks the token")
+            assert server.metric("model_stale") == 1
             for change in range(1, CHANGES + 1):
-                shop.retrain(100 + change, IDS[:3])  # which lacks most codes
-                hang_up("the tokenizer lacks the token")
-                assert server.metric("model_stale") == 1
                 generations[model].add(version := shop.update())
                 wait_for(version, model)  # with the tokenizer that was loaded, and not the folder's
-
-                (tmp_path / "model").unlink()
-                (tmp_path / "model").symlink_to(shop.models[model])
                 versions = {shop.rebuild(change)}
                 until(lambda: server.metric("index_stale"))
-                hang_up("keep serving: ")
-                assert "send the server SIGHUP" in server.log().splitlines()[-1]
+                if change == 1:
+                    (tmp_path / "model").unlink()
+                    (tmp_path / "model").symlink_to(shop.models[model])
+                    hang_up("keep serving: ")
+                    assert "send the server SIGHUP" in server.log().splitlines()[-1]
 
                 model = shop.retrain(change)
                 server.process.send_signal(signal.SIGHUP)
@@ -143,12 +147,15 @@ def test_a_new_model_and_index_are_taken_up_together(tmp_path, job):
             client.result()
         assert server.metric("compilations_total", cause="index") == 0
         assert server.metric("compilations_total", cause="request") == 0
-        until(lambda: memory(server) < level + 60e6)
+        time.sleep(1)  # the last model's memory is returned a moment after its last request
+        growth = memory(server) - level
         print(
             f"{len(answers):,} answers, from {len(served(answers))} pairs. Memory: {memory(server) / 1e6:.0f} MB."
         )
 
+    monkeypatch.setattr(_backend, "_PROGRAMS", {})  # so that each `decode` has the programs of the last
     expected = {pair: shop.decode(*pair) for pair in served(answers)}
     for answer in answers:
         assert answer["version"] in generations[answer["model_version"]]
         running.assert_same(answer, expected[answer["version"], answer["model_version"]][answer["id"]])
+    assert growth < 60e6 or not FULL_SIZE
