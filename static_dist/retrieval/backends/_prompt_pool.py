@@ -44,7 +44,7 @@ class PromptPool:
         self._by_request = NamedSharding(mesh, PartitionSpec(axes))
         self._everywhere = NamedSharding(mesh, PartitionSpec())
         self.is_shared = task.prompt_cache_bytes != 0
-        self.pass_shapes = _pass_shapes(count_pages(longest), reader.has_encoder)
+        self.pass_shapes: Sequence[PassShape] = _pass_shapes(count_pages(longest), reader.has_encoder)
         block = min(_PAGES_A_BLOCK if on_cpu else _PAGES_A_BLOCK_ON_ACCELERATORS, count_pages(longest))
         self._table_shape = (math.ceil(count_pages(longest) / block), block)
 
