@@ -99,6 +99,8 @@ def in_memory(folder: Path, counts: Sequence[int], commit: str, rounds: int) -> 
     present = {f"{count:,} items, ms": retriever(static_dist, path) for count, path in paths.items()}
     ways = {name: answering(each) for name, each in present.items()}
     small, *_, large = ways
+    for each in present.values():  # which verifies the checksums, as a server does when it starts
+        by_whole_pass(each)(under(0.5)())
     rows = []
     with release.earlier_package(commit) as package:
         earlier = {f"{commit}, ms": answering(retriever(package, paths[counts[-1]]))}
@@ -106,8 +108,8 @@ def in_memory(folder: Path, counts: Sequence[int], commit: str, rounds: int) -> 
             in_turns(ways, under(0.5, **boost), 3)
             request = under(0.01, **boost)()
             assert ways[large](request) == earlier[f"{commit}, ms"](request)
-            for share in (0.5, 0.1, 0.01, 0.001):
-                times = in_turns(ways, under(share, **boost), rounds if share >= 0.01 else 3)
+            for share in (0.5, 0.1, 0.01):
+                times = in_turns(ways, under(share, **boost), rounds)
                 [before] = (
                     times_before := in_turns(earlier, under(share, **boost), 1 if boost else 3)
                 ).values()
@@ -116,17 +118,17 @@ def in_memory(folder: Path, counts: Sequence[int], commit: str, rounds: int) -> 
                     "large ÷ earlier": times[large] / before,
                 }
                 rows.append({"pass": f"{share:.1%}", "boost": bool(boost), **times, **times_before, **ratios})
-    print(report.table(rows))
+    print(report.table(rows), flush=True)
 
     rows = []
     for (size, each), (case, (where, value)) in itertools.product(present.items(), _WORST.items()):
         both = {"ms": answering(each), "whole pass, ms": by_whole_pass(each)}
         request = functools.partial(new_request, where, value, user=0)
         assert both["ms"](first := request()) == both["whole pass, ms"](first)
-        times = in_turns(both, request, 5)
+        times = in_turns(both, request, 3)
         ratio = times["ms"] / times["whole pass, ms"]
         rows.append({"catalog": size.removesuffix(", ms"), "case": case, **times, "ratio": ratio})
-    print(report.table(rows))
+    print(report.table(rows), flush=True)
 
 
 def on_disk(folder: Path, counts: Sequence[int], rounds: int) -> None:
@@ -145,7 +147,7 @@ def on_disk(folder: Path, counts: Sequence[int], rounds: int) -> None:
         sizes = {"peak resident, MB": "VmHWM", "not from files, MB": "RssAnon"}
         memory = {name: int(status[key].split()[0]) * 1024 / 1e6 for name, key in sizes.items()}
         rows.append({"pass": f"{share:.0%}", **times, "large ÷ small": times[large] / times[small], **memory})
-    print(report.table(rows))
+    print(report.table(rows), flush=True)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -156,7 +158,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "--on_disk", action="store_true", help="uniform IDs, with the lower levels on the host"
     )
     parser.add_argument("--commit", default="e4a8fcf", help="the one to compare with")
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args(arguments)
     print(report.use_platform("cpu"))
     counts = [int(count) for count in options.items.split(",")]

@@ -21,7 +21,10 @@ from static_dist._rules._prepared import PreparedRules
 from static_dist._rules._rule import Rule
 from static_dist._rules._values import Versioned, field_table, seconds_for
 
-ITEMS_A_SEARCH = 2**21  # a whole pass over so many costs about as much as a deferred search
+ITEMS_A_SEARCH = (
+    2**23
+)  # in a whole pass over so many, a deferred search that gave up first adds about a third
+_BOOST_COST = 4  # of a whole pass, against one with a filter alone
 _MOST_CANDIDATES = 2**22  # of one request's step, whose scores go to the host
 _REMEMBERED = 2**16
 
@@ -31,7 +34,7 @@ class Deferrer:
 
     def __init__(self, num_items: int, vocab_size: int):
         self._searches_a_pass = num_items / ITEMS_A_SEARCH
-        self._widest_beam = _MOST_CANDIDATES * min(1, self._searches_a_pass / 8) // vocab_size
+        self._widest_beam = _MOST_CANDIDATES * min(1, self._searches_a_pass / 2) // vocab_size
         self._sizes = num_items, vocab_size
         self._met: collections.OrderedDict[bytes, float] = collections.OrderedDict()  # inf after a whole pass
         self._lock = threading.Lock()
@@ -43,7 +46,7 @@ class Deferrer:
     @classmethod
     def of(cls, num_items: int, vocab_size: int) -> "Deferrer | None":
         """None for a catalog so small that a whole pass is always cheaper."""
-        return cls(num_items, vocab_size) if num_items > ITEMS_A_SEARCH else None
+        return cls(num_items, vocab_size) if _BOOST_COST * num_items > ITEMS_A_SEARCH else None
 
     def serves(self, beam: int) -> bool:
         return beam <= self._widest_beam
@@ -58,8 +61,9 @@ class Deferrer:
             or not (outline.dense_levels or outline.levels[0].edges > 1)
         ):
             return None
-        is_due = self._has_come_enough(rule.digest)
-        known = [part for part in rule.where.parts if self._has_come_enough(_digest(part))]
+        searches = self._searches_a_pass * (_BOOST_COST if rule.boost else 1)
+        is_due = self._count(rule.digest) > searches
+        known = [part for part in rule.where.parts if self._count(_digest(part)) > max(1, searches)]
         # Only a whole pass bounds a new boost.
         if not always and (is_due or (rule.boost and self._met.get(_digest(rule.boost)) != math.inf)):
             return None
@@ -78,15 +82,15 @@ class Deferrer:
             parts = rule.where.parts if rule.where and not rule.prefix else ()
             digests += map(_digest, filter(None, [*parts, rule.boost]))
         for digest in digests:
-            self._has_come_enough(digest, times=math.inf)
+            self._count(digest, times=math.inf)
 
-    def _has_come_enough(self, digest: bytes, times: float = 1) -> bool:
+    def _count(self, digest: bytes, times: float = 1) -> float:
+        """How often it has come, with these times."""
         with self._lock:
-            before = self._met.pop(digest, 0)
-            self._met[digest] = before + times
+            count = self._met[digest] = self._met.pop(digest, 0) + times
             if len(self._met) > _REMEMBERED:
                 self._met.popitem(last=False)
-        return before >= self._searches_a_pass
+        return count
 
 
 def _digest(expression: _sql.Expression) -> bytes:

@@ -101,8 +101,10 @@ class DeferredValues:
     def at(self, positions: np.ndarray, seconds: float | None = None) -> np.ndarray:
         """The last few are kept, since deeper levels ask about the same."""
         latest = self._latest
-        if len(positions) <= len(latest.positions) and np.isin(positions, latest.positions).all():
-            return latest.at(positions)
+        if len(positions) <= len(latest.positions):
+            places = np.minimum(latest.positions.searchsorted(positions), len(latest.positions) - 1)
+            if (latest.positions[places] == positions).all():
+                return latest.values[places]
         values = as_values(in_subsets(self.edited, positions, self.rule.subset_bits))
         for known in self.known:
             values += known.items.at(positions)
@@ -262,8 +264,11 @@ class Descent:
 
 def _best(ranks: np.ndarray, count: int) -> np.ndarray:
     """The places of the best `count` that are finite, ascending. Ties go to the first."""
-    if count >= len(ranks) or (worst := np.partition(ranks, -count)[-count]) == -np.inf:
-        return np.flatnonzero(ranks > -np.inf)
+    is_finite = ranks > -np.inf
+    finite = np.count_nonzero(is_finite)
+    if finite <= count:
+        return np.flatnonzero(is_finite)
+    worst = np.partition(ranks if finite == len(ranks) else ranks[is_finite], -count)[-count]
     places = np.flatnonzero(ranks >= worst)
     ties = np.flatnonzero(ranks[places] == worst)
     return np.delete(places, ties[len(ties) - (len(places) - count) :])
