@@ -15,7 +15,7 @@ import numpy as np
 
 from static_dist import _sql
 from static_dist._base import DamagedIndexError
-from static_dist._rules._descent import DeferredValues, Tiers
+from static_dist._rules._descent import BOOST_COST, DeferredValues, Tiers
 from static_dist._rules._evaluator import RuleEvaluator
 from static_dist._rules._prepared import PreparedRules
 from static_dist._rules._rule import Rule
@@ -24,7 +24,6 @@ from static_dist._rules._values import Versioned, field_table, seconds_for
 ITEMS_A_SEARCH = (
     2**23
 )  # in a whole pass over so many, a deferred search that gave up first adds about a third
-_BOOST_COST = 4  # of a whole pass, against one with a filter alone
 _MOST_CANDIDATES = 2**22  # of one request's step, whose scores go to the host
 _REMEMBERED = 2**16
 
@@ -46,7 +45,7 @@ class Deferrer:
     @classmethod
     def of(cls, num_items: int, vocab_size: int) -> "Deferrer | None":
         """None for a catalog so small that a whole pass is always cheaper."""
-        return cls(num_items, vocab_size) if _BOOST_COST * num_items > ITEMS_A_SEARCH else None
+        return cls(num_items, vocab_size) if BOOST_COST * num_items > ITEMS_A_SEARCH else None
 
     def serves(self, beam: int) -> bool:
         return beam <= self._widest_beam
@@ -61,7 +60,7 @@ class Deferrer:
             or not (outline.dense_levels or outline.levels[0].edges > 1)
         ):
             return None
-        searches = self._searches_a_pass * (_BOOST_COST if rule.boost else 1)
+        searches = self._searches_a_pass * (BOOST_COST if rule.boost else 1)
         is_due = self._count(rule.digest) > searches
         known = [part for part in rule.where.parts if self._count(_digest(part)) > max(1, searches)]
         # Only a whole pass bounds a new boost.

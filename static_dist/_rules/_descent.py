@@ -26,6 +26,7 @@ from static_dist._rules._values import (
 )
 
 READ_SHARE = 1 / 32  # of the items. One costs about four times as much here as in a whole pass
+BOOST_COST = 4  # of a whole pass, against one with a filter alone
 SECONDS = 0.5  # for the queries of one search, which the rest of its batch waits for
 _TRIAL_SECONDS = 0.04  # for a few items
 _FEW_ITEMS = 2**13  # reading so many costs about as much as starting a query
@@ -180,9 +181,8 @@ class Descent:
 
     def __init__(self, tries: Sequence[DeferredValues]):
         self._tries = tries
-        self._most_read = max(
-            _FEW_ITEMS, READ_SHARE * sum(each.edited.trie.outline.num_items for each in tries)
-        )
+        items = sum(each.edited.trie.outline.num_items for each in tries)
+        self._most_read = max(_FEW_ITEMS, READ_SHARE * items * (BOOST_COST if tries[0].rule.boost else 1))
         self._seconds_left = SECONDS
         self._read = 0
         self._passed = 0

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
@@ -20,6 +20,7 @@ from static_dist._rules._prepared import PreparedRules, RuleCapacity
 from static_dist._rules._rule import Rule
 from static_dist._rules._values import (
     EdgeRanges,
+    Edits,
     ListedItems,
     Part,
     TrieValues,
@@ -32,6 +33,7 @@ from static_dist._rules._values import (
 
 _DEFAULT_BYTES = 500_000_000
 _DEFAULT_BYTES_AN_ITEM = 40  # room for about four boosts
+_MOST_KEYS_KEPT = 2**15  # of one layer, by a cached rule that may outlive it
 _ENTRY_BYTES = 1024  # for the key and the objects around the arrays
 
 
@@ -220,7 +222,7 @@ class RuleEvaluator:
         """For each of `Contents.tries`."""
         found = []
         for number in range(len(self._tries)):
-            layers = _patches.layers_read(self.contents, number, rule.fields, with_items=True)
+            layers = _layers_read(self.contents, number, rule.fields, with_items=True)
             key = self._key(number, rule.digest, layers)
             found.append(self.cache.get(key, functools.partial(self._evaluate, number, rule, key, layers)))
         return tuple(found)
@@ -233,7 +235,7 @@ class RuleEvaluator:
         )
 
     def part_key(self, number: int, expression: _sql.Expression) -> Versioned:
-        layers = _patches.layers_read(self.contents, number, expression.columns, with_items=False)
+        layers = _layers_read(self.contents, number, expression.columns, with_items=False)
         return self._key(
             number, hashlib.sha256(f"{expression.argument} {expression.key}".encode()).digest(), layers
         )
@@ -253,19 +255,19 @@ class RuleEvaluator:
         return None if positions is None else (earlier, positions)
 
     def _evaluate_part(self, number: int, expression: _sql.Expression, key: Versioned) -> Part:
-        layers = _patches.layers_read(self.contents, number, expression.columns, with_items=False)
+        layers = _layers_read(self.contents, number, expression.columns, with_items=False)
         if found := self._to_patch(number, key, layers):
             earlier, positions = found
             values = part_values(self.contents, number, expression, positions)
             if values is not None and values.dtype == bool:
                 values = as_values(values)
             items = None if values is None else _patches.patched_items(earlier.items, positions, values)
-            return Part(items, _patches.edits_of(layers))
-        return Part.of(self.contents, number, expression, _patches.edits_of(layers))
+            return Part(items, _edits_of(layers))
+        return Part.of(self.contents, number, expression, _edits_of(layers))
 
     def _evaluate(self, number: int, rule: Rule, key: Versioned, layers: _patches.NamedLayers) -> TrieValues:
         known = self._tries[number]
-        edits = _patches.edits_of(layers)
+        edits = _edits_of(layers)
         if found := self._to_patch(number, key, layers):
             earlier, positions = found
             values = item_values(self.contents, number, rule, positions).at(positions)
@@ -282,6 +284,24 @@ class RuleEvaluator:
             bits = known.ranges().bits(items)
             boosts = None if items.boosts is None else known.ranges().boosts(items.boosts)
         return TrieValues(key=key, items=items, edge_bits=bits, edge_boosts=boosts, edits=edits)
+
+
+def _layers_read(
+    contents: Contents, trie_number: int, fields: Iterable[str], *, with_items: bool
+) -> _patches.NamedLayers:
+    """The pending changes that a result depends on. Their keys are positions."""
+    stacks = {name: contents.field(trie_number, name).layers for name in fields}
+    if with_items:
+        stacks[""] = contents.tries[trie_number].item_layers
+    return {(name, layer.digest): layer for name, layers in stacks.items() for layer in layers}
+
+
+def _edits_of(layers: _patches.NamedLayers) -> Edits:
+    """What a result keeps of them. It must not keep their files, which are deleted once they are outdated."""
+    return {
+        name: layer.keys_copy if len(layer["keys"]) <= _MOST_KEYS_KEPT else None
+        for name, layer in layers.items()
+    }
 
 
 def _check_room(rule: Rule, capacity: RuleCapacity) -> None:

@@ -5,39 +5,19 @@ other version may be reading them.
 """
 
 import dataclasses
-from collections.abc import Iterable
 from typing import TypeVar
 
 import numpy as np
 
 from static_dist._base import WORD_BITS, spans
-from static_dist._index import Contents, Layer, Trie, is_row
+from static_dist._index import Layer, Trie, is_row
 from static_dist._rules._values import NOT_ALLOWED, AllItems, Edits, ItemValues, ListedItems, TrieValues
 
-_MOST_KEYS_KEPT = 2**15  # of one layer, by a cached rule that may outlive it
 _FEW_ITEMS = 2**12
 _MOST_SHARE = 1 / 64  # with more of the items than this, and than a few, a whole pass is quicker
 
 _Items = TypeVar("_Items", AllItems, ItemValues)
 NamedLayers = dict[tuple[str, str], Layer]  # by a field's name, or "" for removals and moves, and by digest
-
-
-def layers_read(
-    contents: Contents, trie_number: int, fields: Iterable[str], *, with_items: bool
-) -> NamedLayers:
-    """The pending changes that a result depends on. Their keys are positions."""
-    stacks = {name: contents.field(trie_number, name).layers for name in fields}
-    if with_items:
-        stacks[""] = contents.tries[trie_number].item_layers
-    return {(name, layer.digest): layer for name, layers in stacks.items() for layer in layers}
-
-
-def edits_of(layers: NamedLayers) -> Edits:
-    """What a result keeps of them. It must not keep their files, which are deleted once they are outdated."""
-    return {
-        name: layer.keys_copy if len(layer["keys"]) <= _MOST_KEYS_KEPT else None
-        for name, layer in layers.items()
-    }
 
 
 def positions_changed(earlier: Edits, layers: NamedLayers, trie: Trie) -> np.ndarray | None:

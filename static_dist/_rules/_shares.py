@@ -20,7 +20,7 @@ from jax._src import distributed
 
 from static_dist._base import AbandonedError, Patience
 
-_FEWEST_ITEMS = 2**18  # fewer are evaluated about as quickly as they are fetched
+FEWEST_SHARED = 2**18  # items: fewer are evaluated about as quickly as they are fetched
 _MOST_IN_A_SHARE = 2**21
 _STORE_BYTES = (
     2**30
@@ -33,8 +33,8 @@ _published: collections.OrderedDict[str, int] = collections.OrderedDict()  # by 
 _lock = threading.Lock()
 
 
-def is_worth_sharing(count: int) -> bool:
-    return count >= _FEWEST_ITEMS and _store() is not None and jax.process_count() > 1
+def has_peers() -> bool:
+    return _store() is not None and jax.process_count() > 1
 
 
 def shared_pass(name: str, count: int, evaluate: Callable[[slice], np.ndarray], seconds: float) -> np.ndarray:

@@ -16,7 +16,7 @@ from static_dist import _sql
 from static_dist._base import WORD_BITS, DamagedIndexError, optional, spans
 from static_dist._index import FIRST, LINKS, SETS_REDUCTION, Contents, EditedTrie, Trie, is_row
 from static_dist._rules._rule import Rule
-from static_dist._rules._shares import is_worth_sharing, shared_pass
+from static_dist._rules._shares import FEWEST_SHARED, has_peers, shared_pass
 
 if TYPE_CHECKING:
     import pyarrow  # type: ignore[import-untyped]
@@ -255,7 +255,7 @@ def _for_allowed(
     seconds = seconds_for(len(table))
     query = expression.query(table, seconds)
     try:
-        if isinstance(candidates, range) and is_worth_sharing(len(candidates)):
+        if isinstance(candidates, range) and len(candidates) >= FEWEST_SHARED and has_peers():
             versions = [contents.field_version(trie_number, name) for name in expression.columns]
             name = repr((expression.argument, expression.key, versions, candidates))
             with _sql.connection(expression.argument, seconds):  # one limit for all the shares

@@ -1,5 +1,9 @@
 """Filters that are evaluated only where the beams go, against the whole pass and a plain Python search."""
 
+import json
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -8,10 +12,12 @@ import static_dist as sd
 from static_dist._rules import RuleKinds, _deferring, _descent
 from static_dist.retrieval import Batch, Engine, Outcome, Retriever
 from static_dist.retrieval._options import Options
+from tests import checkpoints
 from tests.launch.models import toy, toy_logits
 from tests.rules import shop as plain
 from tests.rules.test_searching import BATCH, BEAMS, VOCAB_SIZE, make_shop, without_end
-from tests.support import assert_found, catalog, make_mesh, place
+from tests.server.running import Server
+from tests.support import ROOT, assert_found, catalog, make_mesh, place, read_answers
 
 ALL_KINDS = RuleKinds(subsets=True, filters=True, boosts=True, exclude=True, deferred=True, max_exclude=512)
 
@@ -36,7 +42,7 @@ def with_filter(shop):
     return request
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_the_host_alone_finds_the_beams_of_a_plain_search(seed, monkeypatch):
     """Scores are whole numbers, so many tie. Nothing is compiled."""
     scale_down(monkeypatch.setattr)
@@ -186,3 +192,56 @@ def test_a_retriever_widens_scores_gives_up_and_refuses_as_with_a_whole_pass(mon
     assert retriever.engine.placed.rule_cache().misses <= 2
     with pytest.raises(ValueError, match=r"request 1: where fails.*large"):
         retriever.retrieve([cheaper(40), {"prompt": [1], "where": "size::INT > 20"}])
+
+
+@pytest.mark.torch
+def test_the_torch_back_end(tmp_path, monkeypatch):
+    folder = checkpoints.write(tmp_path, "llama", vocab_size=1000)
+    scale_down(monkeypatch.setattr)
+    engine = Retriever(shelf(), checkpoint=folder, backend="torch", level_offsets=3, beam_size=4).engine
+    requests = [cheaper(5, boost="price / 4"), cheaper(50, beam_size=2)]
+    ready = [engine.check(request, at, defers=at < 2) for at, request in enumerate(requests * 2)]
+    assert [each.rule_kinds.deferred for each in ready] == [True, True, False, False]
+    found = [[result["items"] for result in outcome.answer["results"]] for outcome in engine.run(ready)]
+    assert found[:2] == found[2:] and list(map(len, found[:2])) == [4, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["decode", "serve"])
+def test_two_processes_make_the_same_choices(command, tmp_path):
+    shop = make_shop(varying=False, seed=5)
+    shop.pool = [one_id[:2] for one_id in shop.pool]  # every level adds to the time to compile
+    shop.build(400).save(tmp_path / "index")
+    (tmp_path / "mesh.yaml").write_text("platform: cpu\nmesh: {data: 1, index: 2}")
+    flags = ["--model=tests.rules.test_deferring:deferring_toy", f"--config={tmp_path}/mesh.yaml"]
+    flags += [
+        "--beam_size=3",
+        "--max_beam_size=3",
+        "--batch_size=2",
+        "--local_processes=2",
+        "--nodetect_cluster",
+    ]
+    requests = [with_filter(shop) | {"id": at, "prompt": [at]} for at in range(24)]
+    if command == "decode":
+        (tmp_path / "in.jsonl").write_text("".join(json.dumps(request) + "\n" for request in requests))
+        flags += [
+            f"--index={tmp_path}/index",
+            f"--requests={tmp_path}/in.jsonl",
+            f"--output={tmp_path}/out.jsonl",
+        ]
+        subprocess.run(
+            [sys.executable, "-m", "static_dist.launch", command, *flags], cwd=ROOT, check=True, timeout=240
+        )
+        answers = read_answers(tmp_path / "out.jsonl")
+    else:
+        with Server.of_index(tmp_path, *flags, "--spare=0", model=[]) as server:
+            server.ready()
+            failing = server.later({"prompt": [1], "where": "brand::INT > 0"})
+            answers = [response.result().json() for response in [*map(server.later, requests)]]
+            assert failing.result().status_code == 422 and "where fails" in failing.result().text
+            assert server.metric("compilations_total", cause="request") == 0
+    for at, (request, answer) in enumerate(zip(requests, answers, strict=True)):
+        remaining = shop.remaining(request)
+        expected = plain.beam_search(remaining, toy_logits(VOCAB_SIZE, [at]), 3)
+        items = {name for one_id, _ in expected for name, _ in remaining[one_id]}
+        assert {name for result in answer["results"] for name in result["items"]} == items

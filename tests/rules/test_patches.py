@@ -100,7 +100,7 @@ def test_a_value_that_breaks_a_rule_refuses_it_until_it_is_mended():
 
 def test_large_changes_are_evaluated_whole_and_versions_do_not_fill_the_cache(monkeypatch, whole_passes):
     monkeypatch.setattr(_patches, "_FEW_ITEMS", 4)
-    monkeypatch.setattr(_patches, "_MOST_KEYS_KEPT", 4)
+    monkeypatch.setattr("static_dist._rules._evaluator._MOST_KEYS_KEPT", 4)
     monkeypatch.setattr(_layers, "_SMALL_BYTES", 0)
     ids, index = numbered(20)
     constraint = first = sharding.place(index, spare=0)
