@@ -198,7 +198,7 @@ def test_a_retriever_widens_scores_gives_up_and_refuses_as_with_a_whole_pass(mon
 def test_the_torch_back_end(tmp_path, monkeypatch):
     folder = checkpoints.write(tmp_path, "llama", vocab_size=1000)
     scale_down(monkeypatch.setattr)
-    engine = Retriever(shelf(), checkpoint=folder, backend="torch", level_offsets=3, beam_size=4).engine
+    engine = Retriever(shelf(), checkpoint=folder, backend="torch", level_offsets=900, beam_size=4).engine
     requests = [cheaper(5, boost="price / 4"), cheaper(50, beam_size=2)]
     ready = [engine.check(request, at, defers=at < 2) for at, request in enumerate(requests * 2)]
     assert [each.rule_kinds.deferred for each in ready] == [True, True, False, False]
