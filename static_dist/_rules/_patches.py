@@ -41,7 +41,7 @@ def patched_items(items: _Items, positions: np.ndarray, values: np.ndarray) -> _
     if isinstance(items, ListedItems):
         merged, latest = np.unique(np.concatenate([positions, items.positions]), return_index=True)
         values = np.concatenate([values, items.values])[latest]
-        return ListedItems(merged[values > NOT_ALLOWED], values[values > NOT_ALLOWED])
+        return ListedItems(merged[values > NOT_ALLOWED], values[values > NOT_ALLOWED])  # type: ignore[return-value]
     bits = items.bits.copy()
     _set_bits(bits.view(np.uint32), positions, values > NOT_ALLOWED)
     if items.boosts is None:
