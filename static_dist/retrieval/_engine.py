@@ -287,8 +287,11 @@ class Engine:
             return Searched(None, None)
         constraint = self.constraint
         if self.placed is not None and batch.rule_kinds != RuleKinds():
-            rules = self.rules_of(batch.requests)
-            rules += [PreparedRules() if rules[0].deferred else rules[0]] * (batch.rows - len(rules))
+            used = set(batch.request_rows())
+            rules = [
+                own if row in used or not own.deferred else PreparedRules()  # the host reads for no spare row
+                for row, own in enumerate(self.rules_of(batch.row_requests()))
+            ]
             # A server's programs with rules are ready for a deferred filter too.
             may_defer = batch.rule_kinds.deferred or self.options.limits is not None
             kinds = dataclasses.replace(

@@ -128,3 +128,24 @@ def test_no_prompt_is_read_twice_within_a_request_even_with_no_budget(folder):
     assert counters.hits > counters.misses == sum(map(len, prompts))
     retriever.retrieve([{"prompt": prompt, "exact": True} for prompt in prompts])
     assert retriever.engine.model.prompt_cache.counters().misses == 2 * counters.misses
+
+
+@pytest.mark.slow
+def test_a_request_keeps_its_own_rules_in_the_row_that_has_its_prompt(folder):
+    options = {"checkpoint": folder, "beam_size": 4, "batch_size": 4, **TOKENS}
+    moving = Retriever(INDEX, config=support.make_mesh(2, 1), **options)
+    plain = Retriever(INDEX, prompt_cache_bytes=0, **options)
+    rng = np.random.default_rng(0)
+    prompts = [[token] * 40 for token in range(3, 7)]
+    for _ in range(6):
+        requests = [
+            {
+                "prompt": prompts[place],
+                "allow": [f"i{row}" for row in rng.choice(len(IDS), 9)],
+                "beam_size": int(rng.integers(1, 5)),
+            }
+            for place in rng.permutation(4)[: rng.integers(3, 5)]
+        ]
+        assert [*map(scores, moving.retrieve(requests))] == [
+            pytest.approx(scores(answer), abs=1e-4) for answer in plain.retrieve(requests)
+        ]

@@ -102,7 +102,8 @@ def assert_same(answer, expected):
             return [rounded(entry) for entry in value]
         return pytest.approx(value, abs=1e-4) if isinstance(value, float) else value
 
-    assert {key: value for key, value in answer.items() if not key.endswith("version")} == rounded(expected)
+    without_versions = {key: value for key, value in answer.items() if not key.endswith("version")}
+    assert without_versions == rounded(expected), f"{answer} is not {expected}"
 
 
 def until(condition):
