@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs one static-dist command as a Slurm job. Options given to sbatch override those below.
+# Runs one static-dist command as a Slurm job. EngineOptions given to sbatch override those below.
 #   sbatch --nodes=4 slurm.sbatch decode --config=gpu-8 --index=... --requests=... --output=...
 # JAX gives a Slurm task the GPU of its local rank, so there is one task a GPU, and each sees all of the node's.
 # STATIC_DIST is the program's path on the nodes, if it is not on the PATH that sbatch was given.

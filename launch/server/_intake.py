@@ -46,7 +46,7 @@ class Answered(NamedTuple):
     answer: Answer
 
 
-class _Pool:
+class _CheckingPool:
     """Threads for one kind of slow work, which is sure of only so many of the queue's places.
 
     Further requests stand by. So a burst of quick ones is answered, and a flood of slow ones crowds out no other.
@@ -122,10 +122,10 @@ class Intake:
         self._numbers = itertools.count()
         self._turn_to_check = asyncio.Semaphore(_CHECKS_A_TURN)
         # Together these two are sure of half of the queue. In the rest, quick requests come first.
-        self._large = _Pool("large requests", max(1, max_queue // 4))
-        self._new_rules = _Pool("new filters and boosts", max(1, max_queue // 4))
+        self._large = _CheckingPool("large requests", max(1, max_queue // 4))
+        self._new_rules = _CheckingPool("new filters and boosts", max(1, max_queue // 4))
         # A rule that came again will come yet again. Impatient clients must not keep it out of the cache for ever.
-        self._known_rules = _Pool("requests with rules", max_queue, interrupts=False)
+        self._known_rules = _CheckingPool("requests with rules", max_queue, interrupts=False)
         self._known: collections.OrderedDict[bytes, None] = collections.OrderedDict()
         self._first_checks: dict[bytes, _FirstCheck] = {}  # by rule
         metrics.in_flight.set_function(lambda: self._in_flight)
@@ -214,7 +214,7 @@ class Intake:
                 self._known.popitem(last=False)
 
     async def _check_everywhere(
-        self, fields: object, number: int, version: Version, pool: _Pool
+        self, fields: object, number: int, version: Version, pool: _CheckingPool
     ) -> ReadyRequest:
         """Other processes would meet a slow rule only in its batch, and keep every request waiting.
 

@@ -54,5 +54,5 @@ from static_dist._index.build._on_disk import build_index_on_disk
 from static_dist._index.changes._edits import SCOPE_SHIFT, EditedTrie, Overlay
 from static_dist._index.changes._stored import compact_index, update_index
 from static_dist._index.store._arrays import Array, StoredArray
-from static_dist._index.store._layers import Layer
+from static_dist._index.store._layers import ChangeLayer
 from static_dist._index.store._store import StoredAs, stored_as

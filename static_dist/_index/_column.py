@@ -22,7 +22,7 @@ import numpy as np
 from static_dist._base import spans
 from static_dist._catalog import Fields, arrow, arrow_type, fields_of, one_array
 from static_dist._index.store._arrays import checksums_of
-from static_dist._index.store._layers import Layer, Layers, find_keys, pushed
+from static_dist._index.store._layers import ChangeLayer, Layers, find_keys, pushed
 from static_dist._sql import in_nfc
 
 if TYPE_CHECKING:
@@ -238,12 +238,12 @@ class EditedColumn:
             return self
         return EditedColumn(self.built, pushed(self.layers, self._layer_of(positions, values), self._merged))
 
-    def _layer_of(self, positions: np.ndarray, values: "pyarrow.Array") -> Layer:
+    def _layer_of(self, positions: np.ndarray, values: "pyarrow.Array") -> ChangeLayer:
         """Of two values for one position, the first counts."""
         keys, firsts = np.unique(positions, return_index=True)
-        return Layer(keys=keys, **Column.of(self.built.type, values.take(firsts)).arrays)
+        return ChangeLayer(keys=keys, **Column.of(self.built.type, values.take(firsts)).arrays)
 
-    def _merged(self, older: Layer, newer: Layer) -> Layer:
+    def _merged(self, older: ChangeLayer, newer: ChangeLayer) -> ChangeLayer:
         values = [Column(self.built.type, layer).read(0, len(layer["keys"])) for layer in (newer, older)]
         return self._layer_of(
             np.concatenate([newer["keys"][:], older["keys"][:]]), arrow().concat_arrays(values)

@@ -24,7 +24,7 @@ from static_dist._index.changes._additions import Additions, with_lookup
 from static_dist._index.changes._edits import SCOPE_SHIFT, EditedTrie, Overlay
 from static_dist._index.changes._removed import RemovedIds
 from static_dist._index.store._arrays import Array
-from static_dist._index.store._layers import Layer, Layers, unshared
+from static_dist._index.store._layers import ChangeLayer, Layers, unshared
 from static_dist._index.store._store import Stored
 
 if TYPE_CHECKING:
@@ -368,7 +368,7 @@ class Contents:
                 name: EditedColumn(column, changes.get(f"field{number}", ()))
                 for number, (name, column) in enumerate(_column.columns_in(built, fields).items())
             },
-            RemovedIds((Layer(removed),) if removed else ()),
+            RemovedIds((ChangeLayer(removed),) if removed else ()),
             RemovedIds(changes.get("removed", ())),
         )
         if (
@@ -383,15 +383,15 @@ class Contents:
 
 def _as_layers(arrays: dict[str, Array], field_count: int) -> dict[str, Layers]:
     """The pending changes of format versions 1 and 2, as one layer of each kind."""
-    found: dict[str, Layer] = {}
+    found: dict[str, ChangeLayer] = {}
     for kind in ("items", "edges"):
         if kind in arrays:
-            found[kind] = Layer(keys=arrays.pop(kind), words=arrays.pop(f"{kind}_sets"))
+            found[kind] = ChangeLayer(keys=arrays.pop(kind), words=arrays.pop(f"{kind}_sets"))
     for number in range(field_count):
         if values := _take_out(f"new_field{number}.", arrays):
-            found[f"field{number}"] = Layer(keys=values.pop("positions"), **values)
+            found[f"field{number}"] = ChangeLayer(keys=values.pop("positions"), **values)
     if arrays:
-        found["added"] = with_lookup(Layer(arrays, keys=np.arange(len(arrays["sets"]))))
+        found["added"] = with_lookup(ChangeLayer(arrays, keys=np.arange(len(arrays["sets"]))))
     return {kind: (layer,) for kind, layer in found.items() if len(layer["keys"])}
 
 

@@ -10,14 +10,16 @@ from typing import TypeVar
 import numpy as np
 
 from static_dist._base import WORD_BITS, spans
-from static_dist._index import Layer, Trie, is_row
+from static_dist._index import ChangeLayer, Trie, is_row
 from static_dist._rules._values import NOT_ALLOWED, AllItems, Edits, ItemValues, ListedItems, TrieValues
 
 _FEW_ITEMS = 2**12
 _MOST_SHARE = 1 / 64  # with more of the items than this, and than a few, a whole pass is quicker
 
 _Items = TypeVar("_Items", AllItems, ItemValues)
-NamedLayers = dict[tuple[str, str], Layer]  # by a field's name, or "" for removals and moves, and by digest
+NamedLayers = dict[
+    tuple[str, str], ChangeLayer
+]  # by a field's name, or "" for removals and moves, and by digest
 
 
 def positions_changed(earlier: Edits, layers: NamedLayers, trie: Trie) -> np.ndarray | None:

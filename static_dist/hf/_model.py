@@ -6,39 +6,13 @@ import dataclasses
 import inspect
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 import transformers
 
-if TYPE_CHECKING:
-    from static_dist.hf._prompt_cache import PromptStates
+from static_dist.hf._architectures import PLAIN_OUTPUT_TYPES, SHARING_TYPES, STATE_IN_MODULES_TYPES
+from static_dist.hf._prompt_cache import PromptStates
 
-# In these, a token's place enters only through `position_ids` and the attention mask, so beams can be laid
-# side by side in one sequence. Others use a key's index in the cache (ALiBi, local attention), or a recurrence.
-SHARING_TYPES = (
-    "gemma",
-    "gemma2",
-    "gemma3_text",
-    "gpt2",
-    "gpt_neox",
-    "granite",
-    "llama",
-    "mistral",
-    "mixtral",
-    "olmo2",
-    "phi",
-    "phi3",
-    "qwen2",
-    "qwen2_moe",
-    "qwen3",
-    "qwen3_moe",
-    "smollm3",
-)
-# In these, whatever follows the output layer (scaling, soft-capping) treats each logit alone.
-_PLAIN_OUTPUT_TYPES = (*SHARING_TYPES, "t5", "mt5")
-# These keep part of their state outside the cache, where it cannot follow the beams, so they run without one.
-_STATE_IN_MODULES_TYPES = ("recurrent_gemma",)
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # it depends on the release and the model
 
 
@@ -47,7 +21,7 @@ class WithPromptCache:
     """Stands for a model whose weights never change."""
 
     model: torch.nn.Module
-    prompt_cache: "PromptStates"
+    prompt_cache: PromptStates
 
 
 class TorchModel:
@@ -73,7 +47,7 @@ class TorchModel:
         self.device = inner.device
         self._arguments = _forward_arguments(type(inner))
         self._cache_argument = next((name for name in self._arguments if name in _CACHE_ARGUMENTS), None)
-        if inner.config.model_type in _STATE_IN_MODULES_TYPES:
+        if inner.config.model_type in STATE_IN_MODULES_TYPES:
             self._cache_argument = None
 
     @property
@@ -160,7 +134,7 @@ class TorchModel:
         layer = self.inner.get_output_embeddings()
         plain = (
             self.outer is self.inner
-            and self._is_stock(_PLAIN_OUTPUT_TYPES)
+            and self._is_stock(PLAIN_OUTPUT_TYPES)
             and type(layer) is torch.nn.Linear
             and type(layer.weight) is torch.nn.Parameter
             and any(child is layer for child in self.inner.children())

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from static_dist._base import PAGE_TOKENS, PageSlots, PromptCounters, count_pages, page_names, pages_within
-from static_dist.hf._model import SHARING_TYPES
+from static_dist.hf._architectures import SHARING_TYPES
 
 # Of some tokens: tensors [..., tokens, size]. Each layer's keys and then its values, or else the encoder's output.
 States = list[torch.Tensor]

@@ -13,7 +13,7 @@ from static_dist.retrieval._options import (
     DEFAULT_MAX_BEAM_SIZE,
     SAMPLING_DEFAULTS,
     UNTRAINED,
-    Options,
+    EngineOptions,
     ServingLimits,
 )
 from static_dist.retrieval._prompts import id_array

@@ -13,7 +13,7 @@ import numpy as np
 from static_dist._base import check_integer, clock_minute, per_level
 from static_dist._rules import PreparedRules, RuleKinds
 from static_dist._search import MAX_BEAM_SIZE
-from static_dist.retrieval._options import BEAM_DEFAULTS, DEFAULT_MAX_BEAM_SIZE, Options
+from static_dist.retrieval._options import BEAM_DEFAULTS, DEFAULT_MAX_BEAM_SIZE, EngineOptions
 from static_dist.retrieval._request import HistorySkipped, Request
 
 # The widths that prompts are padded to. They lie closer together where the prompt is most of the work.
@@ -198,7 +198,7 @@ class Batcher:
         return min(WIDTHS[bisect.bisect_left(WIDTHS, len(ready.tokens))], self.max_width)
 
 
-def compiled_beams(options: Options, length: int) -> list[Widths]:
+def compiled_beams(options: EngineOptions, length: int) -> list[Widths]:
     """The usual beam, and then ever wider ones, for outputs of this length. There are none when sampling."""
     search = options.search
     if search.samples:

@@ -22,7 +22,7 @@ from static_dist.grammar import Grammar
 from static_dist.retrieval._answers import AnswerWriter, Outcome, RunningBatch
 from static_dist.retrieval._batching import WINDOW_BATCHES, Batch, Batcher, ReadyRequest, Work, compiled_beams
 from static_dist.retrieval._fit import Withheld, check_same_ids, check_same_vocabulary, withhold
-from static_dist.retrieval._options import ModelOptions, Options
+from static_dist.retrieval._options import EngineOptions, ModelOptions
 from static_dist.retrieval._prompts import PromptMaker, id_array, text_decoder
 from static_dist.retrieval._reasoning import Reasoning
 from static_dist.retrieval._request import MAX_PROMPT_TOKENS, Request, parse_request
@@ -39,7 +39,9 @@ class Engine:
     or another model is a new engine, which shares what it can with this one while this one keeps working.
     """
 
-    def __init__(self, options: Options, task: Task, model: LoadedModel, replacing: Constraint | None = None):
+    def __init__(
+        self, options: EngineOptions, task: Task, model: LoadedModel, replacing: Constraint | None = None
+    ):
         """If the index fits the room that `replacing` has on the devices, only what differs is sent to them."""
         self.options = options
         self.task = task
@@ -70,7 +72,7 @@ class Engine:
 
     @classmethod
     def load(
-        cls, allowed: Index | Grammar, options: Options, replacing: Constraint | None = None
+        cls, allowed: Index | Grammar, options: EngineOptions, replacing: Constraint | None = None
     ) -> "Engine":
         # What is quick to check comes before the weights are loaded and the index is placed.
         tokenizer = find_tokenizer(allowed, options.model)
@@ -441,7 +443,7 @@ class Engine:
             yield running
 
 
-def _mesh(options: Options) -> Mesh:
+def _mesh(options: EngineOptions) -> Mesh:
     config = options.devices.config
     if isinstance(config, Mesh):
         return Mesh(config.devices, config.axis_names)  # with Auto axes, which any model works under

@@ -175,7 +175,7 @@ class ServingLimits:
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class EngineOptions:
     model: ModelOptions
     prompts: PromptOptions
     search: SearchOptions
@@ -187,7 +187,7 @@ class Options:
             self.check_exact()
 
     @classmethod
-    def of(cls, limits: ServingLimits | None = None, /, **keywords: Any) -> "Options":
+    def of(cls, limits: ServingLimits | None = None, /, **keywords: Any) -> "EngineOptions":
         """Gives each keyword to the record that has it."""
         kinds: list[Any] = [ModelOptions, PromptOptions, SearchOptions, DeviceOptions]
         names = [[field.name for field in dataclasses.fields(kind)] for kind in kinds]

@@ -11,7 +11,7 @@ from static_dist._index import Index, build_index, load_index
 from static_dist.grammar import Grammar
 from static_dist.retrieval._batching import ReadyRequest
 from static_dist.retrieval._engine import Engine
-from static_dist.retrieval._options import Options, PathName
+from static_dist.retrieval._options import EngineOptions, PathName
 
 
 class Retriever:
@@ -62,7 +62,7 @@ class Retriever:
     """
 
     def __init__(self, index: PathName | Index | Catalog | Grammar, **options: Any):
-        checked = Options.of(**options)
+        checked = EngineOptions.of(**options)
         self.engine = Engine.load(_open(index), checked)
 
     def answer(self, **request: object) -> dict[str, Any]:

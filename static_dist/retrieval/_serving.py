@@ -24,7 +24,7 @@ _WIDTHS = (64, 128, 256, 768)
 _USUAL_WIDTH = 256
 
 
-class _Shape(NamedTuple):
+class _BatchShape(NamedTuple):
     """Equal for batches that one compiled program serves. A smaller one of the same work costs less."""
 
     work: Work
@@ -38,7 +38,7 @@ class _Shape(NamedTuple):
         return ready.program == (self.work, self.beam) and has_room
 
 
-_Program = _Shape | PassShape
+_Program = _BatchShape | PassShape
 
 
 class ServedEngine:
@@ -72,7 +72,7 @@ class ServedEngine:
         self._shapes = list(dict.fromkeys(self._all_shapes()))
         self._programs: list[_Program] = [self._shapes[0], *self._pass_shapes, *self._shapes[1:]]
 
-    def _all_shapes(self) -> Iterator[_Shape]:
+    def _all_shapes(self) -> Iterator[_BatchShape]:
         """In the order in which to compile them."""
         engine = self.engine
         batcher = engine.batcher
@@ -86,8 +86,8 @@ class ServedEngine:
             rare_widths = [self._widest, min(_USUAL_WIDTH, self._widest)]
             row_counts = [least, least * round(math.sqrt(most / least)) if most >= 8 * least else least, most]
         beam = batcher.beams[0] if batcher.beams else ()
-        yield _Shape(Work.SEARCH, beam, least, self._widest, True)
-        usual = [_Shape(Work.SEARCH, beam, rows, width, True) for rows in row_counts for width in widths]
+        yield _BatchShape(Work.SEARCH, beam, least, self._widest, True)
+        usual = [_BatchShape(Work.SEARCH, beam, rows, width, True) for rows in row_counts for width in widths]
         yield from usual
         rare = [(Work.SEARCH, wider, batcher.rows(wider)) for wider in batcher.beams[1:]]
         if engine.task.reasoning is None:
@@ -95,7 +95,7 @@ class ServedEngine:
                 rare.append((Work.SCORE_IDS, (), least))
             if engine.model.tokenizer is not None and engine.model.text_room is not None:
                 rare.append((Work.SCORE_TEXTS, (), least))
-        yield from (_Shape(*each, width, True) for width in rare_widths for each in rare)
+        yield from (_BatchShape(*each, width, True) for width in rare_widths for each in rare)
         if self._all_rules != RuleKinds():
             most_tokens = max(_USUAL_WIDTH, widths[0])
             yield from (shape._replace(has_rules=False) for shape in usual if shape.width <= most_tokens)
@@ -130,14 +130,16 @@ class ServedEngine:
         shape = next(each for each in shapes if each.rows >= len(members) and all(map(each.holds, members)))
         return self._batch_of(members, shape, [each for each in self._pass_shapes if each in self._warm])
 
-    def _batch_of(self, members: Sequence[ReadyRequest], shape: _Shape, passes: Sequence[PassShape]) -> Batch:
+    def _batch_of(
+        self, members: Sequence[ReadyRequest], shape: _BatchShape, passes: Sequence[PassShape]
+    ) -> Batch:
         kinds = self._all_rules if shape.has_rules else RuleKinds()
         return Batch(
             requests=members, rows=shape.rows, width=shape.width, rule_kinds=kinds, pass_shapes=passes
         )
 
-    def _shape_of(self, batch: Batch) -> _Shape:
-        return _Shape(
+    def _shape_of(self, batch: Batch) -> _BatchShape:
+        return _BatchShape(
             batch.work, batch.compiled_beam, batch.rows, batch.width, batch.rule_kinds == self._all_rules
         )
 
@@ -212,7 +214,7 @@ class ServedEngine:
         """Once every process has compiled it."""
         self._warm.add(self._programs[number])
 
-    def _example(self, shape: _Shape, passes: Sequence[PassShape], request: Request) -> Batch:
+    def _example(self, shape: _BatchShape, passes: Sequence[PassShape], request: Request) -> Batch:
         engine = self.engine
         ready = engine.check(request, tokens=np.zeros(1, np.int32))
         if shape.work is Work.SCORE_IDS:

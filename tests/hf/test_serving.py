@@ -2,7 +2,7 @@
 
 import pytest
 
-from static_dist.retrieval import Engine, Options, Retriever, ServedEngine
+from static_dist.retrieval import Engine, EngineOptions, Retriever, ServedEngine
 from tests import checkpoints
 from tests.retrieval.shop import Shop
 from tests.retrieval.test_serving import LIMITS, compiling_nothing, serve, warm_up
@@ -22,7 +22,7 @@ def test_no_request_compiles_after_the_warm_up(tmp_path, varying, config):
         "batch_size": 1 + varying,
         "config": config,
     }
-    served = ServedEngine(Engine.load(shop.index, Options.of(LIMITS, checkpoint=folder, **options)))
+    served = ServedEngine(Engine.load(shop.index, EngineOptions.of(LIMITS, checkpoint=folder, **options)))
     warm_up(served)
     requests = [
         *shop.requests(25, seed=0),

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, strategies as st
 
 from static_dist._rules import RuleKinds
-from static_dist.retrieval import Options, ReadyRequest, Request, ServingLimits
+from static_dist.retrieval import EngineOptions, ReadyRequest, Request, ServingLimits
 from static_dist.retrieval._batching import WIDTHS, WINDOW_BATCHES, Batcher, compiled_beams
 
 
@@ -57,7 +57,7 @@ def test_any_requests(count, batch_size, row_multiple, start, seed):
 
 
 def test_wider_beams_are_few_and_get_fewer_rows():
-    beams = compiled_beams(Options.of(model="untrained"), 2)
+    beams = compiled_beams(EngineOptions.of(model="untrained"), 2)
     assert beams == [(20, 20), (80, 80), (320, 320), (1024, 1024)]
     batcher = Batcher(batch_size=32, row_multiple=2, max_width=64, beams=beams)
     assert [batcher.rows(beam) for beam in beams] == [32, 8, 2, 2]
@@ -65,5 +65,5 @@ def test_wider_beams_are_few_and_get_fewer_rows():
 
 def test_a_server_of_long_outputs_has_narrower_beams():
     for exact, widths in ((False, [20, 64]), (True, [20, 80, 320, 1024])):
-        beams = compiled_beams(Options.of(ServingLimits(), model="untrained", exact=exact), 128)
+        beams = compiled_beams(EngineOptions.of(ServingLimits(), model="untrained", exact=exact), 128)
         assert [beam[0] for beam in beams] == widths

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import static_dist as sd
-from static_dist.retrieval import Engine, Options, Retriever, ServingLimits
+from static_dist.retrieval import Engine, EngineOptions, Retriever, ServingLimits
 from tests.launch.models import toy
 
 IDS = [[first, second] for first in range(5) for second in range(4)]
@@ -17,7 +17,7 @@ MODEL = dataclasses.replace(toy(INDEX, None), token_map=np.array([[0, 1, 2, 3, 4
 
 
 def serving(index, **limits):
-    return Engine.load(index, Options.of(ServingLimits(**limits), model=MODEL))
+    return Engine.load(index, EngineOptions.of(ServingLimits(**limits), model=MODEL))
 
 
 @pytest.mark.parametrize(

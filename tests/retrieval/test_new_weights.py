@@ -10,7 +10,7 @@ import pytest
 
 import static_dist as sd
 from static_dist.grammar import from_regex
-from static_dist.retrieval import Engine, Options
+from static_dist.retrieval import Engine, EngineOptions
 from tests import checkpoints
 from tests.launch.models import toy
 
@@ -20,7 +20,7 @@ SPELLED = ["".join(checkpoints.spell(one_id)) for one_id in IDS]
 
 def test_programs_are_shared_only_if_all_but_the_weights_is_equal_and_they_hold_no_weights(tmp_path):
     checkpoints.write_with_numpy(tmp_path, IDS)
-    engine = Engine.load(sd.build_index(SPELLED), Options.of(checkpoint=tmp_path))
+    engine = Engine.load(sd.build_index(SPELLED), EngineOptions.of(checkpoint=tmp_path))
     programs = engine.model.backend.programs
     search = engine.model.backend._search
     weight = weakref.ref(max(jax.tree.leaves(engine.model.backend._params), key=lambda leaf: leaf.size))
@@ -38,7 +38,7 @@ def test_a_grammar_needs_the_tokens_that_it_was_made_for(tmp_path, tokenizer_fil
     text = Path(tokenizer_file).read_text()
     (tmp_path / "tokenizer.json").write_text(text.replace("<|think|>", "<|other|>"))
     engine = Engine.load(
-        from_regex("yes|ab", tokenizer_file), Options.of(model=toy, tokenizer=tokenizer_file)
+        from_regex("yes|ab", tokenizer_file), EngineOptions.of(model=toy, tokenizer=tokenizer_file)
     )
     assert engine.with_model(engine.options.model).task.allowed is engine.task.allowed
     with pytest.raises(ValueError, match="made for the old model's tokenizer"):

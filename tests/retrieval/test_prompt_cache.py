@@ -5,7 +5,7 @@ import pytest
 
 import static_dist as sd
 from static_dist._base import PageSlots, page_names
-from static_dist.retrieval import Engine, Options, Retriever, ServingLimits, evaluate
+from static_dist.retrieval import Engine, EngineOptions, Retriever, ServingLimits, evaluate
 from tests import checkpoints, reference, support
 
 IDS = np.unique(checkpoints.catalog()[:, :2], axis=0)
@@ -63,7 +63,7 @@ def test_scores_are_those_of_transformers_under_eviction_and_another_index(tmp_p
     config = mesh and support.make_mesh(*mesh, names=("data", "index", "model"))
     options = {"checkpoint": folder, "backend": backend, "config": config, "batch_size": 4, **TOKENS}
     limits = ServingLimits(max_prompt_tokens=LONGEST, spare=0)
-    engine = Engine.load(INDEX, Options.of(limits, beam_size=len(IDS), prompt_cache_bytes=1, **options))
+    engine = Engine.load(INDEX, EngineOptions.of(limits, beam_size=len(IDS), prompt_cache_bytes=1, **options))
     prompts = growing_prompts(20, seed=0)
     answers = answers_of(engine, prompts[:10])
     answers += answers_of(engine.with_index(INDEX.update(remove=["i0"])), prompts[10:])

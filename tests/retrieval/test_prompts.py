@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 
 import static_dist as sd
-from static_dist.retrieval import Engine, Options, Retriever, ServingLimits
+from static_dist.retrieval import Engine, EngineOptions, Retriever, ServingLimits
 from tests import checkpoints
 from tests.launch.models import toy
 
@@ -100,7 +100,7 @@ def test_a_history_in_the_requests_own_words(names, tmp_path):
 def test_the_oldest_items_go_and_never_the_words(tmp_path):
     folder = checkpoints.write_with_numpy(tmp_path, IDS)
     index = sd.build_index(["".join(checkpoints.spell(one_id)) for one_id in IDS], item_ids=["x", "y"])
-    engine = Engine.load(index, Options.of(ServingLimits(max_prompt_tokens=12), checkpoint=folder))
+    engine = Engine.load(index, EngineOptions.of(ServingLimits(max_prompt_tokens=12), checkpoint=folder))
     request = {"text": "user bought {history} next ?", "history": ["x", "x", "z", "x", "y"]}
     ready = engine.check(request | {"exclude_history": True})
     assert ready.history_skipped == {"unknown": ["z"], "oldest": 2}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import static_dist as sd
-from static_dist.retrieval import Engine, Options, ReadyRequest, ServedEngine, ServingLimits
+from static_dist.retrieval import Engine, EngineOptions, ReadyRequest, ServedEngine, ServingLimits
 from tests.launch.models import toy
 from tests.retrieval.shop import VOCAB_SIZE, Item, Shop, comparable
 
@@ -16,7 +16,7 @@ LIMITS = ServingLimits(max_prompt_tokens=16, max_exclude=64, spare=8)
 
 
 def load(index, limits=LIMITS, **options):
-    return ServedEngine(Engine.load(index, Options.of(limits, model=toy, **options)))
+    return ServedEngine(Engine.load(index, EngineOptions.of(limits, model=toy, **options)))
 
 
 def warm_up(served):

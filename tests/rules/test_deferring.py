@@ -1,5 +1,6 @@
 """Filters that are evaluated only where the beams go, against the whole pass and a plain Python search."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 import static_dist as sd
 from static_dist._rules import RuleKinds, _deferring, _descent
 from static_dist.retrieval import Batch, Engine, Outcome, Retriever
-from static_dist.retrieval._options import Options
+from static_dist.retrieval._options import EngineOptions
 from tests import checkpoints
 from tests.launch.models import toy, toy_logits
 from tests.rules import shop as plain
@@ -33,6 +34,12 @@ def scale_down(patch=setattr, read_share=np.inf):
 def deferring_toy(index, mesh):
     """For `--model`. It is loaded before the index is placed."""
     scale_down(read_share=0.5)
+    return toy(index, mesh)
+
+
+def always_deferring_toy(index, mesh):
+    scale_down()
+    Engine.check = functools.partialmethod(Engine.check, defers=True)
     return toy(index, mesh)
 
 
@@ -111,7 +118,9 @@ def test_each_way_of_evaluating_gives_the_same_answers(shape, varying, device_by
         index, shape, spare=100, headroom=1, device_bytes=device_bytes, batch_axes=("data", "index")
     )
     assert bool(placed._built.on_host) == bool(device_bytes)
-    engine = Engine.load(index, Options.of(model=toy, config=make_mesh(*shape), beam_size=BEAMS), placed)
+    engine = Engine.load(
+        index, EngineOptions.of(model=toy, config=make_mesh(*shape), beam_size=BEAMS), placed
+    )
     chosen = set()
     for turn in range(6):
         rules = [with_filter(shop) for _ in range(BATCH - 1)] + [shop.request()]
@@ -207,13 +216,16 @@ def test_the_torch_back_end(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", ["decode", "serve"])
-def test_two_processes_make_the_same_choices(command, tmp_path):
+@pytest.mark.parametrize(
+    ("command", "model"), [("decode", "toy"), ("decode", "always_deferring_toy"), ("serve", "deferring_toy")]
+)
+def test_two_processes_make_the_same_choices(command, model, tmp_path):
+    """The catalog is so small that under `toy` every filter takes the whole pass."""
     shop = make_shop(varying=False, seed=5)
     shop.pool = [one_id[:2] for one_id in shop.pool]  # every level adds to the time to compile
     shop.build(400).save(tmp_path / "index")
     (tmp_path / "mesh.yaml").write_text("platform: cpu\nmesh: {data: 1, index: 2}")
-    flags = ["--model=tests.rules.test_deferring:deferring_toy", f"--config={tmp_path}/mesh.yaml"]
+    flags = [f"--model=tests.rules.test_deferring:{model}", f"--config={tmp_path}/mesh.yaml"]
     flags += [
         "--beam_size=3",
         "--max_beam_size=3",

@@ -13,7 +13,7 @@ from static_dist.launch.server._body import parse_body
 from static_dist.launch.server._reporting import Refusal
 from static_dist.launch.server._routes import _json
 from static_dist.launch.server._versions import is_update, with_trie_of
-from static_dist.retrieval import Engine, Options, ServingLimits
+from static_dist.retrieval import Engine, EngineOptions, ServingLimits
 from tests.launch.models import toy
 from tests.server import running
 from tests.support import fields_of
@@ -66,7 +66,7 @@ def test_the_description_has_the_real_keys():
 
 def test_a_stored_update_is_applied_as_a_change(tmp_path):
     running.make_index().save(tmp_path)
-    engine = Engine.load(sd.load_index(tmp_path), Options.of(ServingLimits(spare=8), model=toy))
+    engine = Engine.load(sd.load_index(tmp_path), EngineOptions.of(ServingLimits(spare=8), model=toy))
     served = engine.index
     version = running.add_item(tmp_path, "i3", [1, 2], price=77)
     assert is_update(sd.load_index(tmp_path), served)

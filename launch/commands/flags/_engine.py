@@ -27,7 +27,7 @@ from static_dist.retrieval import (
     SAMPLING_DEFAULTS,
     UNTRAINED,
     Engine,
-    Options,
+    EngineOptions,
     ReadyRequest,
     Request,
     RequestFile,
@@ -177,7 +177,7 @@ class EngineFlags:
 
     values: flags.FlagValues
     config: MeshConfig
-    keywords: dict[str, Any]  # for `Options.of`
+    keywords: dict[str, Any]  # for `EngineOptions.of`
     allowed: Index | grammar.Grammar
     digest: str  # of `allowed`
 
@@ -227,7 +227,7 @@ class EngineFlags:
             if values.model and values.model != UNTRAINED
             else values.model or None
         )
-        return Engine.load(self.allowed, Options.of(limits, model=model, config=mesh, **self.keywords))
+        return Engine.load(self.allowed, EngineOptions.of(limits, model=model, config=mesh, **self.keywords))
 
 
 def _keywords(values: flags.FlagValues) -> dict[str, Any]:

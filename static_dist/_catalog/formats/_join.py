@@ -31,7 +31,7 @@ _GROUP_ROWS = 2**14  # in a row group of the files that are written here
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Part:
+class _JoinedFile:
     """One file of the second table. Its `copy` has the key, the row's number and the columns that are needed."""
 
     table: Table  # closed: it only describes the file
@@ -44,7 +44,7 @@ class _Aligned:
     """The second table's rows for one catalog file."""
 
     path: Path  # Parquet: `__n` counts the catalog's rows, and `__part` and `__row` say where each one's match is
-    parts: list[_Part]
+    parts: list[_JoinedFile]
     types: dict[str, str]  # of the columns that are needed
     findings: CatalogFile  # remembers their types as fields, which follow from just these rows
     matched: int
@@ -64,7 +64,7 @@ class SecondTable:
         self._files = files
         self._key = key
         self._folder = tempfile.TemporaryDirectory()  # which goes when this object does
-        self._copies: dict[object, list[_Part]] = {}
+        self._copies: dict[object, list[_JoinedFile]] = {}
         self._latest: dict[Path, _Aligned] = {}  # for each catalog file
 
     def join(self, table: Table, item: str, options: ReadOptions) -> Table:
@@ -121,7 +121,9 @@ class SecondTable:
         os.close(handle)
         return Path(path)
 
-    def _copy(self, file: CatalogFile, item: str, names: set[str], options: ReadOptions) -> _Part | None:
+    def _copy(
+        self, file: CatalogFile, item: str, names: set[str], options: ReadOptions
+    ) -> _JoinedFile | None:
         """None if the file has no rows."""
         keyed = ReadOptions(
             item_column=self._key, item_first=True, header=True, fields=options.fields, is_second=True
@@ -133,9 +135,11 @@ class SecondTable:
             _columns.refuse_floats(table, key)
             columns = "".join(f", {quoted(name)}" for name in table.types if name.casefold() in names)
             rows = f"SELECT {_key_text(table, key)} AS __key, row_number() OVER () - 1 AS __row{columns} FROM source"
-            return _Part(table=table, key=key, copy=_write_columns(table, rows)[0].replace(self._new_path()))
+            return _JoinedFile(
+                table=table, key=key, copy=_write_columns(table, rows)[0].replace(self._new_path())
+            )
 
-    def _align(self, table: Table, item: str, parts: list[_Part], names: set[str]) -> _Aligned:
+    def _align(self, table: Table, item: str, parts: list[_JoinedFile], names: set[str]) -> _Aligned:
         if not parts:
             raise ValueError(f"{self._files[0].path}: the table of fields_from has no rows")
         types = _needed_columns(table, parts, names)
@@ -191,7 +195,7 @@ def _key_text(table: Table, column: str) -> str:
     return f"decode({item})" if table.types[column] == "BLOB" else f"nullif(CAST({item} AS VARCHAR), '')"
 
 
-def _needed_columns(table: Table, parts: list[_Part], names: set[str]) -> dict[str, str]:
+def _needed_columns(table: Table, parts: list[_JoinedFile], names: set[str]) -> dict[str, str]:
     """With their types. The key is left to the catalog, if that has a column of its name."""
     types: dict[str, str] = {}
     for part in parts:
@@ -210,7 +214,7 @@ def _needed_columns(table: Table, parts: list[_Part], names: set[str]) -> dict[s
     return types
 
 
-def _without_repeats(table: Table, path: Path, parts: list[_Part], columns: list[str]) -> Path:
+def _without_repeats(table: Table, path: Path, parts: list[_JoinedFile], columns: list[str]) -> Path:
     """Rows with one key lie together. They must agree, and then the first stands for all."""
     values = f"row(0{''.join(f', {(cell if parts[0].table.dialect else quoted)(name)}' for name in columns)})"
     earlier = ", ".join(f"lag({name}) OVER () AS {name}_before" for name in ("__n", "__part", "__row"))

@@ -14,7 +14,7 @@ from static_dist._index._format import Outline
 from static_dist._index._provenance import IdRange, joined_range
 from static_dist._index.build._builder import build_trie
 from static_dist._index.changes._edits import EditedTrie
-from static_dist._index.store._layers import Layer, Layers, find_keys, keys_in, pushed
+from static_dist._index.store._layers import ChangeLayer, Layers, find_keys, keys_in, pushed
 
 if TYPE_CHECKING:
     import pyarrow  # type: ignore[import-untyped]
@@ -105,7 +105,7 @@ class Additions:
         dtype = object if self.id_range is None else np.uint64 if self.id_range[1] >= 2**63 else np.int64
         return _item_table.found_among(item_ids, dtype, lambda wanted: self.find(wanted)[0])
 
-    def _located(self, keys: np.ndarray) -> tuple[list[tuple[Layer, np.ndarray]], np.ndarray]:
+    def _located(self, keys: np.ndarray) -> tuple[list[tuple[ChangeLayer, np.ndarray]], np.ndarray]:
         """The layers that have these keys' latest rows, each with those rows, and where each key is among them all."""
         shares = []
         all_places = [np.empty(0, np.int64)]
@@ -153,7 +153,7 @@ class Additions:
             sizes = np.concatenate([self._row_bytes(layer, rows) for layer, rows in shares])[order]
             yield from (self.rows(keys[group]) for group in _column.groups_within(sizes, _BYTES_AT_ONCE))
 
-    def _row_bytes(self, layer: Layer, rows: np.ndarray) -> np.ndarray:
+    def _row_bytes(self, layer: ChangeLayer, rows: np.ndarray) -> np.ndarray:
         columns = _column.columns_in(layer, self.fields).values()
         fields = sum(column.bytes_before(rows + 1) - column.bytes_before(rows) for column in columns)
         return _item_table.text_bytes(layer, rows) + fields
@@ -168,20 +168,20 @@ class Additions:
             return None
         return dataclasses.replace(self, layers=pushed(self.layers, layer, self._merged))
 
-    def _merged(self, older: Layer, newer: Layer) -> Layer:
+    def _merged(self, older: ChangeLayer, newer: ChangeLayer) -> ChangeLayer:
         both = dataclasses.replace(self, layers=(older, newer))
         # A removed row is kept only to hide itself in the layers below.
         keys = both._present_keys() if older is self.layers[0] else keys_in(both.layers)
         return _layer_of(keys, both.rows(keys))
 
 
-def _layer_of(keys: np.ndarray, rows: Chunk) -> Layer:
+def _layer_of(keys: np.ndarray, rows: Chunk) -> ChangeLayer:
     assert rows.sets is not None
     arrays = {"keys": keys, "ids": rows.ids.ravel(), "sets": rows.sets, **_item_table.encode(rows.item_ids)}
-    return with_lookup(Layer(arrays | _column.encode(rows.fields)))
+    return with_lookup(ChangeLayer(arrays | _column.encode(rows.fields)))
 
 
-def with_lookup(layer: Layer) -> Layer:
+def with_lookup(layer: ChangeLayer) -> ChangeLayer:
     count = len(layer["keys"])
 
     def hashes(start: int, stop: int) -> np.ndarray:
@@ -192,4 +192,4 @@ def with_lookup(layer: Layer) -> Layer:
         )
         return np.concatenate([_item_table.hashes(_item_table.encode(block)) for block in item_ids])
 
-    return Layer(layer, item_lookup=np.concatenate(list(_item_table.lookup_blocks(hashes, count))))
+    return ChangeLayer(layer, item_lookup=np.concatenate(list(_item_table.lookup_blocks(hashes, count))))

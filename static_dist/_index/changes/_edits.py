@@ -11,7 +11,7 @@ from static_dist._base import spans
 from static_dist._index import _format
 from static_dist._index._format import EDGE_SETS, SETS_REDUCTION
 from static_dist._index._host_trie import Trie
-from static_dist._index.store._layers import Layer, Layers, keys_in, pushed, unshared
+from static_dist._index.store._layers import ChangeLayer, Layers, keys_in, pushed, unshared
 
 # A key is a request's number above a position or a slot, so that a whole batch is worked out at once.
 SCOPE_SHIFT = _format.ADDRESS_BITS
@@ -52,10 +52,10 @@ class Overlay:
         return functools.reduce(lambda newer, older: older.updated(newer.keys, newer.words), overlays)
 
     def on_top_of(self, layers: Layers) -> Layers:
-        def merged(older: Layer, newer: Layer) -> Layer:
-            return Layer(vars(Overlay.of((older, newer))))
+        def merged(older: ChangeLayer, newer: ChangeLayer) -> ChangeLayer:
+            return ChangeLayer(vars(Overlay.of((older, newer))))
 
-        return pushed(layers, Layer(vars(self)), merged) if len(self.keys) else layers
+        return pushed(layers, ChangeLayer(vars(self)), merged) if len(self.keys) else layers
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

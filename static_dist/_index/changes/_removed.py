@@ -16,7 +16,7 @@ from static_dist._base import spans
 from static_dist._catalog import Chunk, Ragged
 from static_dist._index import _item_table
 from static_dist._index._format import Outline
-from static_dist._index.store._layers import Layer, Layers, pushed
+from static_dist._index.store._layers import ChangeLayer, Layers, pushed
 
 PREFIX = "removed."  # of these arrays' names in a stored index
 _CHUNK_ROWS = 2**14
@@ -32,7 +32,7 @@ class RemovedIds:
         for name, part in encode(chunks, outline):
             parts.setdefault(name, []).append(part)
         return cls(
-            (Layer({name: np.concatenate(blocks) for name, blocks in parts.items()}),) if parts else ()
+            (ChangeLayer({name: np.concatenate(blocks) for name, blocks in parts.items()}),) if parts else ()
         )
 
     def __len__(self) -> int:
@@ -71,14 +71,14 @@ class RemovedIds:
     def updated(self, chunk: Chunk, outline: Outline) -> "RemovedIds":
         """With the rows of `chunk` in the place of any that their items have here."""
 
-        def merged(older: Layer, newer: Layer) -> Layer:
+        def merged(older: ChangeLayer, newer: ChangeLayer) -> ChangeLayer:
             return RemovedIds.of(RemovedIds((older, newer)).chunks(), outline).layers[0]
 
         new = RemovedIds.of([chunk], outline)
         return RemovedIds(pushed(self.layers, new.layers[0], merged)) if new else self
 
 
-def _ids(layer: Layer, rows: np.ndarray) -> Ragged:
+def _ids(layer: ChangeLayer, rows: np.ndarray) -> Ragged:
     begins, ends = layer["token_bounds"].take(np.stack([rows, rows + 1]))
     return Ragged.unchecked(layer["tokens"].take(spans(begins, ends)), ends - begins)
 

@@ -33,7 +33,7 @@ _SMALL_BYTES = 2**12  # a layer that fits one block of a disk costs no more to r
 _ALIGNMENT = 8
 
 
-class Layer(dict[str, Array]):
+class ChangeLayer(dict[str, Array]):
     """Arrays that never change. `keys`, if it has that one, ascends and says what each entry overrides."""
 
     @functools.cached_property
@@ -47,10 +47,12 @@ class Layer(dict[str, Array]):
         return self["keys"][:].copy()
 
 
-Layers = tuple[Layer, ...]  # the oldest first
+Layers = tuple[ChangeLayer, ...]  # the oldest first
 
 
-def pushed(layers: Layers, layer: Layer, merged: Callable[[Layer, Layer], Layer]) -> Layers:
+def pushed(
+    layers: Layers, layer: ChangeLayer, merged: Callable[[ChangeLayer, ChangeLayer], ChangeLayer]
+) -> Layers:
     """`merged` joins an older layer and a newer one."""
     while layers and _bytes_of(layers[-1]) <= max(_SMALL_BYTES, 2 * _bytes_of(layer)):
         layer = merged(layers[-1], layer)
@@ -79,11 +81,11 @@ def find_keys(own: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return places, rows[places]
 
 
-def _bytes_of(layer: Layer) -> int:
+def _bytes_of(layer: ChangeLayer) -> int:
     return sum(len(array) * array.dtype.itemsize for array in layer.values())
 
 
-class StoredLayer(Layer):
+class StoredLayer(ChangeLayer):
     """`record` is what the manifest says of it. `keep_pages=False` maps a file of any size."""
 
     def __init__(self, folder: Path, record: dict[str, Any], *, keep_pages: bool):
@@ -104,7 +106,7 @@ class StoredLayer(Layer):
             start = middle + _padded(len(checksums))
 
 
-def encode(layer: Layer) -> tuple[dict[str, Any], bytes]:
+def encode(layer: ChangeLayer) -> tuple[dict[str, Any], bytes]:
     """The record for the manifest, and the file."""
     entries = {}
     parts = []

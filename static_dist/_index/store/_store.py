@@ -27,7 +27,7 @@ from static_dist._index._format import Level, Outline
 from static_dist._index._provenance import VERSION, Provenance
 from static_dist._index.store import _layers
 from static_dist._index.store._arrays import DTYPES, ArrayWriter, Entry, Sliceable, StoredArray
-from static_dist._index.store._layers import Layer, Layers, StoredLayer
+from static_dist._index.store._layers import ChangeLayer, Layers, StoredLayer
 
 FORMAT = "static_dist index"
 MANIFEST = "manifest.json"
@@ -137,7 +137,7 @@ class Writer(contextlib.ExitStack):
     def _holds(self, path: Path) -> bool:
         return path.parent.parent == self._folder.resolve() and path.exists()
 
-    def _keep_or_write(self, layer: Layer) -> dict[str, Any]:
+    def _keep_or_write(self, layer: ChangeLayer) -> dict[str, Any]:
         """Gives its record for the manifest."""
         if isinstance(layer, StoredLayer) and self._holds(layer.path):
             return layer.record

@@ -24,14 +24,14 @@ _MAX_TEXT_TOKENS = 64  # of a text among a request's candidates, with its end to
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Shape:
+class _PromptRoom:
     """What a model's settings say about its prompts."""
 
     has_encoder: bool
     positions: int | None
 
     @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "_Shape":
+    def of(cls, config: Mapping[str, Any]) -> "_PromptRoom":
         has_encoder = bool(config.get("is_encoder_decoder")) or config.get("model_type") == "t5"
         # GPT-2 calls it n_positions. So does T5, but its positions are relative, and that limits nothing.
         other_name = None if has_encoder else config.get("n_positions")
@@ -72,7 +72,7 @@ class Weights:
 
     options: ModelOptions
     tokenizer: PromptTokenizer | None
-    shape: _Shape
+    shape: _PromptRoom
     vocab_size: int
     prompt_cache: PromptCache
     make_backend: Callable[[Task, CodeTokens], Backend]
@@ -125,12 +125,12 @@ def load_weights(options: ModelOptions, tokenizer: PromptTokenizer | None, task:
         _torch.check_mesh(task.mesh)
         model = optional("static_dist.hf", "torch").load_model(name, dtype)
         config = model.config if model.config.is_encoder_decoder else model.config.get_text_config()
-        shape = _Shape.of(config.to_dict())
+        shape = _PromptRoom.of(config.to_dict())
         vocab_size = len(model.get_input_embeddings().weight)
         cache = on_torch = _torch.CachedModel(model, task.prompt_cache_bytes, shape.longest_prompt(task))
         make_backend = functools.partial(_torch_backend, on_torch, shape)
     else:
-        shape = _Shape.of(read_settings(checkpoint_folders(name)[0] / "config.json"))
+        shape = _PromptRoom.of(read_settings(checkpoint_folders(name)[0] / "config.json"))
         checkpoint = load_checkpoint(
             name, mesh=task.mesh, dtype=dtype, decoder_prefix=shape.decoder_prefix(task)
         )
@@ -147,14 +147,16 @@ def load_weights(options: ModelOptions, tokenizer: PromptTokenizer | None, task:
     )
 
 
-def _torch_backend(model: _torch.CachedModel, shape: _Shape, task: Task, code_tokens: CodeTokens) -> Backend:
+def _torch_backend(
+    model: _torch.CachedModel, shape: _PromptRoom, task: Task, code_tokens: CodeTokens
+) -> Backend:
     # With reasoning, the constraint turns codes into tokens itself.
     options = {**task.options, **({} if task.reasoning else code_tokens.keywords())}
     return _torch.TorchBackend(model, options, shape.decoder_prefix(task))
 
 
 def _jax_backend(
-    checkpoint: Checkpoint, pool: PromptPool, shape: _Shape, task: Task, code_tokens: CodeTokens
+    checkpoint: Checkpoint, pool: PromptPool, shape: _PromptRoom, task: Task, code_tokens: CodeTokens
 ) -> Backend:
     if task.reasoning is None:
         normalize = task.options["normalize"]

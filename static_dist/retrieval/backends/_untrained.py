@@ -25,7 +25,7 @@ MIN_VOCAB_SIZE = 256
 _QUERY_BLOCK = 256  # prompt tokens that attend at a time, which keeps memory linear in the prompt
 
 Params = dict[str, Any]
-Layer = dict[str, jax.Array]
+_LayerWeights = dict[str, jax.Array]
 Cache = list[tuple[jax.Array, jax.Array]]  # for each layer, keys and values [B, K, T, H, D]
 
 
@@ -114,11 +114,11 @@ def _embed(params: Params, tokens: jax.Array, positions: jax.Array) -> jax.Array
     return jnp.asarray(params["embed"])[tokens] + jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], -1)
 
 
-def _project(layer: Layer, x: jax.Array) -> jax.Array:
+def _project(layer: _LayerWeights, x: jax.Array) -> jax.Array:
     return einops.rearrange(_norm(x) @ layer["qkv"], "b k (three h d) -> three b k h d", three=3, h=HEADS)
 
 
-def _finish_layer(layer: Layer, x: jax.Array, attended: jax.Array) -> jax.Array:
+def _finish_layer(layer: _LayerWeights, x: jax.Array, attended: jax.Array) -> jax.Array:
     x += einops.rearrange(attended, "b k h d -> b k (h d)") @ layer["out"]
     return x + jax.nn.relu(_norm(x) @ layer["up"]) @ layer["down"]
 
