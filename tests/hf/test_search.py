@@ -20,7 +20,7 @@ from tests.hf.constraints import NoRepeats
 torch = pytest.importorskip("torch", reason="needs the torch extra; see make test-torch")
 transformers = importlib.import_module("transformers")
 hf = importlib.import_module("static_dist.hf")
-SHARING_TYPES = importlib.import_module("static_dist.hf._model").SHARING_TYPES
+SHARING_TYPES = importlib.import_module("static_dist.hf._architectures").SHARING_TYPES
 pytestmark = pytest.mark.torch
 
 IDS = checkpoints.catalog()

@@ -12,7 +12,8 @@ import pytest
 from huggingface_hub import errors
 
 from static_dist import models
-from static_dist._hub import adapter_base, checkpoint_tokenizer, load_tokenizer, local_folder
+from static_dist._hub import checkpoint_tokenizer, load_tokenizer, local_folder
+from static_dist._hub._files import adapter_base
 from tests import checkpoints
 
 

@@ -136,8 +136,8 @@ def test_a_rerun_repeats_no_finished_work_and_uses_none_that_is_stale(tmp_path, 
     assert forked(7) == [-signal.SIGKILL]  # in the third run
     changed = np.concatenate([IDS[:200], IDS[200:][::-1]])
     sorts = []
-    sort = _runs.sort_order
-    monkeypatch.setattr(_runs, "sort_order", lambda ids, coding: sorts.append(1) or sort(ids, coding))
+    sort = _runs.sort_batch
+    monkeypatch.setattr(_runs, "sort_batch", lambda batch, coding: sorts.append(1) or sort(batch, coding))
     assert build([changed], tmp_path).loaded_as.digest == digest(changed)
     assert len(sorts) == 2
 
@@ -211,13 +211,13 @@ def test_an_id_past_max_length_is_named(tmp_path):
 
 def test_runs_are_limited_by_their_bytes(tmp_path, monkeypatch):
     held = []
-    sort = _on_disk.sort_batch
+    sort = _runs.sort_batch
 
     def measured(batch, coding):
         held.append(len(batch.item_ids["item_text"]))
         return sort(batch, coding)
 
-    monkeypatch.setattr(_on_disk, "sort_batch", measured)
+    monkeypatch.setattr(_runs, "sort_batch", measured)
     names = [f"{row}" + "東" * (5000 if 100 <= row < 130 else 0) for row in range(len(IDS))]
     assert build([(IDS, names)], tmp_path).loaded_as.digest == digest(IDS, item_ids=names)
     assert 2 * max(held) <= budget_for(200).capacity < sum(held)

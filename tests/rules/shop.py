@@ -135,7 +135,15 @@ class Shop:
                 and boost > -math.inf
             ):
                 found[one_id].append((item.name, boost))
-        return {one_id: sorted(items, key=lambda item: -item[1]) for one_id, items in found.items()}
+        return {
+            one_id: _each_once(sorted(items, key=lambda item: -item[1])) for one_id, items in found.items()
+        }
+
+
+def _each_once(items):
+    """An item may have two rows with one ID."""
+    names = [name for name, _ in items]
+    return [item for place, item in enumerate(items) if names.index(item[0]) == place]
 
 
 def _cheap(item, values):

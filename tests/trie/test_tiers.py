@@ -11,9 +11,10 @@ from static_dist import sharding
 from static_dist._catalog import Chunk
 from static_dist._index import Coding, Contents
 from static_dist._index.build._builder import build_trie
+from static_dist._rules import PreparedRules, RuleKinds
 from static_dist._trie.host_tier import _registry
 from tests import reference, support
-from tests.trie.test_rule_slots import BEAMS, boosted_search, rule_values, send
+from tests.trie.test_rule_slots import BEAMS, boosted_search, rule_values
 
 
 def host_parts(constraint):
@@ -85,8 +86,8 @@ def test_filters_and_boosts(mesh, added):
         model = support.PathModel(40, 2, seed)
         boosts = rng.normal(0, 3, (2, len(ids))).astype(np.float32)
         boosts[rng.random(boosts.shape) < np.array([[0.3], [0.98]])] = -np.inf
-        filters, largest = zip(*(rule_values(constraint.index, each) for each in boosts), strict=True)
-        result = model.search(send(constraint, filters=filters, boosts=largest), beam_size=BEAMS)
+        rules = [PreparedRules(values=rule_values(constraint.index, each)) for each in boosts]
+        result = model.search(constraint.restrict_prepared(rules, RuleKinds()), beam_size=BEAMS)
         for request in range(2):
             expected = boosted_search(ids, boosts[request], model.logits_after(request))
             support.assert_found(result, expected, request)
