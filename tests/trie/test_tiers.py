@@ -117,7 +117,7 @@ def test_the_host_lets_go_of_an_index_with_its_last_constraint():
         constraint = constraint.swap(index)
         gc.collect()
         constraint.swap(index)
-        assert (number in _registry._rows) == is_kept
+        assert (number in _registry._held) == is_kept
         copies.clear()
 
 
