@@ -22,6 +22,7 @@ from static_dist.launch.server._reporting import log
 from static_dist.retrieval import Batch, Engine, ServedEngine
 
 _SIGNAL_SECONDS = 0.25  # between looks for SIGHUP
+_REST_SECONDS = 0.15  # after a new version: each splits batches and has every filter patched
 _VERIFY_ENTRIES = 2**20
 _FIRST_RETRY_SECONDS = 0.5
 _LAST_RETRY_SECONDS = 60
@@ -205,6 +206,7 @@ class Watcher(threading.Thread):
         finally:
             self._retry_at = time.monotonic() + self._retry_seconds
             self._retry_seconds = min(2 * self._retry_seconds, _LAST_RETRY_SECONDS)
+        self.stopping.wait(min(_REST_SECONDS, self._poll_seconds))
 
     def _open_everywhere(self, index: Index | None) -> Index | None:
         """The index to place. Its files are mapped, so a later change of the folder waits for the next poll."""
