@@ -141,6 +141,11 @@ def spread(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
     return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
+def as_argument(array: np.ndarray, sharding: NamedSharding) -> Any:
+    """For one call of a program, which moves it to a single device much faster than `spread` does."""
+    return array if sharding.num_devices == 1 else spread(array, sharding)
+
+
 def scoring_options(options: Mapping[str, Any], constraint: Constraint | None) -> dict[str, Any]:
     """Those of a search's options that `score` takes too. Texts under no constraint take none."""
     names = () if constraint is None else ("normalize", "length_penalty", "offsets", "token_map")

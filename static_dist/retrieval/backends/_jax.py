@@ -19,6 +19,7 @@ from static_dist.retrieval._batching import Batch, Work
 from static_dist.retrieval.backends._backend import (
     IdScores,
     Searched,
+    as_argument,
     request_axes,
     scoring_options,
     shared_program,
@@ -83,7 +84,7 @@ class JaxBackend:
         return parts
 
     def compile(self, batch: Batch, searched: Searched) -> None:
-        prompts = self._pool.compile(batch) if self._pool else spread(batch.prompts(), self._by_request)
+        prompts = self._pool.compile(batch) if self._pool else as_argument(batch.prompts(), self._by_request)
         if batch.work is Work.SEARCH:
             self._search.lower(prompts=prompts, **self._search_arguments(batch, searched)).compile()
         else:
@@ -93,23 +94,23 @@ class JaxBackend:
         """What the model's `prefill` takes."""
         if self._pool:
             return self._pool.holding(batch)
-        return contextlib.nullcontext(spread(batch.prompts(), self._by_request))
+        return contextlib.nullcontext(as_argument(batch.prompts(), self._by_request))
 
     def _arguments(self, batch: Batch, searched: Searched) -> dict[str, Any]:
         return {
             "params": self._params,
             "constraint": searched.constraint,
-            "lengths": spread(batch.lengths(), self._by_request),
+            "lengths": as_argument(batch.lengths(), self._by_request),
             "needed_codes": searched.needed_codes,
         }
 
     def _search_arguments(self, batch: Batch, searched: Searched) -> dict[str, Any]:
         arguments = self._arguments(batch, searched)
         if not batch.compiled_beam:
-            return arguments | {"places": spread(batch.numbers(), self._by_request)}
+            return arguments | {"places": as_argument(batch.numbers(), self._by_request)}
         return arguments | {
             "beam_size": batch.compiled_beam,
-            "narrow_to": spread(batch.beam_widths(), self._by_request),
+            "narrow_to": as_argument(batch.beam_widths(), self._by_request),
         }
 
     def _score_arguments(self, batch: Batch, searched: Searched) -> Iterator[dict[str, Any]]:
@@ -119,8 +120,8 @@ class JaxBackend:
         for part in np.split(sequences, sequences.shape[1] // _SEQUENCES_A_CALL, axis=1):
             count = np.array((part[..., 0] >= 0).sum(1).max(), np.int32)
             yield arguments | {
-                "ids": spread(part, self._by_request),
-                "count": spread(count, self._everywhere),
+                "ids": as_argument(part, self._by_request),
+                "count": as_argument(count, self._everywhere),
             }
 
     def weights_digest(self) -> str:

@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from static_dist._base import PAGE_TOKENS, PageSlots, PromptCounters, count_pages, page_names, pages_within
 from static_dist.models import MODEL_AXIS, PagedMemory, PageReader, Pieces, Pool
 from static_dist.retrieval._batching import Batch, PassShape, ReadyRequest
-from static_dist.retrieval.backends._backend import Task, request_axes, shared_program, spread
+from static_dist.retrieval.backends._backend import Task, as_argument, request_axes, shared_program
 
 _PAGES_A_PASS = (1, 4, 16)
 # Attention takes so many pages at a time. An accelerator may wait for the host after each block, so its are larger.
@@ -187,7 +187,7 @@ class PromptPool:
             pages[row, : len(piece.pages)] = piece.pages
         starts = np.array([piece.start for piece in rows], np.int32)
         counts = np.array([len(piece.tokens) for piece in rows], np.int32)
-        pieces = Pieces(*(spread(array, self._by_request) for array in (tokens, starts, counts, pages)))
+        pieces = Pieces(*(as_argument(array, self._by_request) for array in (tokens, starts, counts, pages)))
         tables = [piece.table for piece in rows]
         return pieces, *self._table(tables, max(map(len, tables)))
 
@@ -198,7 +198,7 @@ class PromptPool:
             row[:] = table[0]  # another prompt's page might hold NaN, which no mask would hide
             row[: len(table)] = table
         blocks = np.array(math.ceil(longest / self._table_shape[1]), np.int32)
-        return spread(padded.reshape(-1, *self._table_shape), self._by_request), spread(
+        return as_argument(padded.reshape(-1, *self._table_shape), self._by_request), as_argument(
             blocks, self._everywhere
         )
 
