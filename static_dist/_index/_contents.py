@@ -111,7 +111,7 @@ class Contents:
         emptied = ~_format.is_row(self.built.trie.edge_entries(LINKS, edges.keys[edges.words == 0]))
         count = self.outline.num_ids - int(np.count_nonzero(emptied))
         if self.added:
-            for _, ids in self.lookup_blocks(np.unique(self.added.whole.ids, axis=0)):
+            for _, ids in self._lookup_blocks(np.unique(self.added.whole.ids, axis=0)):
                 _, slots, _ = self.built.trie.find(ids.astype(np.int64))
                 count += len(ids) - int(np.count_nonzero(self.built.edge_sets(slots)))
         return count
@@ -178,22 +178,26 @@ class Contents:
         """
         requests = np.zeros(len(ids), np.int64) if requests is None else requests
         found: list[list[ItemId]] = [[] for _ in range(len(ids))]
-        for number, part in enumerate(self.tries):
-            for start, block in self.lookup_blocks(ids):
-                places, slots, ends = part.trie.find(block)
-                begins = part.trie.first_positions(slots)
-                positions = spans(begins, ends)
-                owners = start + np.repeat(places, ends - begins)
-                words = part.item_sets(positions)
-                if excluded:
-                    words = excluded[number].over(requests[owners] << SCOPE_SHIFT | positions, words)
-                kept = words >> np.take(subset_bits, requests[owners]) & 1 == 1
-                item_ids = part.trie.item_ids(positions[kept])
-                for owner, item_id in zip(owners[kept].tolist(), item_ids.tolist(), strict=True):
-                    found[owner].append(item_id)
+        for number, owners, positions in self.item_positions(ids):
+            part = self.tries[number]
+            words = part.item_sets(positions)
+            if excluded:
+                words = excluded[number].over(requests[owners] << SCOPE_SHIFT | positions, words)
+            kept = words >> np.take(subset_bits, requests[owners]) & 1 == 1
+            item_ids = part.trie.item_ids(positions[kept])
+            for owner, item_id in zip(owners[kept].tolist(), item_ids.tolist(), strict=True):
+                found[owner].append(item_id)
         return found
 
-    def lookup_blocks(self, ids: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    def item_positions(self, ids: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """The items that have `ids`, in blocks: a trie's number, the ID that each has, and its position there."""
+        for number, part in enumerate(self.tries):
+            for start, block in self._lookup_blocks(ids):
+                places, slots, ends = part.trie.find(block)
+                begins = part.trie.first_positions(slots)
+                yield number, start + np.repeat(places, ends - begins), spans(begins, ends)
+
+    def _lookup_blocks(self, ids: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         size = max(1, _LOOKUP_SLOTS // self.outline.coding.mask_slots)
         return ((start, ids[start : start + size]) for start in range(0, len(ids), size))
 

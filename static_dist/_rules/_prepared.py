@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from static_dist._base import spans
 from static_dist._index import Contents, ItemId, json_values
 from static_dist._rules._descent import DeferredValues
 from static_dist._rules._exclusions import NO_EDGES, ChangedEdges
@@ -128,17 +127,13 @@ def allowed_rows(
     `ids` is int64 [count, length], with as many for each request, one request after another.
     """
     rows: list[list[ItemRow]] = [[] for _ in range(len(ids))]
-    for number, edited in enumerate(contents.tries):
-        for start, block in contents.lookup_blocks(ids):
-            places, slots, ends = edited.trie.find(block)
-            begins = edited.trie.first_positions(slots)
-            positions = spans(begins, ends)
-            owners = start + np.repeat(places, ends - begins)
-            values = _values(contents, number, requests, owners // (len(ids) // len(requests)), positions)
-            kept = values > NOT_ALLOWED
-            columns = owners[kept], edited.trie.item_ids(positions[kept]), values[kept], positions[kept]
-            for owner, item, boost, position in zip(*(column.tolist() for column in columns), strict=True):
-                rows[owner].append(ItemRow(item, boost, number, position))
+    for number, owners, positions in contents.item_positions(ids):
+        values = _values(contents, number, requests, owners // (len(ids) // len(requests)), positions)
+        kept = values > NOT_ALLOWED
+        item_ids = contents.tries[number].trie.item_ids(positions[kept])
+        columns = owners[kept], item_ids, values[kept], positions[kept]
+        for owner, item, boost, position in zip(*(column.tolist() for column in columns), strict=True):
+            rows[owner].append(ItemRow(item, boost, number, position))
     return [_best_of_each_item(own) if len(own) > 1 else own for own in rows]
 
 
