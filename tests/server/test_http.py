@@ -4,13 +4,13 @@ import json
 import signal
 
 import httpx
-import hypothesis
 import pytest
 
 import static_dist as sd
 from tests import reference
 from tests.launch.models import toy_logits
 from tests.server import running
+from tests.server.fuzzing import fuzzer
 from tests.server.running import Server, until
 
 pytestmark = pytest.mark.slow
@@ -179,33 +179,12 @@ def test_a_request_that_breaks_its_batch_harms_no_other(server):
 
 
 def test_schemathesis_finds_no_fault(server):
-    schemathesis = pytest.importorskip("schemathesis")
-    from schemathesis.specs.openapi import checks
-
-    schema = schemathesis.openapi.from_dict(server.client.get("/openapi.json").json())
-    wanted = [
-        schemathesis.checks.not_a_server_error,
-        checks.status_code_conformance,
-        checks.content_type_conformance,
-        checks.response_schema_conformance,
-    ]
-    options = {"base_url": server.url, "headers": {"Authorization": f"Bearer {TOKEN}"}, "checks": wanted}
-    statuses = set()
-
-    def run(operation, mode, examples, repair=lambda body: body):
-        @hypothesis.settings(max_examples=examples, suppress_health_check=list(hypothesis.HealthCheck))
-        @hypothesis.given(operation.as_strategy(generation_mode=mode))
-        def call(case):
-            case.body = repair(case.body)
-            statuses.add(case.call_and_validate(**options).status_code)
-
-        call()
+    schema, modes, run, statuses = fuzzer(server, TOKEN)
 
     def with_a_good_prompt(body):
         """So that the other keys get past the first check."""
         return PLAIN | {key: body[key] for key in body.keys() - {"prompt", "text", "messages", "history"}}
 
-    modes = schemathesis.GenerationMode
     for path in ("/healthz", "/readyz", "/metrics"):
         run(schema[path]["GET"], modes.POSITIVE, 1)
     retrieve = schema["/v1/retrieve"]["POST"]

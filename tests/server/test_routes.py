@@ -3,7 +3,6 @@
 import json
 import urllib.parse
 
-import hypothesis
 import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk, completion_create_params
@@ -12,6 +11,7 @@ import static_dist as sd
 from static_dist.launch.server import _chat
 from tests import checkpoints
 from tests.server import running
+from tests.server.fuzzing import fuzzer
 from tests.server.running import Server
 
 pytestmark = pytest.mark.slow
@@ -154,33 +154,12 @@ def test_info(server):
 
 
 def test_schemathesis_finds_no_fault(server):
-    schemathesis = pytest.importorskip("schemathesis")
-    from schemathesis.specs.openapi import checks
-
-    schema = schemathesis.openapi.from_dict(server.client.get("/openapi.json").json())
-    wanted = [
-        schemathesis.checks.not_a_server_error,
-        checks.status_code_conformance,
-        checks.content_type_conformance,
-        checks.response_schema_conformance,
-    ]
-    options = {"base_url": server.url, "headers": {"Authorization": f"Bearer {TOKEN}"}, "checks": wanted}
-    statuses = set()
-
-    def run(operation, mode, examples, repair=lambda body: body):
-        @hypothesis.settings(max_examples=examples, suppress_health_check=list(hypothesis.HealthCheck))
-        @hypothesis.given(operation.as_strategy(generation_mode=mode))
-        def call(case):
-            case.body = repair(case.body)
-            statuses.add(case.call_and_validate(**options).status_code)
-
-        call()
+    schema, modes, run, statuses = fuzzer(server, TOKEN)
 
     def with_good_messages(body):
         """So that the other keys get past the first checks."""
         return {key: body[key] for key in body.keys() & {*_chat.PARAMETERS, *_chat.EXTRA_KEYS}} | CHAT
 
-    modes = schemathesis.GenerationMode
     for path, examples in (("/v1/info", 1), ("/v1/models", 1), ("/v1/items/{id}", 30)):
         run(schema[path]["GET"], modes.POSITIVE, examples)
     chat = schema["/v1/chat/completions"]["POST"]
