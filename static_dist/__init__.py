@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from static_dist._base import DamagedIndexError
     from static_dist._catalog import Catalog, read_catalog
     from static_dist._constraint import Constraint, ReasoningConstraint, intersect, reason_first
+    from static_dist._ids import embed_texts
     from static_dist._index import (
         Index,
         IndexSummary,
@@ -37,7 +38,7 @@ else:
     def __getattr__(name: str) -> object:
         """Imports a name when it is first used, so that the command can see to its signals before JAX is loaded."""
         if name in __all__:
-            for layer in ("_base", "_catalog", "_index", "_constraint", "_trie", "_search"):
+            for layer in ("_base", "_catalog", "_ids", "_index", "_constraint", "_trie", "_search"):
                 offered = vars(importlib.import_module(f"{__name__}.{layer}"))
                 if name in offered:
                     return globals().setdefault(name, offered[name])
@@ -64,6 +65,7 @@ __all__ = [
     "build_index",
     "build_index_on_disk",
     "compact_index",
+    "embed_texts",
     "extend_beams",
     "finish_beams",
     "intersect",

@@ -16,7 +16,8 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
     _flags.require(values, "index")
-    summary = load_index(values.index).summary(verify=values.verify, progress=True)
+    index = load_index(values.index)
+    summary = index.summary(verify=values.verify, progress=True)
     _print_items(summary)
     built_items = summary.num_items - summary.num_added + summary.num_removed
     for place, size in (("on devices", summary.device_bytes), ("on disk", summary.disk_bytes)):
@@ -24,6 +25,9 @@ def run(values: flags.FlagValues) -> None:
     print(f"format      version {summary.format_version}")
     print(f"checksums   {'verified' if values.verify else 'not read'}; digest {summary.digest[:16]}\n")
     _print_levels(summary)
+    if summary.id_report:
+        print()
+        _build.print_made_ids(index)
 
 
 def _print_items(summary: IndexSummary) -> None:

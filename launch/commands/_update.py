@@ -44,6 +44,8 @@ def run(values: flags.FlagValues) -> None:
         raise flags.Error("missing --add or --remove, or one of --set, --join and --leave")
     if not values.add and (values.where or values.subset):
         raise flags.Error("--where and --subset apply to --add only")
+    if not values.add and (values.embed or values.embedder or values.embedding_column):
+        raise flags.Error("--embed, --embedder and --embedding_column apply to --add only")
     if not values.add and (values.fields_from or values.fields_key):
         raise flags.Error(
             "--fields_from applies to --add only; to change items' values, give that table to --set"
@@ -99,7 +101,7 @@ def _erased(add: Catalog, before: Index) -> collections.Counter[str]:
     """For each field, how many of its values the added rows replace with NULL."""
     counts: collections.Counter[str] = collections.Counter()
     contents = before.contents
-    for chunk in () if add.numbered_by_row else add:
+    for chunk in () if add.numbered_by_row else add.without_content():
         assert chunk.item_ids is not None and chunk.fields is not None
         for name in before.fields:
             lacking = chunk.item_ids[chunk.fields[name].is_null().to_numpy()]

@@ -57,6 +57,10 @@ class Catalog(ChunkSource):
     ):
         if drop_padding and conversion.settings.end_token is not None:
             raise ValueError("level_offsets, codebook_sizes and drop_padding are for IDs of one length")
+        self.has_content = conversion.settings.has_content
+        if self.has_content and (drop_padding or options.id_columns):
+            name = "drop_padding" if drop_padding else "id_columns"
+            raise ValueError(f"{name} is for a catalog that has IDs, and these are made from its rows")
         for condition in options.comparing_rows if len(files) > 1 else ():
             raise ValueError(f"the rule {condition!r} compares rows, which needs the catalog in one file")
         self._files = files
@@ -87,6 +91,7 @@ class Catalog(ChunkSource):
         self._joined = second.summary() if second else ""
         self._describe(self._survey)
         self.reading = dataclasses.replace(self.reading, where=self._where)
+        self._options = dataclasses.replace(self._options, dimensions=self.reading.dimensions)
         types = self._survey.field_types
         self._fields = tuple(dataclasses.replace(field, type=types[field.name]) for field in options.fields)
         for name, condition in options.subsets.items() if conversion.like is None else ():
@@ -110,7 +115,13 @@ class Catalog(ChunkSource):
         )
 
     def __iter__(self) -> Iterator[Chunk]:
-        for rows, _ in self._read(dataclasses.replace(self._options, collect_tags=False)):
+        return self._chunks(self._options)
+
+    def without_content(self) -> Iterator[Chunk]:
+        return self._chunks(dataclasses.replace(self._options, without_content=self.has_content))
+
+    def _chunks(self, options: ReadOptions) -> Iterator[Chunk]:
+        for rows, _ in self._read(dataclasses.replace(options, collect_tags=False)):
             chunk = rows.chunk
             if rows.untyped and self._survey.texts_are_integers and chunk.item_ids is not None:
                 if (integers := as_integers(chunk.item_ids)) is None:
@@ -132,7 +143,9 @@ class Catalog(ChunkSource):
                     start + np.flatnonzero(rows.kept) if rows.chunk.item_ids is None else rows.chunk.item_ids
                 )
                 start += len(rows.kept)
-                if len(item_ids):
+                if len(item_ids) and self.has_content:
+                    yield dataclasses.replace(rows.chunk, item_ids=item_ids, subsets=(), sets=None)
+                elif len(item_ids):
                     yield Chunk(self._conversion.readable_codes(rows.chunk.ids), item_ids, rows.chunk.name)
 
     def missing_keys(self) -> Iterator[tuple[str, Chunk]]:
@@ -221,6 +234,9 @@ def read_catalog(
     text_prefix: str = "",
     allow_unknown: bool = False,
     end_token: int | None = None,
+    embedding_column: str | None = None,
+    embed: str | Sequence[str] = (),
+    embedder: str | os.PathLike[str] | None = None,
     like: HasReading | None = None,
     progress: bool = False,
 ) -> Catalog:
@@ -251,6 +267,10 @@ def read_catalog(
       text_prefix: put before each text; a space, if the text will follow a word.
       allow_unknown: accepts texts with characters that the tokenizer does not know, which may then share an ID.
       end_token: lets IDs vary in length, as in `build_index`. A tokenizer brings its own.
+      embedding_column: for a table that has no IDs, its column of vectors. The index makes IDs from them.
+      embed: or its columns of text, from which an embedder makes the vectors. Needs the `embed` extra.
+      embedder: a model of sentence-transformers, as a folder or a name on the Hugging Face hub; by default,
+        all-MiniLM-L6-v2. With `embedding_column`, it is the model that made those vectors, for texts added later.
       like: an index that the rows will be added to. Arguments that are left at their defaults are then as they
         were for its catalog, and one that would give other IDs is refused.
       progress: whether to show a progress bar.
@@ -289,6 +309,9 @@ def read_catalog(
         end_token=end_token,
         level_offsets=level_offsets,
         codebook_sizes=codebook_sizes,
+        embedding_column=embedding_column,
+        embed=embed,
+        embedder=embedder,
     )
     if fields_from is None and fields_key is not None:
         raise ValueError("fields_key names a column of fields_from, which was not given")

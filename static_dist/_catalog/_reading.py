@@ -20,6 +20,9 @@ from static_dist._catalog.rows._ragged import Ragged
 from static_dist._hub import Tokenizer, load_tokenizer, matching_tokenizer, tokenizer_digest
 
 _LARGEST_PACKED = 2**53  # a table's numbers pass through float64
+NO_CODEBOOKS = (
+    "the index was built from a catalog that had IDs, so it cannot make any; give added rows their IDs"
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,6 +36,9 @@ class Reading(FileLayout):
       code_formats: for each level, how a code was spelled: a `str.format` template, such as "<a_{}>" or
         "<a_{:03d}>", of the number in the file. None for bare numbers, for text, and for irregular spellings.
       where: the condition that the rows had to meet, and that later ones must meet too.
+      embedder: as `tokenizer`. In an index, a name on the hub ends in `@` and its commit.
+      embedder_digest: in an index, identifies the embedder by its files.
+      dimensions: of the vectors. An index has this if, and only if, it makes its own IDs.
     """
 
     tokenizer: str | None = None
@@ -44,6 +50,11 @@ class Reading(FileLayout):
     codebook_sizes: tuple[int, ...] = ()
     code_formats: tuple[str, ...] | None = None
     where: str | None = None
+    embedding_column: str | None = None
+    embed: tuple[str, ...] = ()
+    embedder: str | None = None
+    embedder_digest: str | None = None
+    dimensions: int | None = None
 
     def spell(self, level: int, code: int) -> str:
         """The token, such as "<b_7>", that the catalog would write for this code of the index."""
@@ -108,6 +119,9 @@ class Settings:
     end_token: int | None = None
     level_offsets: tuple[int, ...] | None = None  # one for all levels, or one for each
     codebook_sizes: tuple[int, ...] = ()
+    embedding_column: str | None = None
+    embed: tuple[str, ...] = ()
+    embedder: str | None = None
 
     @classmethod
     def of(
@@ -119,6 +133,9 @@ class Settings:
         end_token: int | None,
         level_offsets: int | Sequence[int] = 0,
         codebook_sizes: Sequence[int] = (),
+        embedding_column: str | None = None,
+        embed: str | Sequence[str] = (),
+        embedder: str | os.PathLike[str] | None = None,
     ) -> "Settings":
         """From a caller's arguments, which are checked."""
         if not isinstance(tokenizer, str | os.PathLike | None):
@@ -133,20 +150,32 @@ class Settings:
             raise ValueError(
                 f"codebook_sizes must be one for each level, with a product of at most 2**53, not {sizes}"
             )
-        if tokenizer is not None:  # a name that finds it from any working directory
-            tokenizer = os.path.abspath(tokenizer) if Path(tokenizer).exists() else str(tokenizer)
+        if embedding_column and embed:
+            raise ValueError("give only one of embedding_column and embed")
         return cls(
-            tokenizer=tokenizer,
+            tokenizer=lasting_name(tokenizer),
             text_prefix=text_prefix,
             allow_unknown=bool(allow_unknown),
             end_token=check_end_token(end_token),
             level_offsets=None if is_integer(level_offsets) and offsets == (0,) else offsets,
             codebook_sizes=sizes,
+            embedding_column=embedding_column or None,
+            embed=(embed,) if isinstance(embed, str) else tuple(embed),
+            embedder=lasting_name(embedder),
         )
+
+    @property
+    def has_content(self) -> bool:
+        return bool(self.embedding_column or self.embed)
 
     def resolve(self, like: Reading | None) -> "Conversion":
         """Loads the tokenizer. With `like`, it fills in what is open, and refuses what would give other IDs."""
         settings = self if like is None else self._completed(like)
+        if settings.embedder and not settings.has_content:
+            raise ValueError("embedder needs embed, which names the columns of text")
+        for name in ("tokenizer", "end_token", "level_offsets", "codebook_sizes"):
+            if settings.has_content and getattr(settings, name) not in (None, ()):
+                raise ValueError(f"{name} is for a catalog that has IDs, and these are made from its rows")
         tokenizer = None
         if self.tokenizer is not None:
             tokenizer = load_tokenizer(self.tokenizer, settings.end_token)
@@ -170,6 +199,13 @@ class Settings:
         return Conversion(given=self, settings=settings, tokenizer=tokenizer, like=like)
 
     def _completed(self, like: Reading) -> "Settings":
+        if like.dimensions:
+            source = self if self.has_content else like
+            if not (source.embedding_column or source.embed):
+                raise ValueError("the index makes its own IDs, so set embedding_column or embed")
+            return dataclasses.replace(self, embedding_column=source.embedding_column, embed=source.embed)
+        if self.has_content or self.embedder:
+            raise ValueError(NO_CODEBOOKS)
         if self.tokenizer and not like.tokenizer and (like.end_token is None or like.code_formats):
             raise _contradiction("tokenizer", self.tokenizer, None)
         if self.end_token not in (None, like.end_token):
@@ -210,6 +246,10 @@ class Conversion:
         return dataclasses.replace(
             options,
             item_column="" if was_numbered else options.item_column,
+            embedding_column=settings.embedding_column,
+            embed=settings.embed,
+            embed_is_stored=not self.given.embed,
+            dimensions=self.like.dimensions if self.like else None,
             end_token=settings.end_token,
             packed=bool(settings.codebook_sizes),
             encoder=encoder,
@@ -275,6 +315,11 @@ class Conversion:
         given["level_offsets"] = offsets
         digest = tokenizer_digest(self.tokenizer) if self.tokenizer else None
         return Reading(tokenizer_digest=digest, code_formats=code_formats, **given)
+
+
+def lasting_name(model: str | os.PathLike[str] | None) -> str | None:
+    """A name that finds it from any working directory."""
+    return None if model is None else os.path.abspath(model) if Path(model).exists() else str(model)
 
 
 def _integers(name: str, values: object, low: int, high: int) -> tuple[int, ...]:

@@ -12,15 +12,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from static_dist._base import row_number
-from static_dist._catalog._reading import Conversion, Reading, Settings
+from static_dist._catalog._reading import Conversion, Reading, Settings, lasting_name
 from static_dist._catalog.formats import FileLayout, ReadOptions, Rows, rows_of_entries
 from static_dist._catalog.rows._chunks import Chunk, as_chunks, join_chunks
+from static_dist._catalog.rows._content import as_content, check_content, check_lengths
 from static_dist._catalog.rows._fields import NO_VALUES, Fields, common_type, settled_type, type_name
-from static_dist._catalog.rows._item_ids import as_integers
+from static_dist._catalog.rows._item_ids import as_integers, check_item_ids
 from static_dist._catalog.rows._ragged import check_id_tokens
 
 _SHOWN_LEVELS = 16
 _TELLING_ROWS = 8
+_CONTENT_ROWS = 2**13
 _NUMBERED_TOKEN = re.compile(r"(.*?)(\d+)(\|?>)", re.ASCII)
 _NUMBER_FIELD = re.compile(r"\{.*\}")
 
@@ -45,6 +47,7 @@ class Survey:
         self._longest = 0  # if IDs vary in length
         self._lowest = np.zeros(0, np.int32)  # at each level, if they do not
         self._highest = np.zeros(0, np.int32)
+        self._dimensions = conversion.like.dimensions if conversion.like else None
 
     def add(self, rows: Rows, has_item_ids: bool) -> None:
         """`has_item_ids` is false if those in the chunk are only row numbers."""
@@ -71,6 +74,12 @@ class Survey:
             return
         if chunk.item_ids is not None and chunk.item_ids.dtype == object and self.texts_are_integers:
             self.texts_are_integers = rows.untyped and as_integers(chunk.item_ids) is not None
+        if chunk.content is not None:
+            if chunk.content.ndim == 2:
+                self._dimensions = check_lengths(
+                    np.array(chunk.content.shape[1:]), self._dimensions, chunk.name
+                )
+            return
         self.vocab_size = max(self.vocab_size, check_id_tokens(chunk.ids, None, chunk.name))
         if self.end_token is None:
             self._add_ranges(chunk)
@@ -115,13 +124,16 @@ class Survey:
         like = self._conversion.like
         if like and like.code_formats:
             _check_spelling(self._tags, like.code_formats)
-        return self._conversion.reading(
+        reading = self._conversion.reading(
             self._layout or FileLayout(), _code_formats(self._tags), len(self._lowest)
         )
+        return dataclasses.replace(reading, dimensions=self._dimensions)
 
     def __str__(self) -> str:
         lines = [f"Read {self.num_rows:,} rows: {' / '.join(self._descriptions)}."]
-        if self.end_token is None:
+        if self._conversion.settings.has_content:
+            lines += [f"Vectors have {self._dimensions:,} numbers."] if self._dimensions else []
+        elif self.end_token is None:
             ranges = itertools.islice(zip(self._lowest, self._highest, strict=True), _SHOWN_LEVELS)
             lines.append(
                 f"Codes at each level: {', '.join(f'{low}-{high}' for low, high in ranges) or 'none'}."
@@ -201,6 +213,7 @@ class ChunkSource(abc.ABC):
     reading: Reading | None = None
     _fields: Fields = ()  # as they were read from files
     numbered_by_row: bool = False  # if so, any item ids in the chunks are row numbers, counted from 0
+    has_content: bool = False  # the chunks have vectors or texts, and no IDs yet
 
     def _describe(self, survey: Survey) -> None:
         self.num_rows = survey.num_rows
@@ -213,9 +226,17 @@ class ChunkSource(abc.ABC):
     @abc.abstractmethod
     def __iter__(self) -> Iterator[Chunk]: ...
 
+    def without_content(self) -> Iterator[Chunk]:
+        """The chunks, for a reader who has no use for their vectors or texts."""
+        return iter(self)
+
     def left_out(self) -> Iterator[Chunk]:
         """The item ids and IDs of the rows that fail the index's `where`. One that cannot be read has no tokens."""
         return iter(())
+
+    def remembered(self) -> Iterator[Chunk]:
+        """The items that an index of this catalog does not hold, but whose IDs it keeps."""
+        return self.left_out()
 
     def missing_keys(self) -> Iterator[tuple[str, Chunk]]:
         """For each field, the item ids of the JSON records that lack a key which it is made from."""
@@ -311,6 +332,35 @@ class _Strings(ChunkSource):
         if reading is None or reading == self._conversion.like:
             return self
         return _Strings(*self._arguments, self._conversion.given.resolve(reading))
+
+
+class ContentInMemory(ChunkSource):
+    """A caller's vectors or texts."""
+
+    has_content = True
+    vocab_size = 1
+    end_token = None
+
+    def __init__(
+        self,
+        given: object,
+        item_ids: object,
+        subsets: Mapping[str, ArrayLike] | None,
+        embedder: str | os.PathLike[str] | None = None,
+    ):
+        content = as_content(given, row_number)
+        checked = None if item_ids is None else check_item_ids(item_ids, len(content), row_number)
+        self._chunk = Chunk.of_content(content, checked, row_number).within(subsets or {})
+        self.num_items = self.num_rows = len(content)
+        self.numbered_by_row = item_ids is None
+        dimensions = content.shape[1] if content.ndim == 2 else None
+        self.reading = Reading(embedder=lasting_name(embedder), dimensions=dimensions)
+        for chunk in self:
+            check_content(np.asarray(chunk.content), chunk.name)
+
+    def __iter__(self) -> Iterator[Chunk]:
+        for start in range(0, self.num_items, _CONTENT_ROWS):
+            yield self._chunk.part(range(start, start + _CONTENT_ROWS))
 
 
 def _as_entries(ids: object, has_tokenizer: bool) -> list[object] | None:

@@ -10,6 +10,7 @@ from static_dist._hub._files import (
     SMALL_FILES,
     checkpoint_folders,
     digest_files,
+    embedder_files,
     fingerprint,
     local_folder,
     model_files,

@@ -38,6 +38,7 @@ SMALL_FILES = (
 COMPILED_PREFIX = r"_orig_mod\."  # what `torch.compile` puts into the names of the weights that it wraps
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin")
+_EMBEDDER_FILES = ("modules.json", "*sentence*.json", "vocab.txt", "[0-9]_*/*.json", "[0-9]_*/*.safetensors")
 _BLOCK_BYTES = 2**22
 
 
@@ -62,6 +63,16 @@ def local_folder(name: PathName, *, weights: bool = False, pickles: bool = False
     if pickles and not any(folder.glob("*.safetensors")):
         _download(str(name), [*_PICKLES, "adapter_model.bin"], show_bar=True)
     return folder
+
+
+def embedder_files(name: str) -> tuple[str, Path, str]:
+    """For a model of sentence-transformers: its name with its commit, its folder, and a digest of its files."""
+    folder = local_folder(name, weights=True)
+    if is_hub_name(name):
+        _download(name, _EMBEDDER_FILES, show_bar=False)
+        name = "@".join(hub_commit(name))
+    more = (path for pattern in _EMBEDDER_FILES for path in folder.glob(pattern))
+    return name, folder, digest_files(sorted({*model_files(folder), *more}))
 
 
 def is_hub_name(name: PathName) -> bool:

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 ItemId = int | str
 
+CODEBOOKS = "codebooks"  # the stored array's name
 _LOOKUP_SLOTS = 2**21  # read at a time, in a batched lookup
 _CHUNK_ROWS = 2**16
 _CHUNK_TOKENS = 2**19
@@ -50,10 +51,15 @@ class Contents:
     removed: RemovedIds = dataclasses.field(default_factory=RemovedIds)  # before the trie was built
     # Since then, with IDs that the trie does not have.
     newly_removed: RemovedIds = dataclasses.field(default_factory=RemovedIds)
+    codebooks: Array | None = None  # flat, if the index makes its own IDs
 
     @classmethod
     def of(
-        cls, trie: Trie, provenance: Provenance | None = None, removed: Iterable[Chunk] = ()
+        cls,
+        trie: Trie,
+        provenance: Provenance | None = None,
+        removed: Iterable[Chunk] = (),
+        codebooks: Array | None = None,
     ) -> "Contents":
         """The contents of a trie that has just been built, and the rows that were left out of it."""
         provenance = (provenance or Provenance()).after_build(trie.id_range(), trie.has_item_ids)
@@ -63,6 +69,7 @@ class Contents:
             provenance,
             built_fields={name: EditedColumn(column) for name, column in columns.items()},
             removed=RemovedIds.of(removed, trie.outline),
+            codebooks=codebooks,
         )
 
     @property
@@ -111,7 +118,7 @@ class Contents:
         emptied = ~_format.is_row(self.built.trie.edge_entries(LINKS, edges.keys[edges.words == 0]))
         count = self.outline.num_ids - int(np.count_nonzero(emptied))
         if self.added:
-            for _, ids in self._lookup_blocks(np.unique(self.added.whole.ids, axis=0)):
+            for _, ids in self.lookup_blocks(np.unique(self.added.whole.ids, axis=0)):
                 _, slots, _ = self.built.trie.find(ids.astype(np.int64))
                 count += len(ids) - int(np.count_nonzero(self.built.edge_sets(slots)))
         return count
@@ -192,12 +199,12 @@ class Contents:
     def item_positions(self, ids: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """The items that have `ids`, in blocks: a trie's number, the ID that each has, and its position there."""
         for number, part in enumerate(self.tries):
-            for start, block in self._lookup_blocks(ids):
+            for start, block in self.lookup_blocks(ids):
                 places, slots, ends = part.trie.find(block)
                 begins = part.trie.first_positions(slots)
                 yield number, start + np.repeat(places, ends - begins), spans(begins, ends)
 
-    def _lookup_blocks(self, ids: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    def lookup_blocks(self, ids: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         size = max(1, _LOOKUP_SLOTS // self.outline.coding.mask_slots)
         return ((start, ids[start : start + size]) for start in range(0, len(ids), size))
 
@@ -315,7 +322,8 @@ class Contents:
 
     def built_arrays(self) -> dict[str, Array]:
         removed = self.removed.layers[0] if self.removed else {}
-        return {**self.built.trie.arrays, **_column.with_prefix(_removed.PREFIX, removed)}
+        codebooks = {} if self.codebooks is None else {CODEBOOKS: self.codebooks}
+        return {**self.built.trie.arrays, **codebooks, **_column.with_prefix(_removed.PREFIX, removed)}
 
     def changes(self) -> dict[str, Layers]:
         """The layers of each kind of change that is pending."""
@@ -360,6 +368,7 @@ class Contents:
         """The inverse of `built_arrays` and `changes`."""
         built = dict(stored.arrays)
         removed = _take_out(_removed.PREFIX, built)
+        codebooks = built.pop(CODEBOOKS, None)
         fields = stored.provenance.fields
         changes: Mapping[str, Layers] = stored.changes or _as_layers(
             _take_out(_OLD_CHANGE, built), len(fields)
@@ -374,6 +383,7 @@ class Contents:
             },
             RemovedIds((ChangeLayer(removed),) if removed else ()),
             RemovedIds(changes.get("removed", ())),
+            codebooks,
         )
         if (
             stored.provenance.version == 1

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from static_dist._base import MAX_LENGTH, check_end_token, check_integer, check_vocab_size
 from static_dist._catalog import (
     ChunkSource,
+    ContentInMemory,
     Fields,
     Reading,
     as_one_chunk,
@@ -19,9 +20,16 @@ from static_dist._catalog import (
     read_strings,
     with_given_fields,
 )
+from static_dist._ids import CatalogWithIds, IdOptions
 from static_dist._index import _codes
 from static_dist._index._contents import Contents, ItemId
 from static_dist._index._format import Coding, Outline
+from static_dist._index._given_ids import (
+    GivenIds,
+    kept_by_rebuild,
+    refuse_with_content,
+    refuse_without_content,
+)
 from static_dist._index._provenance import Provenance
 from static_dist._index._summary import IndexSummary, summarize, verify_checksums
 from static_dist._index.build._builder import build_trie
@@ -82,6 +90,18 @@ class Index:
     def fields(self) -> dict[str, str]:
         """The type of each field, as DuckDB names it: `{"price": "DOUBLE", "tags": "VARCHAR[]"}`."""
         return self.contents.field_types
+
+    @property
+    def codebooks(self) -> np.ndarray | None:
+        """float32 [levels, vocab_size, dimensions], if the index makes its own IDs, and otherwise None.
+
+        An item's vector is close to the sum of what its codes stand for here. A small catalog leaves the higher codes
+        without a centroid, and those are zeros.
+        """
+        if self.contents.codebooks is None:
+            return None
+        fitted = GivenIds(self.contents).codebooks
+        return np.pad(fitted, [(0, 0), (0, self.vocab_size - fitted.shape[1]), (0, 0)])
 
     def __len__(self) -> int:
         """The number of distinct IDs."""
@@ -174,7 +194,8 @@ class Index:
           remove: item ids, which must be in the index. They keep their IDs for histories.
           add: IDs, in any form that `build_index` takes. Files and strings are read as the index's own catalog
             was, with its tokenizer, prefix, offsets, columns and subsets' conditions. Integers are taken as codes.
-            Rows that do not meet the build's `where` are left out.
+            Rows that do not meet the build's `where` are left out. An index that makes its own IDs takes vectors
+            or texts in place of IDs, and an item that has had an ID keeps it.
           item_ids: the added items' ids. One that is already in the index loses its old ID, subsets and
             fields. In an index that is numbered by row, items without ids get the next numbers.
           subsets: for a subset's name, booleans that say which of the added items are in it.
@@ -201,7 +222,11 @@ class Index:
         check_not_empty(self.contents)
         catalog = join_chunks(list(self.contents.chunks()))
         trie = build_trie(catalog, self.outline.coding, self.outline.dense_levels, length=self.length)
-        return Index(Contents.of(trie, self.contents.provenance, self.contents.removed_chunks()))
+        return Index(
+            Contents.of(
+                trie, self.contents.provenance, self.contents.removed_chunks(), self.contents.codebooks
+            )
+        )
 
 
 def conditions_for_files(index: Index, without: Collection[str]) -> list[str]:
@@ -229,13 +254,17 @@ def build_index(
     tokenizer: str | os.PathLike[str] | None = None,
     text_prefix: str = "",
     allow_unknown: bool = False,
+    levels: int | None = None,
+    embedder: str | os.PathLike[str] | None = None,
+    ids_from: Index | str | os.PathLike[str] | None = None,
 ) -> Index:
     """Builds the index of a catalog that fits in memory.
 
     Args:
       ids: the items' IDs, in any order: integers [items, length]; strings of codes, such as "<a_1><b_7>"; texts,
-        with a tokenizer; or what `read_catalog` gives. Items may share an ID.
-      vocab_size: codes a level; by default, the largest token plus one.
+        with a tokenizer; or what `read_catalog` gives. Items may share an ID. With `levels`, `embedder` or
+        `ids_from`, they are vectors [items, dimensions] or texts, from which the IDs are made.
+      vocab_size: codes a level; by default, the largest token plus one, or 256 for IDs that are made.
       item_ids: a string or a 64-bit integer for each row; by default, the row numbers.
       subsets: for each subset's name, booleans [items] that say which rows are in it.
       fields: for each field's name, a value for each row: numbers, booleans, text, dates, timestamps, or lists of
@@ -247,9 +276,23 @@ def build_index(
       tokenizer: makes IDs from texts, as in `read_catalog`.
       text_prefix: put before each text; a space, if the text will follow a word.
       allow_unknown: accepts texts in which the tokenizer finds its unknown token.
+      levels: of residual k-means, for IDs that are made; by default, 3. One more code tells items apart.
+      embedder: makes the vectors of texts, as in `read_catalog`.
+      ids_from: an earlier index that made its own IDs, or its folder. Its items keep theirs, and new items get IDs
+        from its codebooks.
     """
     if vocab_size is not None:
         vocab_size = check_vocab_size(vocab_size)
+    if isinstance(ids, ChunkSource) and embedder is not None:
+        raise ValueError("for a catalog in files, give embedder to read_catalog")
+    if not isinstance(ids, ChunkSource) and (levels, embedder, ids_from) != (None, None, None):
+        ids, item_ids, subsets = ContentInMemory(ids, item_ids, subsets, embedder), None, None
+    if isinstance(ids, ChunkSource) and ids.has_content:
+        refuse_with_content(end_token=end_token, max_length=max_length, tokenizer=tokenizer)
+        earlier = None if ids_from is None else kept_by_rebuild(contents_at(ids_from), ids)
+        ids = CatalogWithIds(ids, IdOptions(levels=levels, vocab_size=vocab_size, earlier=earlier))
+    else:
+        refuse_without_content(levels=levels, ids_from=ids_from)
     strings = read_strings(
         ids,
         item_ids,
@@ -274,8 +317,16 @@ def build_index(
     if dense_levels is not None:
         dense_levels = check_integer("dense_levels", dense_levels, 0, length)
     trie = build_trie(catalog, coding, dense_levels, length=length)
-    left_out = ids.left_out() if isinstance(ids, ChunkSource) else ()
-    return Index(Contents.of(trie, Provenance.of_catalog(ids, catalog.fields), left_out))
+    gone = ids.remembered() if isinstance(ids, ChunkSource) else ()
+    codebooks = ids.codebooks.ravel() if isinstance(ids, CatalogWithIds) else None
+    return Index(Contents.of(trie, Provenance.of_catalog(ids, catalog.fields), gone, codebooks))
+
+
+def contents_at(index: Index | str | os.PathLike[str]) -> Contents:
+    """To be read through once. What has been read of a folder does not stay in memory."""
+    if isinstance(index, Index):
+        return index.contents
+    return Contents.from_stored(_store.read(index, keep_pages=False))
 
 
 def load_index(path: str | os.PathLike[str]) -> Index:

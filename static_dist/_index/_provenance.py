@@ -4,6 +4,7 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from static_dist._catalog import ChunkSource, Field, Fields, Reading, fields_of
+from static_dist._ids import CatalogWithIds, IdReport
 
 if TYPE_CHECKING:
     import pyarrow  # type: ignore[import-untyped]
@@ -23,6 +24,7 @@ class Provenance:
     next_row: int | None = None  # the next added item's number, if items are numbered by row
     id_range: IdRange | None = None  # of the built items, if their ids are integers
     fields: Fields = ()
+    id_report: IdReport | None = None  # if the index makes its own IDs
 
     @property
     def where(self) -> str | None:
@@ -37,6 +39,7 @@ class Provenance:
             reading=catalog.reading,
             next_row=catalog.num_rows if catalog.numbered_by_row else None,
             fields=catalog._fields or fields_of(fields),
+            id_report=catalog.report if isinstance(catalog, CatalogWithIds) else None,
         )
 
     def after_build(self, id_range: IdRange | None, has_item_ids: bool) -> "Provenance":
@@ -44,7 +47,7 @@ class Provenance:
         next_row = self.next_row
         if id_range and not has_item_ids:
             next_row = id_range[1] + 1
-        return Provenance(reading=self.reading, next_row=next_row, id_range=id_range, fields=self.fields)
+        return dataclasses.replace(self, version=VERSION, next_row=next_row, id_range=id_range)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -53,6 +56,7 @@ class Provenance:
             "item_id_type": "string" if self.id_range is None else "integer",
             "item_id_range": self.id_range,
             "reading": None if self.reading is None else self.reading.to_json(),
+            "id_report": self.id_report and dataclasses.asdict(self.id_report),
         }
 
     def fields_to_json(self) -> dict[str, Any]:
@@ -66,7 +70,9 @@ class Provenance:
     def from_json(cls, stored: dict[str, Any], fields: dict[str, Any]) -> "Provenance":
         names = sorted(fields, key=lambda name: fields[name]["number"])
         id_range = stored["item_id_range"]
+        report = stored.get("id_report")
         return cls(
+            id_report=report and IdReport(**report | {"errors": tuple(report["errors"])}),
             reading=None if stored["reading"] is None else Reading.from_json(stored["reading"]),
             next_row=stored["next_row"],
             id_range=None if id_range is None else (id_range[0], id_range[1]),

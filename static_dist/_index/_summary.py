@@ -8,6 +8,7 @@ import numpy as np
 
 from static_dist._base import progress_bar
 from static_dist._catalog import arrow, follows_clock
+from static_dist._ids import IdReport
 from static_dist._index._contents import Contents, ItemId
 from static_dist._index.store._layers import keys_in
 from static_dist._sql import rows_meeting, whole_columns
@@ -64,6 +65,8 @@ class IndexSummary:
       digest: equal for stored indexes with equal arrays and token names; empty unless the index was loaded.
       levels: for each level: `dense`, `nodes`, `edges`, `widest`, `tails` and `device_bytes`.
       long_tail_tokens: the tokens of tails that are too long to be held in their edges.
+      id_report: if the index makes its own IDs, what its last build did: the `new_items` that got IDs, the
+        `collisions` among them, those `moved` to a neighbouring prefix, and the relative `errors` after each level.
     """
 
     num_items: int
@@ -88,6 +91,7 @@ class IndexSummary:
     field_types: Mapping[str, str] = dataclasses.field(default_factory=dict)
     field_expressions: Mapping[str, str] = dataclasses.field(default_factory=dict)
     num_set: int = 0
+    id_report: IdReport | None = None
 
 
 def summarize(contents: Contents, digest: str) -> IndexSummary:
@@ -136,6 +140,7 @@ def summarize(contents: Contents, digest: str) -> IndexSummary:
         digest=digest,
         levels=levels,
         long_tail_tokens=outline.pool_tokens,
+        id_report=contents.provenance.id_report,
     )
 
 
@@ -163,7 +168,8 @@ def _examples(contents: Contents) -> tuple[tuple[ItemId, list[int]], ...]:
 def _reading_options(contents: Contents) -> dict[str, object]:
     reading = contents.provenance.reading
     stored = reading.to_json() if reading else {}
-    shown = ("id_columns", "item_column", "level_offsets", "tokenizer", "text_prefix", "where")
+    shown = ["id_columns", "item_column", "level_offsets", "tokenizer", "text_prefix", "where"]
+    shown += ("embedding_column", "embed", "embedder")
     return {name: stored[name] for name in shown if stored.get(name)}
 
 

@@ -10,6 +10,7 @@ from static_dist._index import Index
 from static_dist.launch.commands.flags._flags import Topic
 
 FORMATS = "Parquet, CSV, TSV, JSON Lines, JSON, .npy or lines of text, compressed or not; or a glob. May be repeated."
+MAKING_IDS = "Rows that have no IDs"
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -41,6 +42,13 @@ def define_flags(values: flags.FlagValues) -> None:
     rules.repeated(
         "subset", 'NAME=CONDITION, a subset that requests can choose: "fresh=age_days < 7". May be repeated.'
     )
+
+    made = Topic(values, MAKING_IDS)
+    made.comma_separated("embed", "Columns of text to make the IDs from: title,categories.")
+    made.string(
+        "embedder", "The sentence model for that, as a folder or a name; by default all-MiniLM-L6-v2."
+    )
+    made.string("embedding_column", "Or a column of vectors to make the IDs from.")
 
     codes = Topic(values, "IDs that are numbers")
     codes.comma_separated("level_offsets", "Subtracted from the tokens: one, or one a level: 0,256,512.")
@@ -98,6 +106,9 @@ def catalog(
         text_prefix=values.text_prefix,
         allow_unknown=values.allow_unknown,
         end_token=values.end_token,
+        embedding_column=values.embedding_column,
+        embed=values.embed or (),
+        embedder=values.embedder,
         like=like,
         progress=True,
         **layout(values),

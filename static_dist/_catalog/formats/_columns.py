@@ -5,7 +5,7 @@ import dataclasses
 import re
 import string
 
-from static_dist._catalog.formats import _conditions, _table
+from static_dist._catalog.formats import _conditions, _content, _table
 from static_dist._catalog.formats._options import ReadOptions
 from static_dist._catalog.formats._table import Sample, Table
 from static_dist._catalog.rows import _id_text
@@ -41,7 +41,7 @@ _KEY_TYPE = re.compile(r"VARCHAR|BLOB|UUID|\w*INT(EGER)?|DECIMAL.*,0\)")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ChosenColumns:
-    ids: tuple[str, ...]
+    ids: tuple[str, ...]  # or the columns that they are made from
     item: str | None
     is_text: bool  # `ids` is one column, for the tokenizer
     numbers_rows: bool  # the caller asked for row numbers
@@ -54,7 +54,9 @@ def choose(table: Table, options: ReadOptions) -> ChosenColumns:
     is_text = options.encoder is not None and not (
         options.takes_numbers and _holds_numbers(table, ids, options)
     )
-    if is_text:
+    if options.has_content:
+        ids = _content.content_columns(table, options)
+    elif is_text:
         ids = (_text_column(table, ids, item, options),)
     else:
         ids = ids or (options.packed and _packed_column(table, item)) or id_columns(table, item)
@@ -62,7 +64,7 @@ def choose(table: Table, options: ReadOptions) -> ChosenColumns:
             _check_header(table, ids)
     numbers_rows = item == ""
     if item is None:
-        item = detect_item(table, ids, options, take_only_other=not is_text)
+        item = detect_item(table, ids, options, take_only_other=not is_text and not options.embed)
     if item is None:
         text = ids[0] if is_text and _is_plain_text(table, ids[0]) else None  # which is its own item id
         refuse_possible_keys(table, ids, options, text)
@@ -96,7 +98,7 @@ def id_columns(table: Table, item: str | None) -> tuple[str, ...]:
     raise ValueError(
         f"{table.path}: no column looks like an ID; set id_columns to some of {table.listed_columns}"
         + (", or skip_lines if a title stands above the header" if table.dialect else "")
-        + ". To make IDs from text, set tokenizer"
+        + ". To make IDs, set embed to columns of text, or embedding_column; to spell out a text, set tokenizer"
     )
 
 

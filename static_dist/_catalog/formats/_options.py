@@ -52,6 +52,11 @@ class ReadOptions:
     subsets: Mapping[str, str] = dataclasses.field(default_factory=dict)
     fields: Fields = ()  # with their types, if they are an index's
     stored_fields: Fields = ()  # all of an index's, if `fields` are only some
+    embedding_column: str | None = None
+    embed: tuple[str, ...] = ()
+    embed_is_stored: bool = False  # those columns are an index's, and not the caller's
+    dimensions: int | None = None  # of the vectors, if that is known
+    without_content: bool = False  # vectors and texts are not read
     end_token: int | None = None
     packed: bool = False  # each ID is one number, which the caller will unpack
     encoder: TextEncoder | None = None
@@ -67,6 +72,11 @@ class ReadOptions:
     def __post_init__(self) -> None:
         if self.skip_lines is not None:
             check_integer("skip_lines", self.skip_lines, 0)
+
+    @property
+    def has_content(self) -> bool:
+        """Whether the rows have vectors or texts in place of IDs."""
+        return bool(self.embedding_column or self.embed)
 
     @property
     def conditions(self) -> list[str]:

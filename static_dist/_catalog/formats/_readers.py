@@ -138,7 +138,7 @@ def _kind(file: OpenFile, options: ReadOptions, as_text: bool) -> _Kind:
         return kind
     if file.format not in ("csv", "text"):
         return file.format
-    if options.id_columns or options.item_column:
+    if options.id_columns or options.item_column or options.has_content:
         return "csv"
     if as_text and file.format == "text":
         was_table = len(options.stored.columns) > 1 and options.item_first is None
@@ -150,6 +150,11 @@ def _with_conditions(
     parts: Iterator[Rows], file: OpenFile, options: ReadOptions, first_row: int, join: Join | None
 ) -> Iterator[Rows]:
     """Applies the options that a table's reader applies by itself."""
+    if options.has_content:
+        raise ValueError(
+            f"{file.path} has no columns, so it cannot give {options.embedding_column or ', '.join(options.embed)}; "
+            "save it as Parquet, CSV with a header, or JSON records"
+        )
     if options.id_columns or options.item_column:
         raise ValueError(f"{file.path} has no columns to choose from: leave out id_columns and item_column")
     if join:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from static_dist._base import RowName, as_table, optional, row_number
-from static_dist._catalog.formats import _columns, _conditions, _table
+from static_dist._catalog.formats import _columns, _conditions, _content, _table
 from static_dist._catalog.formats._files import OpenFile
 from static_dist._catalog.formats._options import BATCH_BYTES, BATCH_ROWS, FileLayout, ReadOptions, Rows
 from static_dist._catalog.formats._table import Table
@@ -40,7 +40,9 @@ def read_rows(table: Table, options: ReadOptions, join: Join | None) -> Iterator
         return
     choice = _columns.choose(table, options)
     item = choice.item
-    if choice.is_text:
+    if options.has_content:
+        selected = {} if options.without_content else _content.select_content(table, choice.ids, options)
+    elif choice.is_text:
         selected = {"entries": select_text(table, choice.ids[0])}
         if item is None and not choice.numbers_rows and table.types[choice.ids[0]] != "VARCHAR[]":
             item = choice.ids[0]  # a text is its own item id
@@ -51,11 +53,12 @@ def read_rows(table: Table, options: ReadOptions, join: Join | None) -> Iterator
         selected["item"] = select_item(table, item)
     layout = FileLayout(
         columns=tuple(table.types),
-        id_columns=choice.ids,
+        id_columns=() if options.has_content else choice.ids,
         item_column="" if choice.numbers_rows else choice.item,
         header=options.header,
     )
-    description = f"ID from {', '.join(choice.ids)}; "
+    what = "vectors" if options.embedding_column else "text" if options.embed else "ID"
+    description = f"{what} from {', '.join(choice.ids)}; "
     description += f"item ids from {item}" if item else "items numbered by row"
     if table.dialect and table.dialect.skip:
         description += f"; {table.dialect.skip} lines skipped at the top"
@@ -76,7 +79,11 @@ def read_rows(table: Table, options: ReadOptions, join: Join | None) -> Iterator
         start += len(kept)
         batch = batch if kept.all() else batch.filter(kept)
         item_ids = item_array(batch["item"], name) if item else None
-        if options.lenient:
+        if options.without_content:
+            chunk = Chunk(np.empty((len(batch), 0), np.int64), item_ids, name)
+        elif options.has_content:
+            chunk = Chunk.of_content(_content.content_of(batch, name, options), item_ids, name)
+        elif options.lenient:
             chunk = Chunk(readable_ids(batch, options.encoder), item_ids, name)
         elif choice.is_text and options.encoder:
             chunk = Chunk(options.encoder.encode(batch["entries"].to_pylist(), name), item_ids, name)
@@ -89,7 +96,7 @@ def read_rows(table: Table, options: ReadOptions, join: Join | None) -> Iterator
             description=description,
             layout=layout,
             tags=level_tags(batch),
-            untyped=item is not None and is_untyped(table, item) and item not in choice.ids,
+            untyped=item is not None and is_untyped(table, item) and item not in layout.id_columns,
         )
 
 

@@ -27,6 +27,9 @@ class Chunk:
     subsets: Subsets = ()
     sets: np.ndarray | None = None  # an integer a row: bit 0 is always set, and bit n for the n-th subset
     fields: "pyarrow.Table | None" = None
+    content: np.ndarray | None = (
+        None  # vectors or texts, if the IDs are yet to be made; `ids` is then [rows, 0]
+    )
 
     @classmethod
     def of(
@@ -43,6 +46,10 @@ class Chunk:
         table = as_table(ids, name) if end_token is None else Ragged.of(ids, end_token, name)
         chunk = cls(table, None if item_ids is None else check_item_ids(item_ids, len(table), name), name)
         return (chunk if subsets is None else chunk.within(subsets)).with_fields(fields)
+
+    @classmethod
+    def of_content(cls, content: np.ndarray, item_ids: np.ndarray | None, name: RowName) -> "Chunk":
+        return cls(np.empty((len(content), 0), np.int64), item_ids, name, content=content)
 
     def with_fields(self, fields: object, like: Fields | None = None) -> "Chunk":
         """This chunk, with a caller's values for each field. With `like`, they must be just those fields."""
@@ -85,6 +92,7 @@ class Chunk:
             subsets=self.subsets,
             sets=None if self.sets is None else self.sets[chosen],
             fields=fields,
+            content=None if self.content is None else self.content[chosen],
         )
 
     def describe(self) -> str:
@@ -123,6 +131,7 @@ def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
     item_ids = [chunk.item_ids for chunk in chunks if chunk.item_ids is not None]
     sets = [chunk.sets for chunk in chunks if chunk.sets is not None]
     fields = [chunk.fields for chunk in chunks if chunk.fields is not None]
+    content = [chunk.content for chunk in chunks if chunk.content is not None]
     return Chunk(
         ids=Ragged.joined(ids) if isinstance(ids[0], Ragged) else np.concatenate(ids),
         item_ids=join_item_ids(item_ids) if item_ids else None,
@@ -130,6 +139,7 @@ def join_chunks(chunks: Sequence[Chunk]) -> Chunk:
         subsets=chunks[0].subsets,
         sets=np.concatenate(sets) if sets else None,
         fields=arrow().concat_tables(fields) if fields else None,
+        content=np.concatenate(content) if content else None,
     )
 
 

@@ -42,7 +42,7 @@ class Budget:
         per_token = 12 + 3 * coding.dtype.itemsize
         per_row = 48 if coding.end_token is None else 80 + per_token
         longest_run = _MAX_RUN_ROWS * (per_row + per_token * (length or _TYPICAL_LENGTH))
-        return cls(min(longest_run, check_memory_limit(memory_limit) - _PROCESS_BYTES), per_row, per_token)
+        return cls(min(longest_run, room_within(memory_limit)), per_row, per_token)
 
     def id_bytes(self, ids: Ids) -> np.ndarray:
         """For each row, the memory to sort its ID and find its edges."""
@@ -68,13 +68,14 @@ class Budget:
         return max(1, self.capacity // (2 * _FIELD_COPIES))
 
 
-def check_memory_limit(memory_limit: int | str) -> int:
+def room_within(memory_limit: int | str) -> int:
+    """The bytes that are left for rows."""
     memory = parse_size("memory_limit", memory_limit)
     if memory < MIN_MEMORY:
         raise ValueError(
             f"memory_limit must be at least {format_size(MIN_MEMORY)}, not {format_size(memory)}"
         )
-    return memory
+    return memory - _PROCESS_BYTES
 
 
 def disk_bytes(coding: Coding, sample: Chunk, items: int) -> int:

@@ -1,5 +1,6 @@
 """Builds an index larger than memory: sort runs, merge them into pieces, and join the pieces."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -18,16 +19,20 @@ from static_dist._base import (
     progress_bar,
 )
 from static_dist._catalog import Chunk, ChunkSource, Subsets, as_chunks, item_id_dtype
+from static_dist._ids import CatalogWithIds, IdOptions
 from static_dist._index import _codes, _item_table
+from static_dist._index._contents import CODEBOOKS
 from static_dist._index._format import REDUCTIONS, Coding, position_dtype
-from static_dist._index._index import Index, check_max_length, load_index
+from static_dist._index._given_ids import kept_by_rebuild, refuse_with_content, refuse_without_content
+from static_dist._index._index import Index, check_max_length, contents_at, load_index
 from static_dist._index._provenance import IdRange, Provenance, joined_range
 from static_dist._index.build import _runs
-from static_dist._index.build._budget import MAX_STRETCHES, Budget, batches, disk_bytes
+from static_dist._index.build._budget import MAX_STRETCHES, Budget, batches, disk_bytes, room_within
 from static_dist._index.build._builder import JoinedArray, assemble
 from static_dist._index.build._scratch import ArrayFile, Scratch, open_scratch
 from static_dist._index.changes import _removed
 from static_dist._index.store import _store
+from static_dist._index.store._arrays import Array
 
 _SAMPLE_ROWS = 1000
 
@@ -45,6 +50,9 @@ def build_index_on_disk(
     progress: bool = False,
     end_token: int | None = None,
     max_length: int | None = None,
+    levels: int | None = None,
+    ids_from: Index | str | os.PathLike[str] | None = None,
+    refit: bool = False,
 ) -> Index:
     """Builds and stores the index that `build_index` would give, for a catalog of any size.
 
@@ -63,7 +71,22 @@ def build_index_on_disk(
       progress: whether to show progress bars.
       end_token: lets IDs vary in length, as in `build_index`.
       max_length: as in `build_index`.
+      levels: as in `build_index`, for a catalog that was read with `embedding_column` or `embed`.
+      ids_from: as in `build_index`; by default, the index at `path`, if that made its own IDs.
+      refit: fits new codebooks even so, which gives every item a new ID.
     """
+    if isinstance(chunks, ChunkSource) and chunks.has_content:
+        refuse_with_content(end_token=end_token, max_length=max_length)
+        if refit and ids_from is not None:
+            raise ValueError("give only one of refit and ids_from")
+        options = IdOptions(
+            levels=levels, vocab_size=vocab_size, memory=room_within(memory_limit), progress=progress
+        )
+        with _making_ids(chunks, _store.prepare_folder(path), options, ids_from, refit) as catalog:
+            return build_index_on_disk(
+                catalog, path, memory_limit=memory_limit, dense_levels=dense_levels, progress=progress
+            )
+    refuse_without_content(levels=levels, ids_from=ids_from, refit=refit)
     if isinstance(chunks, ChunkSource):
         vocab_size = chunks.vocab_size if vocab_size is None else vocab_size
         end_token = chunks.end_token if end_token is None else end_token
@@ -85,11 +108,34 @@ def build_index_on_disk(
         dense_levels=dense_levels,
         provenance=Provenance.of_catalog(chunks, first.fields),
         progress=progress,
-        removed=chunks.left_out if isinstance(chunks, ChunkSource) else tuple,
+        removed=chunks.remembered if isinstance(chunks, ChunkSource) else tuple,
+        codebooks=chunks.codebooks.ravel() if isinstance(chunks, CatalogWithIds) else None,
     )
     stream = itertools.chain(iter([first]), stream)
     del first
     return build.run(stream, path, expected)
+
+
+@contextlib.contextmanager
+def _making_ids(
+    catalog: ChunkSource,
+    folder: Path,
+    options: IdOptions,
+    ids_from: Index | str | os.PathLike[str] | None,
+    refit: bool,
+) -> Iterator[CatalogWithIds]:
+    """Other writers wait meanwhile, or an update could give away the same IDs. Texts' vectors outlast a kill."""
+    with _store.locked(folder), open_scratch(folder, "vectors") as scratch:
+
+        def remember(name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+            scratch.run(name, lambda: {"vectors": compute()}, wait=True)
+            return scratch.arrays(name)["vectors"][:]
+
+        earlier = None if ids_from is None else kept_by_rebuild(contents_at(ids_from), catalog)
+        if not (earlier or refit) and (folder / _store.MANIFEST).exists():
+            contents = contents_at(folder)
+            earlier = None if contents.codebooks is None else kept_by_rebuild(contents, catalog)
+        yield CatalogWithIds(catalog, dataclasses.replace(options, earlier=earlier, remember=remember))
 
 
 @dataclasses.dataclass
@@ -118,6 +164,7 @@ class DiskBuild:
     origin: int = 0
     source: str = ""  # names the input, if that is known: work left from any other is removed at once
     removed: Callable[[], Iterable[Chunk]] = tuple  # gives the rows whose IDs are kept only for histories
+    codebooks: Array | None = None
 
     def run(self, chunks: Iterator[Chunk], path: str | os.PathLike[str], expected: int) -> Index:
         """`chunks` must each have rows, and `expected` is about how many there are in all, or 0."""
@@ -235,6 +282,8 @@ class DiskBuild:
                 self._write_fields(runs, pieces, writer)
             for name, part in _removed.encode(self.removed(), outline):
                 writer.append(_removed.PREFIX + name, part)
+            if self.codebooks is not None:
+                writer.copy(CODEBOOKS, self.codebooks)
             has_item_ids = "item_hashes" in runs[0]
             row_numbers = (self.origin, self.origin + count - 1)
             id_range = _copy_item_ids(runs, count, writer) if has_item_ids else row_numbers

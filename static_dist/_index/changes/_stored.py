@@ -42,7 +42,7 @@ def update_index(
 
     Args:
       path: the index's folder.
-      add: IDs to add, in any form that `build_index` takes.
+      add: IDs to add, in any form that `build_index` takes; or vectors or texts, if the index makes its own.
       item_ids: the added items' ids. One that is already in the index loses its old ID, subsets and fields.
       subsets: for a subset's name, booleans that say which of the added items are in it.
       fields: for each of the index's fields, the added items' values. Files bring their own.
@@ -101,6 +101,7 @@ def compact_index(
             progress=progress,
             source=stored.stored_as.digest,
             removed=lambda: _releasing_pages(contents.removed_chunks(), contents),
+            codebooks=contents.codebooks,
         )
         return build.run(_releasing_pages(contents.chunks(), contents), path, contents.num_items)
 

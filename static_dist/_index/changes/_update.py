@@ -7,9 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from static_dist._catalog import (
+    NO_CODEBOOKS,
     Changes,
     Chunk,
     ChunkSource,
+    ContentInMemory,
     as_one_chunk,
     check_id_tokens,
     conform_item_ids,
@@ -20,8 +22,10 @@ from static_dist._catalog import (
     read_strings,
     with_given_fields,
 )
+from static_dist._ids import CatalogWithIds, IdOptions
 from static_dist._index import _format, _item_table
 from static_dist._index._contents import Contents
+from static_dist._index._given_ids import GivenIds
 from static_dist._index._provenance import LAST_ROW, fits_64_bits, joined_range
 from static_dist._index.changes._additions import Additions
 from static_dist._index.changes._conditions import following_additions, following_fields
@@ -82,10 +86,14 @@ def with_added(
     end_token = contents.outline.end_token
     if isinstance(add, ChunkSource):
         rules = {name: rule for name, rule in contents.outline.subsets if rule}
-        add = add.read_like(reading, rules, contents.provenance.fields if fields is None else ())
+        add = _with_ids(
+            contents, add.read_like(reading, rules, contents.provenance.fields if fields is None else ())
+        )
         rows = _with_fields(contents, as_one_chunk(add, item_ids, subsets, end_token), fields)
         return _with_catalog(contents, add, rows)
-    if (strings := read_strings(add, item_ids, subsets, end_token=end_token, like=reading)) is not None:
+    if contents.codebooks is not None:
+        add, item_ids, subsets = _with_ids(contents, ContentInMemory(add, item_ids, subsets)), None, None
+    elif (strings := read_strings(add, item_ids, subsets, end_token=end_token, like=reading)) is not None:
         add, item_ids, subsets = strings, None, None
     rows = _with_fields(contents, as_one_chunk(add, item_ids, subsets, end_token), fields)
     if len(rows.ids) == 0:
@@ -95,6 +103,14 @@ def with_added(
     added = conform_item_ids("item_ids", rows.item_ids, contents.has_text_ids)
     contents = _with_rows(contents, rows, np.zeros(len(added), np.uint32))
     return following_additions(contents, added, given=[name for name, _ in rows.subsets])
+
+
+def _with_ids(contents: Contents, catalog: ChunkSource) -> ChunkSource:
+    if not catalog.has_content:
+        return catalog
+    if contents.codebooks is None:
+        raise ValueError(NO_CODEBOOKS)
+    return CatalogWithIds(catalog, IdOptions(earlier=GivenIds(contents)))
 
 
 def _with_fields(contents: Contents, rows: Chunk, fields: object) -> Chunk:
