@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         make_token_map,
         update_index,
     )
+    from static_dist._lists import ListConstraint, list_of
     from static_dist._search import (
         Beams,
         SampleResult,
@@ -38,7 +39,7 @@ else:
     def __getattr__(name: str) -> object:
         """Imports a name when it is first used, so that the command can see to its signals before JAX is loaded."""
         if name in __all__:
-            for layer in ("_base", "_catalog", "_ids", "_index", "_constraint", "_trie", "_search"):
+            for layer in ("_base", "_catalog", "_ids", "_index", "_constraint", "_trie", "_lists", "_search"):
                 offered = vars(importlib.import_module(f"{__name__}.{layer}"))
                 if name in offered:
                     return globals().setdefault(name, offered[name])
@@ -56,6 +57,7 @@ __all__ = [
     "Index",
     "IndexConstraint",
     "IndexSummary",
+    "ListConstraint",
     "ReasoningConstraint",
     "SampleResult",
     "ScoreResult",
@@ -69,6 +71,7 @@ __all__ = [
     "extend_beams",
     "finish_beams",
     "intersect",
+    "list_of",
     "load_index",
     "make_reorder",
     "make_token_map",

@@ -6,7 +6,7 @@ Users implement `Constraint`. The search works with `PackedConstraint`, which th
 
 from static_dist._constraint._adapter import check_constraint
 from static_dist._constraint._callback import ask_host
-from static_dist._constraint._interface import Constraint, Position, State, beam_shape
+from static_dist._constraint._interface import Constraint, Position, State, beam_shape, choose_state
 from static_dist._constraint._intersection import intersect
 from static_dist._constraint._packed import (
     Candidates,
@@ -23,4 +23,4 @@ from static_dist._constraint._packed import (
     packed_masks,
     written,
 )
-from static_dist._constraint._reasoning import ReasoningConstraint, reason_first
+from static_dist._constraint._reasoning import ReasoningConstraint, in_model_tokens, reason_first

@@ -64,6 +64,10 @@ class Intersection(PackedConstraint):
     def _batch_size(self) -> int | None:
         return self._leader._batch_size or self._other._batch_size
 
+    @property
+    def _has_levels(self) -> bool:
+        return self._leader._has_levels and self._other._has_levels
+
     def _start(self, batch: int, beams: int) -> _Pair:
         return self._leader._start(batch, beams), self._other._start(batch, beams)
 

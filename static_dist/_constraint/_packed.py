@@ -209,6 +209,11 @@ class PackedConstraint(Constraint):
         """The only batch size that fits, if each request has filters of its own."""
         return None
 
+    @property
+    def _has_levels(self) -> bool:
+        """False if beams stand at different levels of an index, whose codes are a part of this one's."""
+        return True
+
     def _confirm(self, tokens: jax.Array, lengths: jax.Array) -> jax.Array:
         """bool [B, K]: a last check of finished sequences [B, K, L], for what masks cannot rule out."""
         return jnp.ones(lengths.shape, bool)

@@ -141,6 +141,10 @@ class ReasoningConstraint(PackedConstraint):
     def _batch_size(self) -> int | None:
         return self._answer._batch_size
 
+    @property
+    def _has_levels(self) -> bool:
+        return self._answer._has_levels
+
     def _start(self, batch: int, beams: int) -> _ReasoningState:
         zeros = jnp.zeros((batch, beams), jnp.int32)
         return _ReasoningState(matched=zeros, taken=zeros, answer=self._answer._start(batch, beams))
@@ -175,7 +179,8 @@ class ReasoningConstraint(PackedConstraint):
         return self._whole_masks(self._answer._masks(state.answer, self._answer_levels), state)
 
     def _whole_masks(self, of_answer: jax.Array, state: _ReasoningState) -> jax.Array:
-        masks = self._in_model_tokens(of_answer, state.taken)
+        words = mask_words(self.vocab_size)
+        masks = in_model_tokens(of_answer, self._answer_tokens, state.taken, self._answer_levels, words)
         if not self._all_answering:
             masks = choose_state(self._answering(state), masks, self._free_masks(state))
         masks = jnp.where(self._dead(state)[..., None], 0, masks)
@@ -190,20 +195,6 @@ class ReasoningConstraint(PackedConstraint):
         in_time = state.taken[..., None] - reached < self._budget
         forced = jnp.where(in_time[..., None], single_bit(marks, words), 0).sum(2, dtype=U32)
         return jnp.where(state.taken[..., None] < self._budget, free.view(np.uint32)[None, None], forced)
-
-    def _in_model_tokens(self, masks: jax.Array, taken: jax.Array) -> jax.Array:
-        """The answer's masks, with each code's bit moved to its token's place."""
-        words = mask_words(self.vocab_size)
-        tokens = self._answer_tokens.row(taken)
-        if tokens is not None:
-            allowed = first_bits(masks, self._answer.vocab_size) & (tokens >= 0)
-            tokens, allowed = (einops.rearrange(array, "b k v -> (b k) v") for array in (tokens, allowed))
-            return pack_bits(tokens, allowed, words).reshape(*taken.shape, words)
-        offset = jnp.broadcast_to(self._answer_tokens.offset(taken, self._answer_levels), taken.shape)
-        moved = jnp.zeros((*taken.shape, words), U32)
-        for each in sorted({self._answer_tokens.offsets[level] for level in self._answer_levels}):
-            moved = choose_state(offset == each, moved_bits(masks, each, words), moved)
-        return moved
 
     def _follow(self, state: _ReasoningState, tokens: jax.Array, levels: range) -> _ReasoningState:
         answering = self._answering(state)
@@ -338,6 +329,22 @@ class ReasoningConstraint(PackedConstraint):
             levels,
             lambda state: self._past_free_span(state) & tails.reached(state.answer),
         )
+
+
+def in_model_tokens(
+    masks: jax.Array, placing: TokenLayout, taken: jax.Array, levels: range, words: int
+) -> jax.Array:
+    """uint32 [B, K, words]: the `masks` of beams at the levels `taken`, with each code's bit in its token's place."""
+    tokens = placing.row(taken)
+    if tokens is not None:
+        allowed = first_bits(masks, tokens.shape[-1]) & (tokens >= 0)
+        tokens, allowed = (einops.rearrange(array, "b k v -> (b k) v") for array in (tokens, allowed))
+        return pack_bits(tokens, allowed, words).reshape(*taken.shape, words)
+    offset = jnp.broadcast_to(placing.offset(taken, levels), taken.shape)
+    moved = jnp.zeros((*taken.shape, words), U32)
+    for each in sorted({placing.offsets[level] for level in levels}):
+        moved = choose_state(offset == each, moved_bits(masks, each, words), moved)
+    return moved
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -8,6 +8,7 @@ An item's position is its place in ID order. Beside `pool` and the arrays of `_f
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -78,6 +79,11 @@ class Trie:
     def has_item_ids(self) -> bool:
         """If not, an item's id is its row."""
         return "item_lookup" in self.arrays
+
+    @functools.cached_property
+    def repeats_items(self) -> bool:
+        """Whether some item has several rows. It reads every item's hash."""
+        return self.has_item_ids and _item_table.has_repeats(self.arrays)
 
     def id_range(self) -> IdRange | None:
         """None for strings. It reads every item id."""

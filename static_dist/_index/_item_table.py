@@ -116,6 +116,23 @@ def find_rows(arrays: Mapping[str, Array], item_ids: np.ndarray) -> tuple[np.nda
     return places[same], rows[same]
 
 
+def has_repeats(arrays: Mapping[str, Array]) -> bool:
+    """Whether two rows have one item id. It takes a range of the hashes at a time, about as large as a block."""
+    lookup = arrays["item_lookup"]
+    starts = range(0, len(lookup), BLOCK_ROWS)
+    cuts = np.linspace(0, 2**32, len(starts), endpoint=False).astype(np.uint64) << 32
+    stops = [min(len(lookup), start + BLOCK_ROWS) for start in starts]
+    bounds = [[*search(lookup, cuts, *block, "left"), block[1]] for block in zip(starts, stops, strict=True)]
+    for part in range(len(starts)):
+        keys = np.concatenate([lookup[own[part] : own[part + 1]] for own in bounds])
+        offsets = np.repeat(starts, [own[part + 1] - own[part] for own in bounds])
+        _, which, counts = np.unique(keys >> 32, return_inverse=True, return_counts=True)
+        suspects = decode(arrays, (offsets + keys.astype(np.uint32))[counts[which] > 1]).tolist()
+        if len(set(suspects)) < len(suspects):
+            return True
+    return False
+
+
 def found_among(
     item_ids: np.ndarray, dtype: DTypeLike, find: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:

@@ -128,7 +128,7 @@ def allowed_rows(
     """
     rows: list[list[ItemRow]] = [[] for _ in range(len(ids))]
     for number, owners, positions in contents.item_positions(ids):
-        values = _values(contents, number, requests, owners // (len(ids) // len(requests)), positions)
+        values = values_at(contents, number, requests, owners // (len(ids) // len(requests)), positions)
         kept = values > NOT_ALLOWED
         item_ids = contents.tries[number].trie.item_ids(positions[kept])
         columns = owners[kept], item_ids, values[kept], positions[kept]
@@ -159,7 +159,7 @@ def fields_of(contents: Contents, rows: Sequence[ItemRow], names: Sequence[str])
     return fields
 
 
-def _values(
+def values_at(
     contents: Contents,
     trie_number: int,
     requests: Sequence[PreparedRules],

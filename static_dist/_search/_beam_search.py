@@ -107,7 +107,7 @@ def beam_strategies(
     token_log_probs: bool = False,
 ) -> tuple[Strategy, ...]:
     """The checked options of `beam_search`, as a strategy for each level."""
-    normalize = check_normalize(normalize)
+    normalize = check_normalize(normalize, constraint)
     length_penalty = check_length_penalty(length_penalty, constraint)
     widths = per_level("beam_size", beam_size, constraint.length, 1, MAX_BEAM_SIZE)
     return tuple(

@@ -60,7 +60,7 @@ def extend_beams(
     check_logits("logits", logits, beams.scores.shape, packed, placing, levels)
     strategy = Strategy(
         width=check_integer("beam_size", beam_size, 1, MAX_BEAM_SIZE),
-        normalize=check_normalize(normalize),
+        normalize=check_normalize(normalize, packed),
         length_penalty=check_length_penalty(length_penalty, packed),
     )
     return extend(packed, beams, logits, placing, position, levels, strategy)
@@ -97,6 +97,7 @@ def _extend(
     levels: range,
     strategy: Strategy,
 ) -> Beams:
+    last_token = logits.shape[-1] - 1
     logits = with_every_code(logits, placing, levels, constraint.vocab_size)
     if constraint.end_token is not None:  # for a finished beam the end token is certain, so its score stays
         end_token = placing.tokens(jnp.int32(constraint.end_token), position, levels)
@@ -132,7 +133,7 @@ def _extend(
         token_log_probs = written(token_log_probs, level.scores_of(parents, codes, alone), position)
     taken = constraint._take(state, codes, options, levels)
     return Beams(
-        tokens=jnp.maximum(level.tokens(codes), 0),  # the model is fed a real token, even for an empty slot
+        tokens=jnp.clip(level.tokens(codes), 0, last_token),  # a real one, even for padding or an empty slot
         parents=parents,
         scores=choice.scores,
         _codes=written(history, codes, position),
@@ -168,9 +169,11 @@ def check_length_penalty(penalty: object, constraint: PackedConstraint) -> float
     return float(penalty)
 
 
-def check_normalize(normalize: Normalize) -> Normalize:
+def check_normalize(normalize: Normalize, constraint: PackedConstraint | None = None) -> Normalize:
     if normalize not in get_args(Normalize):
         raise ValueError(f"normalize must be one of {', '.join(get_args(Normalize))}, not {normalize!r}")
+    if normalize == "level" and constraint is not None and not constraint._has_levels:
+        raise ValueError('normalize="level" cannot go with a list of items; use "vocab" or "allowed"')
     return normalize
 
 

@@ -116,7 +116,8 @@ def _without_unused_codes(
     model: Model, constraint: Constraint, needed_codes: int | None, columns: int
 ) -> Model:
     """If the model lacks logits only for codes that are not needed, a token map says that they have no token."""
-    if needed_codes is None or model.token_map is not None:
+    pads_with_no_token = (constraint.end_token or 0) >= columns  # as a list may; a map would forbid that
+    if needed_codes is None or model.token_map is not None or pads_with_no_token:
         return model
     layout = TokenLayout.of(model.offsets, None, constraint.length, constraint.vocab_size)
     if not needed_codes <= columns - max(layout.offsets) < constraint.vocab_size:

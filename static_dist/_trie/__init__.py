@@ -11,6 +11,7 @@ from static_dist._trie._device_index import DeviceIndex
 from static_dist._trie._device_trie import DeviceTrie
 from static_dist._trie._host_choice import DeferredFilters
 from static_dist._trie._index_constraint import HostIndex, IndexConstraint
+from static_dist._trie._other_ids import OtherIds
 from static_dist._trie._request_filters import NO_RULE, LoweredEdges, RequestFilters
 from static_dist._trie._segment import LinkKinds, Segment, bitmap_words, boost_words
 from static_dist._trie.host_tier._host_segment import HostPart, host_segments

@@ -22,10 +22,14 @@ from static_dist._rules import (
     RuleKinds,
 )
 from static_dist._trie._device_index import DeviceIndex
+from static_dist._trie._other_ids import OtherIds
 
 
 class Sender(Protocol):
     """The way to the devices, in the shapes that `sharding.place` chose."""
+
+    def put(self, array: np.ndarray) -> jax.Array:
+        """A copy on every device."""
 
     def send(self, index: Index, replacing: tuple[Index, DeviceIndex] | None = None) -> DeviceIndex:
         """Puts `index` on the devices. What it shares with the index that it is `replacing` is not sent again."""
@@ -252,6 +256,16 @@ class IndexConstraint(DeviceIndex):
         """`allowed_rows` for `ids` [requests, count, length], one request after another."""
         flat, _ = flatten_ids(ids, self.index.length, self.index.end_token)
         return _rules.allowed_rows(self.index.contents, prepared, flat)
+
+    def other_ids(self) -> OtherIds | None:
+        """What a list asks about items that have several IDs. None if there are none, and no update can add any."""
+        host = self._on_host()
+        assert self._filters.deferred is None  # its masks allow too much
+        contents = host.index.contents
+        has_any = any(edited.trie.repeats_items for edited in contents.tries)
+        if not has_any and not self._takes_additions:
+            return None
+        return OtherIds.of(contents, host.requests or [PreparedRules()], has_any, host.sender.put)
 
     def fields_of(self, rows: Sequence[ItemRow], names: Sequence[str]) -> list[dict[str, Any]]:
         return _rules.fields_of(self.index.contents, rows, names)

@@ -13,6 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from static_dist._constraint import Constraint, ReasoningConstraint
+from static_dist._lists import ManyItems, NamedId
 from static_dist._rules import ItemRow, PreparedRules
 from static_dist._search import SampleResult, SearchResult
 from static_dist._trie import IndexConstraint
@@ -70,12 +71,13 @@ class RankedId(NamedTuple):
     place: int  # in the arrays that it came from
     score: np.float32
     model_score: np.float32
-    rows: list[ItemRow]  # none under a grammar
+    rows: list[ItemRow]  # none under a grammar, or if it names several items
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AnswerWriter:
     placed: IndexConstraint | None  # None under a grammar
+    many_items: ManyItems | None  # if an output names several
     end_token: int | None
     decode: Callable[[Sequence[int]], str] | None  # set if the IDs are texts
     reasoning: Reasoning | None
@@ -118,11 +120,14 @@ class AnswerWriter:
         for row, ready in enumerate(requests):
             if isinstance(result, SampleResult):  # a draw counts each time that it is made
                 given = list(itertools.islice(ranked(row), ready.k))
-            elif self.placed is None:
+            elif self.placed is None or self.many_items:
                 given = self._best_of_each_text(ranked(row), codes[row])[: ready.k]
             else:
                 given = self._choose(ready, ranked(row))
-            results = self._results(ready.request, given, codes[row])
+            if self.many_items:
+                results = self._lists(ready.request, rules[row], given, codes[row])
+            else:
+                results = self._results(ready.request, given, codes[row])
             for described, found in zip(results, given, strict=True):
                 if isinstance(result, SampleResult):
                     described["log_prob"] = shortest(result.log_probs[row, found.place])
@@ -143,7 +148,7 @@ class AnswerWriter:
         """For each of `codes` [requests, count, length], one request after another."""
         return (
             [[]] * math.prod(codes.shape[:2])
-            if self.placed is None
+            if self.placed is None or self.many_items
             else self.placed.allowed_rows(rules, codes)
         )
 
@@ -231,7 +236,35 @@ class AnswerWriter:
             results.append(result)
         return results
 
-    def _fields(self, ranked: Sequence[RankedId], names: list[str]) -> dict[ItemRow, dict[str, Any]]:
+    def _lists(
+        self, request: Request, rules: PreparedRules, chosen: Sequence[RankedId], outputs: np.ndarray
+    ) -> list[dict[str, Any]]:
+        """As `_results`, for outputs that name several items."""
+        assert self.many_items is not None
+        named = self.many_items.named(outputs[[found.place for found in chosen]], rules)
+        fields = (
+            self._fields([each for own in named for each in own], request.fields) if request.fields else None
+        )
+
+        def about(rows: list[ItemRow]) -> dict[str, Any]:
+            items = {"items": [row.item for row in rows]}
+            return items if fields is None else items | {"fields": [dict(fields[row]) for row in rows]}
+
+        results = []
+        for found, own in zip(chosen, named, strict=True):
+            tokens = self._tokens(outputs[found.place])
+            entries = [{"tokens": each.codes, **about(each.rows)} for each in own]
+            result = {"tokens": tokens, "score": shortest(found.score), "list": entries}
+            if self.decode is not None:
+                result["text"] = self.decode(tokens)
+                for entry in entries:
+                    entry["text"] = self.decode(entry["tokens"])
+            results.append(result | about([row for each in own for row in each.rows]))
+        return results
+
+    def _fields(
+        self, ranked: Sequence[RankedId | NamedId], names: list[str]
+    ) -> dict[ItemRow, dict[str, Any]]:
         assert self.placed is not None
         rows = [row for found in ranked for row in found.rows]
         return dict(zip(rows, self.placed.fields_of(rows, names), strict=True))

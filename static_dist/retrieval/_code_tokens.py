@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from static_dist._base import TokenLayout
 from static_dist._catalog import Reading
+from static_dist._constraint import Constraint
 from static_dist._hub import PromptTokenizer, require_tokenizer
 from static_dist._index import Index, MissingTokensError, check_offsets, make_token_map
 from static_dist.grammar import Grammar
@@ -28,7 +29,11 @@ class CodeTokens:
 
     @classmethod
     def make(
-        cls, allowed: Index | Grammar, *, offsets: int | Sequence[int] = 0, token_map: ArrayLike | None = None
+        cls,
+        allowed: Index | Constraint,
+        *,
+        offsets: int | Sequence[int] = 0,
+        token_map: ArrayLike | None = None,
     ) -> "CodeTokens":
         return cls(TokenLayout.of(offsets, token_map, allowed.length, allowed.vocab_size), allowed.vocab_size)
 
@@ -76,6 +81,12 @@ class CodeTokens:
     def span(self) -> int:
         """One more than the largest token of any code."""
         return self.layout.table_width or max(self.layout.offsets) + self.vocab_size
+
+    def without(self, tokens: Sequence[int], cause: str) -> "CodeTokens":
+        """As if the model lacked these, for that cause."""
+        table = self.layout.host_table(self.vocab_size)
+        layout = TokenLayout.of(0, np.where(np.isin(table, tokens), -1, table), *self.table.shape)
+        return dataclasses.replace(self, layout=layout, missing=self.missing or cause)
 
     def keywords(self) -> dict[str, Any]:
         """For `beam_search`, and whatever else takes these two."""

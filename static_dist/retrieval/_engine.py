@@ -21,7 +21,9 @@ from static_dist._trie import IndexConstraint
 from static_dist.grammar import Grammar
 from static_dist.retrieval._answers import AnswerWriter, Outcome, RunningBatch
 from static_dist.retrieval._batching import WINDOW_BATCHES, Batch, Batcher, ReadyRequest, Work, compiled_beams
+from static_dist.retrieval._code_tokens import CodeTokens
 from static_dist.retrieval._fit import Withheld, check_same_ids, check_same_vocabulary, withhold
+from static_dist.retrieval._forms import read_form
 from static_dist.retrieval._options import EngineOptions, ModelOptions
 from static_dist.retrieval._prompts import PromptMaker, id_array, text_decoder
 from static_dist.retrieval._reasoning import Reasoning
@@ -60,14 +62,23 @@ class Engine:
         self._prompts = PromptMaker(
             allowed=task.allowed, model=model, options=options.prompts, decode=self._decode, limit=limit
         )
-        allowed, self.withheld = (
-            withhold(self.index, model.code_tokens) if self.index is not None else (task.allowed, Withheld())
-        )
+        allowed, self.withheld = task.allowed, Withheld()
+        if self.index is not None:
+            usable = task.form.usable(self.index, model.code_tokens) if task.form else model.code_tokens
+            allowed, self.withheld = withhold(self.index, usable)
         self.constraint = self._place(allowed, replacing)
         self.placed = self.constraint if isinstance(self.constraint, IndexConstraint) else None
-        self.needed_codes = check_constraint(self._after_reasoning(self.constraint)).needed_codes()
+        self.many_items = (
+            task.form.around(self.placed, model.code_tokens) if task.form and self.placed else None
+        )
+        answer = self.many_items or self.constraint
+        self.needed_codes = check_constraint(self._after_reasoning(answer)).needed_codes()
         self._writer = AnswerWriter(
-            placed=self.placed, end_token=allowed.end_token, decode=self._decode, reasoning=task.reasoning
+            placed=self.placed,
+            many_items=self.many_items,
+            end_token=answer.end_token,
+            decode=self._decode,
+            reasoning=task.reasoning,
         )
 
     @classmethod
@@ -86,6 +97,7 @@ class Engine:
             allowed=allowed,
             options=options.search.keywords(),
             mesh=_mesh(options),
+            form=read_form(allowed, options, tokenizer, reasoning),
             reasoning=reasoning,
             answer_prefix=() if reasoning else prefix,
             prompt_cache_bytes=options.devices.prompt_budget(),
@@ -154,6 +166,7 @@ class Engine:
             "token map": self.model.code_tokens.digest(),
             "options": repr((self.task.options, self.batcher.beams, self.options.search.exact)),
             "prompt settings": repr((self.options.prompts, self.task.answer_prefix)),
+            **({self.task.form.option: repr(self.task.form)} if self.task.form else {}),
         }
 
     # Checking. It is thread-safe, and touches no device.
@@ -171,12 +184,20 @@ class Engine:
         ready = ReadyRequest(request, tokens, number % 2**32, history_skipped=skipped, k=request.k)
         if request.boost is not None and (obstacle := self.obstacle_to_boosts()):
             raise ValueError(f"boost cannot go with {obstacle}")
+        if self.task.form and (
+            request.max_per or (request.candidates is not None and not request.candidate_texts)
+        ):
+            raise ValueError(
+                f"{'max_per' if request.max_per else 'candidates'} cannot go with {self.task.form.option}"
+            )
         ready = self._to_search(ready) if request.candidates is None else self._to_score(ready)
         ready = self._with_rules(ready, defers if self._can_defer(ready.compiled_beam) else False)
         # A server's batch must not wait for a filter. A list may be of any length, so only the cache keeps them.
         return ready if self.options.limits else ready.released()
 
     def obstacle_to_boosts(self) -> str | None:
+        if self.task.form:
+            return self.task.form.option
         if self.options.limits and self.index is not None and not self.index.fields:
             return (
                 "a served index that has no fields"  # whose programs are then quicker to compile and to run
@@ -244,7 +265,7 @@ class Engine:
         """Whether a filter may be evaluated only where this beam goes; with none, only for the candidates."""
         search = self.options.search
         needs_whole_masks = search.samples or search.stop_early or search.normalize == "allowed"
-        if self.placed is None or needs_whole_masks or self.task.reasoning is not None:
+        if self.placed is None or needs_whole_masks or self.task.is_in_tokens:
             return False
         return self.placed.can_defer(max(beam, default=0))
 
@@ -287,7 +308,7 @@ class Engine:
     def _searched(self, batch: Batch) -> Searched:
         if batch.work is Work.SCORE_TEXTS:
             return Searched(None, None)
-        constraint = self.constraint
+        constraint = self.many_items or self.constraint
         if self.placed is not None and batch.rule_kinds != RuleKinds():
             used = set(batch.request_rows())
             rules = [
@@ -299,16 +320,15 @@ class Engine:
             kinds = dataclasses.replace(
                 batch.rule_kinds, deferred=may_defer and self._can_defer(batch.compiled_beam)
             )
-            constraint = self.placed.restrict_prepared(rules, kinds)
+            restricted = self.placed.restrict_prepared(rules, kinds)
+            constraint = self.many_items.over(restricted) if self.many_items else restricted
         return Searched(self._after_reasoning(constraint), self.needed_codes)
 
     def _after_reasoning(self, constraint: Constraint) -> Constraint:
-        reasoning = self.task.reasoning
-        return (
-            reasoning.before(constraint, self.model.code_tokens, self.model.vocab_size)
-            if reasoning
-            else constraint
-        )
+        if self.task.reasoning is None:
+            return constraint
+        code_tokens = CodeTokens.make(constraint) if self.task.form else self.model.code_tokens
+        return self.task.reasoning.before(constraint, code_tokens, self.model.vocab_size)
 
     def collect(self, running: RunningBatch) -> list[Outcome | ReadyRequest]:
         """For each request, its outcome; or the request again, if it needs a wider beam or a whole pass."""

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from static_dist._base import check_integer, parse_size
 from static_dist._index import MAX_ADDED
+from static_dist._lists import MAX_ITEMS
 from static_dist._search import MAX_BEAM_SIZE, Model, Normalize, check_normalize, check_sampling_options
 from static_dist.retrieval._request import MAX_ITEM_IDS, MAX_PROMPT_TOKENS, PLACEHOLDER, check_text
 
@@ -82,6 +83,15 @@ class PromptOptions:
         """Those that hold something for a tokenizer to read."""
         given = dataclasses.asdict(self) | {"reasoning_budget": None}
         return {name: text for name, text in given.items() if text not in (None, "", PLACEHOLDER)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AnswerOptions:
+    items_per_answer: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.items_per_answer is not None:
+            check_integer("items_per_answer", self.items_per_answer, 1, MAX_ITEMS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -178,6 +188,7 @@ class ServingLimits:
 class EngineOptions:
     model: ModelOptions
     prompts: PromptOptions
+    answers: AnswerOptions
     search: SearchOptions
     devices: DeviceOptions
     limits: ServingLimits | None = None  # for a server
@@ -185,21 +196,23 @@ class EngineOptions:
     def __post_init__(self) -> None:
         if self.search.exact:
             self.check_exact()
+        if self.answers.items_per_answer and self.search.normalize == "level":
+            raise ValueError('items_per_answer cannot go with normalize="level"; use "vocab" or "allowed"')
 
     @classmethod
     def of(cls, limits: ServingLimits | None = None, /, **keywords: Any) -> "EngineOptions":
         """Gives each keyword to the record that has it."""
-        kinds: list[Any] = [ModelOptions, PromptOptions, SearchOptions, DeviceOptions]
+        kinds: list[Any] = [ModelOptions, PromptOptions, AnswerOptions, SearchOptions, DeviceOptions]
         names = [[field.name for field in dataclasses.fields(kind)] for kind in kinds]
         if unknown := set(keywords).difference(*names):
             raise TypeError(
                 f"unknown option {min(unknown)!r}; the options are {', '.join(map(', '.join, names))}"
             )
-        model, prompts, search, devices = (
+        model, prompts, answers, search, devices = (
             kind(**{name: keywords[name] for name in own if name in keywords})
             for kind, own in zip(kinds, names, strict=True)
         )
-        return cls(model, prompts, search, devices, limits)
+        return cls(model, prompts, answers, search, devices, limits)
 
     def check_exact(self) -> None:
         obstacles = {

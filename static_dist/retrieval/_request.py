@@ -241,8 +241,22 @@ _Number = float | None  # over HTTP, null stands for a number that is not finite
 
 
 @pydantic.with_config(extra="forbid")
+class ListEntry(TypedDict):
+    tokens: list[int]
+    items: list[str | int]
+    fields: NotRequired[list[dict[str, Any]]]
+    text: NotRequired[str]
+
+
+_Entries = list[ListEntry]
+
+
+@pydantic.with_config(extra="forbid")
 class Result(TypedDict):
-    tokens: Annotated[list[int], _about("The ID, in the index's own codes.")]
+    tokens: Annotated[
+        list[int],
+        _about("The ID, in the index's own codes. With a `list`, the whole output, in the model's tokens."),
+    ]
     score: Annotated[_Number, _about("Its log-probability, plus any boost.")]
     items: NotRequired[
         Annotated[
@@ -265,6 +279,14 @@ class Result(TypedDict):
     log_prob: NotRequired[Annotated[_Number, _about("For a sample: its log-probability as it was drawn.")]]
     log_kept: NotRequired[
         Annotated[_Number, _about("For a sample: the log of the probability that the masks kept.")]
+    ]
+    list: NotRequired[
+        Annotated[
+            _Entries,
+            _about(
+                "If an output names several items: the `tokens` and `items` of each ID, in the order written."
+            ),
+        ]
     ]
 
 

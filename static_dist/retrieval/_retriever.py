@@ -39,6 +39,8 @@ class Retriever:
       id_suffix: text put after each.
       id_separator: text put between them. By default nothing, or ", " if the IDs are texts.
       answer_prefix: text put before the answer, whatever the form of the prompt. By default, `id_prefix`.
+      items_per_answer: each result is then a `list` of this many distinct items, written in one go. They stand apart
+        as the IDs of a history do, but texts by default on lines of their own.
       reasoning_delimiter: lets the model write freely up to this text, and constrains only what follows.
       reasoning_budget: the most tokens before that delimiter.
       batch_size: requests a batch, rounded up to a multiple of the devices that split them. By default 2 each.

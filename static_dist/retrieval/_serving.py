@@ -91,7 +91,7 @@ class ServedEngine:
         yield from usual
         rare = [(Work.SEARCH, wider, batcher.rows(wider)) for wider in batcher.beams[1:]]
         if engine.task.reasoning is None:
-            if engine.index is not None:
+            if engine.index is not None and engine.task.form is None:
                 rare.append((Work.SCORE_IDS, (), least))
             if engine.model.tokenizer is not None and engine.model.text_room is not None:
                 rare.append((Work.SCORE_TEXTS, (), least))
@@ -230,5 +230,5 @@ class ServedEngine:
 
 def _programs(engine: Engine) -> object:
     """All that the compiled programs depend on, but for a batch's shape."""
-    arrays, structure = jax.tree.flatten(engine.constraint)
+    arrays, structure = jax.tree.flatten(engine.many_items or engine.constraint)
     return engine.model.backend.programs, structure, [array.shape for array in arrays], engine.needed_codes

@@ -44,7 +44,7 @@ _KINDS = ("index", *_GRAMMAR_MAKERS)
 _PASSED_ON = (  # to the engine as they are, if they are given
     *("checkpoint", "backend", "dtype", "tokenizer", "token_format", "batch_size"),
     *("prompt_template", "id_prefix", "id_suffix", "id_separator", "answer_prefix"),
-    *("normalize", "exact", "max_beam_size", "reasoning_delimiter", "reasoning_budget"),
+    *("normalize", "exact", "max_beam_size", "reasoning_delimiter", "reasoning_budget", "items_per_answer"),
 )
 
 
@@ -95,6 +95,9 @@ def _define_model(values: flags.FlagValues) -> None:
 
 def _define_search(values: flags.FlagValues) -> None:
     search = _flags.Topic(values, "The search")
+    search.integer(
+        "items_per_answer", "Each result is a list of this many distinct items, written in one go."
+    )
     search.switch(
         "exact", "Searches again with wider beams, where needed, until a request's k results are certain."
     )

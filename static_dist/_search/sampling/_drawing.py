@@ -67,7 +67,7 @@ def sampling_strategy(
     )
     strategy = Sampling(
         width,
-        check_normalize(normalize),
+        check_normalize(normalize, constraint),
         token_log_probs=bool(token_log_probs),
         has_temperature=not (_is_plainly(temperature, 0) or _is_plainly(temperature, 1)),
         may_be_greedy=not (_is_plainly(temperature, 1) or distinct or resample),

@@ -120,7 +120,7 @@ def check_scoring_options(
     constraint: PackedConstraint, placing: TokenLayout, normalize: Normalize, length_penalty: float
 ) -> tuple[Normalize, float]:
     """The checked `normalize` and `length_penalty`."""
-    check_normalize(normalize)
+    check_normalize(normalize, constraint)
     if not isinstance(constraint, NoConstraint):
         return normalize, check_length_penalty(length_penalty, constraint)
     if placing.table is not None or any(placing.offsets):

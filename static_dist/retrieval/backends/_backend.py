@@ -17,6 +17,7 @@ from static_dist._search import ScoreResult, SearchResult
 from static_dist.grammar import Grammar
 from static_dist.retrieval._batching import Batch, PassShape, ReadyRequest
 from static_dist.retrieval._code_tokens import CodeTokens
+from static_dist.retrieval._forms import Form
 from static_dist.retrieval._reasoning import Reasoning
 
 
@@ -25,6 +26,7 @@ class Task:
     allowed: Index | Grammar
     mesh: Mesh
     options: Mapping[str, Any]  # from `SearchOptions.keywords`
+    form: Form | None  # if an answer names several items
     reasoning: Reasoning | None
     answer_prefix: Sequence[int]  # empty with reasoning, whose delimiter ends with it
     prompt_cache_bytes: int | None  # None for the default
@@ -33,7 +35,14 @@ class Task:
     @property
     def length(self) -> int:
         """The most tokens that the model writes."""
-        return self.allowed.length + (self.reasoning.length if self.reasoning else 0)
+        allowed = self.allowed
+        of_answer = self.form.length(allowed) if self.form and isinstance(allowed, Index) else allowed.length
+        return of_answer + (self.reasoning.length if self.reasoning else 0)
+
+    @property
+    def is_in_tokens(self) -> bool:
+        """Whether the constraint turns codes into the model's tokens itself."""
+        return self.reasoning is not None or self.form is not None
 
 
 @jax.tree_util.register_dataclass

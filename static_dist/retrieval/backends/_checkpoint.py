@@ -47,7 +47,7 @@ class _PromptRoom:
         if task.length + len(task.answer_prefix) >= self.positions:
             raise ValueError(
                 f"an answer may have {task.length:,} tokens, and the model has {self.positions:,} positions; "
-                "lower max_length or reasoning_budget"
+                "lower max_length, items_per_answer or reasoning_budget"
             )
         # An answer's last token is never read, so it needs no position.
         return min(
@@ -150,15 +150,14 @@ def load_weights(options: ModelOptions, tokenizer: PromptTokenizer | None, task:
 def _torch_backend(
     model: _torch.CachedModel, shape: _PromptRoom, task: Task, code_tokens: CodeTokens
 ) -> Backend:
-    # With reasoning, the constraint turns codes into tokens itself.
-    options = {**task.options, **({} if task.reasoning else code_tokens.keywords())}
+    options = {**task.options, **({} if task.is_in_tokens else code_tokens.keywords())}
     return _torch.TorchBackend(model, options, shape.decoder_prefix(task))
 
 
 def _jax_backend(
     checkpoint: Checkpoint, pool: PromptPool, shape: _PromptRoom, task: Task, code_tokens: CodeTokens
 ) -> Backend:
-    if task.reasoning is None:
+    if not task.is_in_tokens:
         normalize = task.options["normalize"]
         model = checkpoint.model(task.allowed, normalize=normalize, **code_tokens.keywords())
     else:

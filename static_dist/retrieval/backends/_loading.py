@@ -27,11 +27,11 @@ from static_dist.retrieval.backends._untrained import untrained_model
 
 @dataclasses.dataclass(frozen=True)
 class _IndexStandIn:
-    """What a factory gets in the index's place when the model reasons first."""
+    """What a factory gets in the index's place when the model writes more than one ID."""
 
     length: int
     vocab_size: int
-    end_token: int
+    end_token: int | None
 
 
 def find_tokenizer(allowed: Index | Grammar, options: ModelOptions) -> PromptTokenizer | None:
@@ -76,7 +76,7 @@ def load_model(options: ModelOptions, tokenizer: PromptTokenizer | None, task: T
         return load_weights(options, tokenizer, task).serving(task, code_tokens)
     model = _own_model(options.model, task)
     code_tokens = CodeTokens.make(task.allowed, offsets=model.offsets, token_map=model.token_map)
-    if task.reasoning is not None:  # the constraint then turns codes into tokens itself
+    if task.is_in_tokens:
         model = dataclasses.replace(model, offsets=0, token_map=None)
     backend = JaxBackend(model, task.mesh, task.options)
     # Only a model that writes a grammar's or an index's texts is known to give every token's logits.
@@ -110,6 +110,8 @@ def _own_model(given: object, task: Task) -> Model:
         sizes = _IndexStandIn(
             task.length, task.reasoning.tokenizer.vocab_size, task.reasoning.tokenizer.end_token
         )
+    elif task.form is not None and isinstance(sizes, Index):
+        sizes = _IndexStandIn(task.length, task.form.least_vocab_size(sizes), sizes.end_token)
     if given == UNTRAINED:
         return untrained_model(sizes.length, sizes.vocab_size)
     if not callable(given):

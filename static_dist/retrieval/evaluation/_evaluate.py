@@ -45,7 +45,7 @@ def evaluate(
       requests: as for `Retriever.retrieve`, each with a `target`: the right item id, or a list of them.
       k: how many leading items count, or several such numbers.
       search_error: whether to search again with wider beams for the model's true top k, and compare. By default
-        it is done unless the retriever samples or uses `stop_early`, `length_penalty` or reasoning.
+        it is done unless the retriever samples or uses `stop_early`, `length_penalty`, reasoning or lists.
       explain: whether to find out why each missed target is not among the first `max(k)` items.
       progress: shows progress bars.
 
@@ -98,6 +98,10 @@ class Evaluation:
                 asked = "explain" if explain else "search_error"
                 raise ValueError(f"{asked} rests on what an exact search does, and {error}") from None
             search_error = False
+        if form := engine.task.form:
+            if explain:
+                raise ValueError(f"explain follows a target's one ID, so it cannot go with {form.option}")
+            search_error = bool(search_error)  # few lists are proved, even by the widest beam
         return cls(
             engine=engine,
             index=engine.placed.index,

@@ -39,12 +39,16 @@ def answer_metrics(
 ) -> dict[str, float]:
     """Each item takes a place, except in `id_recall`, where all the items of an ID take one together."""
     ranks = [rank for rank, item in enumerate(ranked_items(results), 1) if item in targets]
-    items_by_id = list({tuple(result["tokens"]): items_of(result) for result in results}.values())
+    items_by_id: dict[tuple[int, ...], set[str]] = {}
+    for entry in (entry for result in results for entry in result.get("list", [result])):
+        items_by_id.setdefault(tuple(entry["tokens"]), set()).update(items_of(entry))
     metrics: dict[str, float] = {}
     for k in ks:
         hits = [rank for rank in ranks if rank <= k]
         best_hits = range(1, min(k, len(targets)) + 1)
-        in_first_ids = targets.intersection(item for items in items_by_id[:k] for item in items)
+        in_first_ids = targets.intersection(
+            item for items in list(items_by_id.values())[:k] for item in items
+        )
         metrics |= {
             f"recall@{k}": len(hits) / len(targets),
             f"ndcg@{k}": _discounted_gain(hits) / _discounted_gain(best_hits),
