@@ -71,8 +71,10 @@ def embedder_files(name: str) -> tuple[str, Path, str]:
     if is_hub_name(name):
         _download(name, _EMBEDDER_FILES, show_bar=False)
         name = "@".join(hub_commit(name))
-    more = (path for pattern in _EMBEDDER_FILES for path in folder.glob(pattern))
-    return name, folder, digest_files(sorted({*model_files(folder), *more}))
+    # Not `model_files`: other programs may put more of the hub's files into its folder.
+    weights = _SAFETENSORS if any(folder.glob("*.safetensors")) else _PICKLES
+    patterns = (*SMALL_FILES, *weights, *_EMBEDDER_FILES)
+    return name, folder, digest_files(sorted({path for pattern in patterns for path in folder.glob(pattern)}))
 
 
 def is_hub_name(name: PathName) -> bool:

@@ -4,7 +4,6 @@
 each prefix in a code of the item's own. `_maker` does all that for the items of a catalog that are new to an index.
 """
 
-from static_dist._ids._codebooks import encode, fit_codebooks
 from static_dist._ids._embedder import embed_texts
 from static_dist._ids._last_codes import as_keys, find_keys
-from static_dist._ids._maker import REFIT, CatalogWithIds, EarlierIds, IdOptions, IdReport
+from static_dist._ids._maker import REFIT, CatalogWithIds, IdOptions, IdReport

@@ -10,15 +10,15 @@ import numpy as np
 from static_dist._base import progress_bar
 
 MOST_ROWS_A_CENTROID = 256  # a larger sample gives hardly better centroids
-_LEAST_ROWS_A_CENTROID = 8  # with fewer, a code would name an item and not a kind of item
-_WIDTHS = 8
-_ROUNDS = 6  # at each width
+LEAST_ROWS_A_CENTROID = 8  # with fewer, a code would name an item and not a kind of item
+_WIDTHS = 16
+_ROUNDS = 3  # at each width
 _BLOCK_NUMBERS = 2**19
 
 
 def fit_codebooks(sample: np.ndarray, levels: int, vocab_size: int, progress: bool = False) -> np.ndarray:
     """Overwrites `sample`, which is float32. A small one gets fewer than `vocab_size` centroids a level."""
-    count = max(1, min(vocab_size, len(sample) // _LEAST_ROWS_A_CENTROID))
+    count = max(1, min(vocab_size, len(sample) // LEAST_ROWS_A_CENTROID))
     random = np.random.default_rng(0)
     codebooks = np.empty((levels, count, sample.shape[1]), np.float32)
     with progress_bar(progress, "fitting", levels, "levels") as bar:
@@ -42,10 +42,10 @@ def encode(vectors: np.ndarray, codebooks: np.ndarray) -> tuple[np.ndarray, np.n
 
 
 def _k_means(points: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
-    """Clusters along the first few principal axes, and then along more and more of them.
+    """Clusters along the first few principal axes, and then along more and more of them, as faiss does.
 
-    Residuals are close to noise, on which plain k-means leaves many centroids with one point each (Liu et al.,
-    arXiv:1509.05195). `points` are turned to those axes in place, and turned back.
+    That is cheaper than plain k-means, and better on residuals, which are close to noise. `points` are turned to those
+    axes in place, and turned back.
     """
     dimensions = points.shape[1]
     mean = points.mean(0, dtype=float).astype(np.float32)

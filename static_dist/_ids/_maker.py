@@ -11,7 +11,7 @@ import numpy as np
 
 from static_dist._base import MAX_VOCAB_SIZE, check_integer, progress_bar
 from static_dist._catalog import Chunk, ChunkSource, Ragged, Reading, is_usable
-from static_dist._ids._codebooks import MOST_ROWS_A_CENTROID, encode, fit_codebooks
+from static_dist._ids._codebooks import LEAST_ROWS_A_CENTROID, MOST_ROWS_A_CENTROID, encode, fit_codebooks
 from static_dist._ids._embedder import Embedder
 from static_dist._ids._last_codes import find_keys, with_last_codes
 
@@ -20,10 +20,10 @@ DEFAULT_VOCAB_SIZE = 256
 REFIT = "build with refit (--refit), which gives every item a new ID, so that the model must be trained again"
 _LETTERS = string.ascii_lowercase  # one for each level's tokens
 _TEXTS_AT_ONCE = 1024
-_COMPARED_ROWS = 1000
-_TELLING_ROWS = 100
-_ITEM_BYTES = 100  # held for each item while IDs are given, beside those for each of its codes
-_CODE_BYTES = 16
+_COMPARED_ITEMS = 1000
+_TELLING_ITEMS = 100
+_ITEM_BYTES = 96  # held for each item while IDs are given, beside those for each of its codes
+_CODE_BYTES = 12
 
 # Gives what a function computes, or what it did when it was last called with this name.
 Remember = Callable[[str, Callable[[], np.ndarray]], np.ndarray]
@@ -86,6 +86,9 @@ class CatalogWithIds(ChunkSource):
         self._earlier = earlier = options.earlier
         self._embedder = Embedder(catalog.reading.embedder, earlier.reading if earlier else None)
         self._has_texts = False
+        self._agrees: dict[
+            object, bool
+        ] = {}  # for some earlier items, whether their vectors still give their IDs
         self._embedded: dict[str, np.ndarray] = {}
         self.num_items = catalog.num_items
         self.num_rows = catalog.num_rows
@@ -152,9 +155,7 @@ class CatalogWithIds(ChunkSource):
             for chunk, _ in _pieces(self._catalog):
                 vectors = self._vectors(chunk)
                 if sample is None or chosen is None:
-                    size = min(self.num_items, MOST_ROWS_A_CENTROID * self.vocab_size)
-                    if self._options.memory is not None:
-                        size = min(size, self._options.memory // (_ITEM_BYTES + 4 * vectors.shape[1]))
+                    size = self._sample_size(vectors.shape[1])
                     chosen = np.sort(np.random.default_rng(0).choice(self.num_items, size, replace=False))
                     sample = np.zeros((size, vectors.shape[1]), np.float32)
                 here = slice(*chosen.searchsorted([start, start + len(vectors)]))
@@ -164,14 +165,24 @@ class CatalogWithIds(ChunkSource):
         assert sample is not None
         return fit_codebooks(sample, levels, self.vocab_size, self._options.progress)
 
+    def _sample_size(self, dimensions: int) -> int:
+        size = min(self.num_items, MOST_ROWS_A_CENTROID * self.vocab_size)
+        room = (
+            size if self._options.memory is None else self._options.memory // (_ITEM_BYTES + 4 * dimensions)
+        )
+        if room < min(size, LEAST_ROWS_A_CENTROID * self.vocab_size):
+            raise ValueError(
+                f"this memory_limit holds too few vectors to fit {self.vocab_size:,} codes; raise it"
+            )
+        return min(size, room)
+
     def _give_ids(self) -> None:
         """Finds the ID of every item: `_items` are their hashes in ascending order, and `_ids` lie beside them."""
-        levels, _, dimensions = self.codebooks.shape
+        levels = len(self.codebooks)
         dtype = np.min_scalar_type(self.vocab_size - 1)
         parts = [(_hashes(np.empty(0)), np.empty((0, levels + 1), dtype), np.empty(0, bool))]
         errors = np.zeros(levels)
         squares = 0.0
-        agreeing: list[bool] = []
         with progress_bar(self._options.progress, "making IDs", self.num_rows) as bar:
             for chunk, item_ids in itertools.chain(_pieces(self._catalog), _pieces(self._catalog.left_out())):
                 ids = np.full((len(item_ids), levels + 1), -1)
@@ -180,15 +191,14 @@ class CatalogWithIds(ChunkSource):
                 content = np.asarray(chunk.content)
                 usable = is_usable(content)
                 is_new = (ids[:, 0] < 0) & usable
-                if content.ndim == 2 and content.shape[1] != dimensions:
-                    raise _other_length(chunk, content.shape[1], dimensions)
-                if content.ndim == 2 and len(agreeing) < _COMPARED_ROWS:
-                    codes, _ = encode(content[usable & ~is_new], self.codebooks[:1])
-                    agreeing += (codes[:, 0] == ids[usable & ~is_new, 0]).tolist()
+                if (
+                    content.ndim == 2
+                    and len(self._agrees) < _COMPARED_ITEMS
+                    and (known := usable & ~is_new).any()
+                ):
+                    self._compare(chunk.part(np.flatnonzero(known)), ids[known])
                 if is_new.any():
-                    vectors = self._vectors(chunk if is_new.all() else chunk.part(np.flatnonzero(is_new)))
-                    if vectors.shape[1] != dimensions:
-                        raise _other_length(chunk, vectors.shape[1], dimensions)
+                    vectors = self._checked(chunk if is_new.all() else chunk.part(np.flatnonzero(is_new)))
                     ids[is_new, :-1], more = encode(vectors, self.codebooks)
                     errors += more
                     squares += float(np.einsum("nd,nd->n", vectors, vectors, dtype=float).sum())
@@ -197,7 +207,11 @@ class CatalogWithIds(ChunkSource):
                 bar.update(len(item_ids))
         hashes, ids, is_new = map(np.concatenate, zip(*parts, strict=True))
         del parts
-        if is_new.any() and len(agreeing) >= _TELLING_ROWS and np.mean(agreeing) < 0.5:
+        if (
+            is_new.any()
+            and len(self._agrees) >= _TELLING_ITEMS
+            and np.mean(list(self._agrees.values())) < 0.5
+        ):
             raise ValueError(
                 "most of the index's items now have vectors that would give them another first code, so these seem to "
                 "be another model's vectors, and the new items' IDs would mean nothing. Use the earlier model, "
@@ -217,6 +231,26 @@ class CatalogWithIds(ChunkSource):
             errors=tuple(np.round(errors / (squares or 1), 6).tolist()) if len(new) else (),
         )
 
+    def _compare(self, chunk: Chunk, ids: np.ndarray) -> None:
+        """By the first centroid, since several codes may have the same. An item of a full prefix may be anywhere."""
+        assert self._earlier is not None and chunk.item_ids is not None
+        codes, _ = encode(self._checked(chunk), self.codebooks)
+        agrees = np.isclose(
+            self.codebooks[0, codes[:, 0]], self.codebooks[0].take(ids[:, 0], 0, mode="clip")
+        ).all(1)
+        agrees |= self._earlier.was_given(np.insert(codes, codes.shape[1], self.vocab_size - 1, axis=1))
+        for item_id, verdict in zip(chunk.item_ids.tolist(), agrees.tolist(), strict=True):
+            self._agrees[item_id] = verdict or self._agrees.get(item_id, False)
+
+    def _checked(self, chunk: Chunk) -> np.ndarray:
+        vectors = self._vectors(chunk)
+        if vectors.shape[1] != self.codebooks.shape[2]:
+            raise ValueError(
+                f"{chunk.name(0)}: has a vector of {vectors.shape[1]} numbers, but the index's IDs were made from "
+                f"vectors of {self.codebooks.shape[2]}; use the earlier model, or {REFIT}"
+            )
+        return vectors
+
     def _vectors(self, chunk: Chunk) -> np.ndarray:
         content = np.asarray(chunk.content)
         if content.dtype != object:
@@ -228,13 +262,6 @@ class CatalogWithIds(ChunkSource):
         if name not in self._embedded:
             self._embedded[name] = self._embedder(content)
         return self._embedded[name]
-
-
-def _other_length(chunk: Chunk, length: int, dimensions: int) -> ValueError:
-    return ValueError(
-        f"{chunk.name(0)}: has a vector of {length} numbers, but the index's IDs were made from vectors of "
-        f"{dimensions}; use the earlier model, or {REFIT}"
-    )
 
 
 def _numbered(chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, np.ndarray]]:

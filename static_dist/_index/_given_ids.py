@@ -77,7 +77,7 @@ def refuse_with_content(**given: object) -> None:
 
 
 def refuse_without_content(**given: object) -> None:
-    if names := [name for name, value in given.items() if value is not None and value is not False]:
+    if names := [name for name, value in given.items() if value is not None]:
         raise ValueError(
             f"{names[0]} is for IDs that are made from vectors or text (embedding_column or embed), and this catalog "
             "has its own"

@@ -40,6 +40,10 @@ def test_tiers_checks_its_results_and_cleans_up(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_semantic_ids_compares_with_faiss():
+    assert "error, × faiss" in run("benchmarks.semantic_ids", "--items=2500", "--rounds=1")
+
+
 def test_lists_checks_its_verdicts():
     assert "list_has_any" in run("benchmarks.lists", "--items=200000")
 

@@ -63,8 +63,11 @@ def choose(table: Table, options: ReadOptions) -> ChosenColumns:
         if options.header is None and options.stored.columns != tuple(table.types):
             _check_header(table, ids)
     numbers_rows = item == ""
-    if item is None:
-        item = detect_item(table, ids, options, take_only_other=not is_text and not options.embed)
+    if item is None and options.embed:  # an item id may be part of the text too
+        texts = tuple(name for name in ids if not names_items(name))
+        item = detect_item(table, texts, options, take_only_other=False)
+    elif item is None:
+        item = detect_item(table, ids, options, take_only_other=not is_text)
     if item is None:
         text = ids[0] if is_text and _is_plain_text(table, ids[0]) else None  # which is its own item id
         refuse_possible_keys(table, ids, options, text)

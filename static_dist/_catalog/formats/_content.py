@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import json
+import re
 import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -75,14 +76,16 @@ def _vectors(lists: "pyarrow.Array", name: RowName, options: ReadOptions) -> np.
 
 
 def _parsed(cell: str | None) -> object:
-    """A list is the same in every format: in CSV, it is written as JSON or as Python prints it."""
+    """A list is the same in every format: in CSV, it is written as JSON, or as Python or NumPy print it."""
     if cell and cell.lstrip().startswith("["):
-        for parse in (json.loads, ast.literal_eval):
+        with_commas = re.sub(r"""(?<=['"])\s+(?=['"])""", ", ", cell.strip())
+        for parse, text in ((json.loads, cell), (ast.literal_eval, with_commas)):
             with (
                 contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
                 warnings.catch_warnings(action="ignore"),  # of what would be doubtful in Python's source
             ):
-                return parse(cell.strip())
+                if isinstance(entries := parse(text), list):
+                    return entries
     return cell
 
 

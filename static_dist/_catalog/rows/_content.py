@@ -10,13 +10,13 @@ _LARGEST = 1e15  # so that squared distances fit float32
 
 def as_content(given: object, name: RowName) -> np.ndarray:
     """From a caller's vectors or texts, which `check_content` has yet to see. A large array is not copied."""
-    is_array = hasattr(given, "__array__") and getattr(getattr(given, "dtype", None), "kind", "O") in "fiub"
+    is_array = hasattr(given, "__array__") and np.asarray(given).dtype.kind in "fiub"
     if not is_array and np.iterable(given) and not isinstance(given, str):
         rows = list(given)
         if all(isinstance(row, str) for row in rows):
             check_unicode(rows, name, "the text")
             return np.array(rows, object)
-        check_lengths(np.array([np.size(row) for row in rows]), None, name)
+        check_lengths(np.array([np.asarray(row).size for row in rows]), None, name)
         given = rows
     vectors = np.asarray(given)
     if vectors.ndim != 2 or vectors.dtype.kind != "f" or vectors.shape[1] == 0:

@@ -19,7 +19,7 @@ from static_dist._base import (
     progress_bar,
 )
 from static_dist._catalog import Chunk, ChunkSource, Subsets, as_chunks, item_id_dtype
-from static_dist._ids import CatalogWithIds, IdOptions
+from static_dist._ids import REFIT, CatalogWithIds, IdOptions
 from static_dist._index import _codes, _item_table
 from static_dist._index._contents import CODEBOOKS
 from static_dist._index._format import REDUCTIONS, Coding, position_dtype
@@ -73,7 +73,7 @@ def build_index_on_disk(
       max_length: as in `build_index`.
       levels: as in `build_index`, for a catalog that was read with `embedding_column` or `embed`.
       ids_from: as in `build_index`; by default, the index at `path`, if that made its own IDs.
-      refit: fits new codebooks even so, which gives every item a new ID.
+      refit: passes over the index at `path`, which gives every item a new ID.
     """
     if isinstance(chunks, ChunkSource) and chunks.has_content:
         refuse_with_content(end_token=end_token, max_length=max_length)
@@ -86,7 +86,12 @@ def build_index_on_disk(
             return build_index_on_disk(
                 catalog, path, memory_limit=memory_limit, dense_levels=dense_levels, progress=progress
             )
-    refuse_without_content(levels=levels, ids_from=ids_from, refit=refit)
+    refuse_without_content(levels=levels, ids_from=ids_from)
+    if not (refit or isinstance(chunks, CatalogWithIds)) and _store.has_array(Path(path), CODEBOOKS):
+        raise ValueError(
+            f"the index at {path} made its own IDs, which this catalog's would replace; set embed or embedding_column "
+            f"as before, or {REFIT}"
+        )
     if isinstance(chunks, ChunkSource):
         vocab_size = chunks.vocab_size if vocab_size is None else vocab_size
         end_token = chunks.end_token if end_token is None else end_token

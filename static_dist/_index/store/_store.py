@@ -330,6 +330,14 @@ def stored_checksum(folder: Path) -> str:
         return ""
 
 
+def has_array(folder: Path, name: str) -> bool:
+    """False too if there is no readable index."""
+    try:
+        return name in _read_manifest(folder)["arrays"]
+    except ValueError:
+        return False
+
+
 def _read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
