@@ -4,6 +4,7 @@
 """
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -149,9 +150,16 @@ def padded(prompts):
     ), lengths
 
 
-def write_with_numpy(folder, ids=None, *, seed=0, dtype=np.float32, inner=40, **settings):
-    """A tied Llama checkpoint with its tokenizer, made without PyTorch. `settings` go into config.json."""
-    vocab_size = write_tokenizer(folder, catalog() if ids is None else ids)
+def write_with_numpy(folder, ids=None, *, seed=0, dtype=np.float32, inner=40, words=None, **settings):
+    """A tied Llama checkpoint with its tokenizer, made without PyTorch. `settings` go into config.json.
+
+    `words` is a `tokenizer.json` to use in place of the usual one.
+    """
+    if words is None:
+        vocab_size = write_tokenizer(folder, catalog() if ids is None else ids)
+    else:
+        Path(folder).mkdir()
+        vocab_size = tokenizers.Tokenizer.from_file(str(shutil.copy(words, folder))).get_vocab_size()
     config = {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],

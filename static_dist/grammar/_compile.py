@@ -5,13 +5,18 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from typing import Literal, Protocol, get_args
+from typing import Literal, Protocol, get_args, overload
 
 from static_dist._base import check_integer
 from static_dist._constraint import Sizes
 from static_dist._hub import Tokenizer, load_tokenizer
+from static_dist._index import Index, make_token_map
+from static_dist._lists import check_catalog
+from static_dist._trie import IndexConstraint
 from static_dist.grammar._engine import Matcher
 from static_dist.grammar._grammar import DeviceGrammar, Grammar, HostGrammar
+from static_dist.grammar._names._constraint import CatalogGrammar, CatalogSchema
+from static_dist.grammar._names._schema import compile_with_names
 from static_dist.grammar._regular._automaton import NEVER, ROOT, byte_automaton, token_table
 from static_dist.grammar._regular._language import (
     SURROGATES,
@@ -23,6 +28,7 @@ from static_dist.grammar._regular._language import (
     Repeat,
     parse,
 )
+from static_dist.grammar._schema._document import CATALOG
 from static_dist.grammar._schema._source import SchemaSource
 
 # In Lark: a string, a comment, a pattern, or else a token that is named as in <think>.
@@ -33,6 +39,7 @@ MAX_PATTERN_CHARACTERS = 50_000
 MAX_SOURCE_CHARACTERS = 1_000_000
 
 Where = Literal["auto", "device", "host"]
+JsonSchema = str | Mapping[str, object] | bool
 
 _NOTHING_ALLOWED = "no text that this tokenizer can write is allowed"
 
@@ -122,14 +129,32 @@ def from_regex(
     return _compile(PatternSource, pattern, tokenizer, max_length, path, end_token)
 
 
+@overload
 def from_json_schema(
-    schema: str | Mapping[str, object] | bool,
+    schema: JsonSchema, tokenizer: str | os.PathLike[str], *, catalog: IndexConstraint, max_length: int = ...
+) -> CatalogGrammar: ...
+
+
+@overload
+def from_json_schema(
+    schema: JsonSchema,
+    tokenizer: str | os.PathLike[str],
+    *,
+    max_length: int = ...,
+    path: Where = ...,
+    end_token: int | None = ...,
+) -> Grammar: ...
+
+
+def from_json_schema(
+    schema: JsonSchema,
     tokenizer: str | os.PathLike[str],
     *,
     max_length: int = DEFAULT_LENGTH,
     path: Where = "auto",
     end_token: int | None = None,
-) -> Grammar:
+    catalog: IndexConstraint | None = None,
+) -> Grammar | CatalogGrammar:
     """Allows JSON on one line that is valid under `schema`.
 
     On the host path a finished output is validated as well, and one that fails is marked not valid.
@@ -140,13 +165,49 @@ def from_json_schema(
       max_length: the most tokens before the end token.
       path: where masks are made. "device" refuses a source that needs the host, and "host" never uses the device.
       end_token: by default, the one that the files beside the tokenizer name.
+      catalog: an index of this tokenizer's texts, placed and restricted as needed, but with no boost. A string that
+        has `"x-catalog": true` is then one of its names. The schema must run on the device, the end token is the
+        index's, and names may take the output beyond `max_length`.
     """
+    if catalog is None:
+        return _compile(SchemaSource, schema_text(schema), tokenizer, max_length, path, end_token)
+    index = check_catalog("catalog", catalog).index
+    if path not in ("auto", "device") or end_token not in (None, index.end_token):
+        raise ValueError("a schema with a catalog runs on the device and ends in the index's end token")
+    compiled = catalog_schema(schema, tokenizer, index, max_length)
+    unwritable = [token for token in compiled.unwritable if token < index.vocab_size]
+    if (used := index.codes_in_use()[:, unwritable].any(0)).any():
+        raise ValueError(
+            f"some names hold the token {unwritable[used.argmax()]}, which cannot be written in JSON"
+        )
+    return compiled.over(catalog)
+
+
+def catalog_schema(
+    schema: JsonSchema, tokenizer: str | os.PathLike[str], index: Index, max_length: int
+) -> CatalogSchema:
+    """The part of `from_json_schema` that needs no placed index."""
+    if index.end_token is None:
+        raise ValueError(f"{CATALOG} needs an index of text; build it with the model's tokenizer")
+    if index.reading and index.reading.tokenizer is not None:
+        make_token_map(index, tokenizer)  # which refuses an index that another tokenizer made
+    loaded = _byte_tokenizer(tokenizer, index.end_token)
+    if index.vocab_size > loaded.vocab_size or (index.reading and index.reading.code_formats):
+        raise ValueError(
+            f"{CATALOG} needs an index of text, and this one's codes are not the tokenizer's tokens"
+        )
+    compiled = compile_with_names(schema_text(schema), loaded)
+    _check_shortest(compiled.shortest, check_integer("max_length", max_length, 1, MAX_LENGTH))
+    return CatalogSchema(compiled, int(max_length))
+
+
+def schema_text(schema: JsonSchema) -> str:
     try:
         text = schema if isinstance(schema, str) else json.dumps(schema)
     except (TypeError, RecursionError) as error:
         raise ValueError(f"the schema is not JSON: {error}") from None
     _check_text("schema", text, MAX_SOURCE_CHARACTERS)
-    return _compile(SchemaSource, text, tokenizer, max_length, path, end_token)
+    return text
 
 
 def from_lark(
@@ -188,13 +249,17 @@ def _compile(
     if path not in get_args(Where):
         raise ValueError(f"path must be one of {', '.join(get_args(Where))}, not {path!r}")
     max_length = check_integer("max_length", max_length, 1, MAX_LENGTH)
+    return _compile_once(kind, text, _byte_tokenizer(tokenizer, end_token), max_length, path)
+
+
+def _byte_tokenizer(tokenizer: str | os.PathLike[str], end_token: int | None) -> Tokenizer:
     loaded = load_tokenizer(tokenizer, end_token)
     if not loaded.spells_bytes:
         raise ValueError(
             "grammars need a tokenizer whose tokens spell out bytes, as byte-level BPE and SentencePiece do; "
             f"the decoder of {tokenizer} is {loaded.library.decoder}"
         )
-    return _compile_once(kind, text, loaded, max_length, path)
+    return loaded
 
 
 @functools.lru_cache(32)
@@ -213,8 +278,12 @@ def _compile_once(
         if not (matcher := source.matcher()).can_start():
             raise ValueError(_NOTHING_ALLOWED) from None
         return HostGrammar(sizes, matcher, str(reason))
-    if table.tokens_needed[ROOT] == NEVER:
-        raise ValueError(_NOTHING_ALLOWED)
-    if (shortest := table.tokens_needed[ROOT] - 1) > max_length:
-        raise ValueError(f"the shortest output has {shortest:,} tokens, and max_length is {max_length:,}")
+    _check_shortest(table.tokens_needed[ROOT] - 1, max_length)
     return DeviceGrammar(sizes, _table=table)
+
+
+def _check_shortest(tokens: int, max_length: int) -> None:
+    if tokens + 1 == NEVER:
+        raise ValueError(_NOTHING_ALLOWED)
+    if tokens > max_length:
+        raise ValueError(f"the shortest output has {tokens:,} tokens, and max_length is {max_length:,}")

@@ -17,6 +17,7 @@ from static_dist._lists import ManyItems, NamedId
 from static_dist._rules import ItemRow, PreparedRules
 from static_dist._search import SampleResult, SearchResult
 from static_dist._trie import IndexConstraint
+from static_dist.grammar import CatalogGrammar
 from static_dist.retrieval._batching import Batch, ReadyRequest, Work
 from static_dist.retrieval._reasoning import Reasoning
 from static_dist.retrieval._request import ItemId, Request
@@ -240,8 +241,9 @@ class AnswerWriter:
         self, request: Request, rules: PreparedRules, chosen: Sequence[RankedId], outputs: np.ndarray
     ) -> list[dict[str, Any]]:
         """As `_results`, for outputs that name several items."""
-        assert self.many_items is not None
-        named = self.many_items.named(outputs[[found.place for found in chosen]], rules)
+        many = self.many_items
+        assert many is not None
+        named = many.named(outputs[[found.place for found in chosen]], rules)
         fields = (
             self._fields([each for own in named for each in own], request.fields) if request.fields else None
         )
@@ -256,7 +258,7 @@ class AnswerWriter:
             entries = [{"tokens": each.codes, **about(each.rows)} for each in own]
             result = {"tokens": tokens, "score": shortest(found.score), "list": entries}
             if self.decode is not None:
-                result["text"] = self.decode(tokens)
+                result["text"] = (many.text if isinstance(many, CatalogGrammar) else self.decode)(tokens)
                 for entry in entries:
                     entry["text"] = self.decode(entry["tokens"])
             results.append(result | about([row for each in own for row in each.rows]))

@@ -13,6 +13,7 @@ from static_dist._base import check_integer, parse_size
 from static_dist._index import MAX_ADDED
 from static_dist._lists import MAX_ITEMS
 from static_dist._search import MAX_BEAM_SIZE, Model, Normalize, check_normalize, check_sampling_options
+from static_dist.grammar import JsonSchema
 from static_dist.retrieval._request import MAX_ITEM_IDS, MAX_PROMPT_TOKENS, PLACEHOLDER, check_text
 
 PathName = str | os.PathLike[str]
@@ -88,8 +89,16 @@ class PromptOptions:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AnswerOptions:
     items_per_answer: int | None = None
+    json_schema: JsonSchema | None = None
+    max_length: int | None = None
 
     def __post_init__(self) -> None:
+        if self.json_schema is None and self.max_length is not None:
+            raise ValueError("max_length applies to json_schema")
+        if self.json_schema is not None and self.items_per_answer is not None:
+            raise ValueError(
+                "items_per_answer cannot go with json_schema; give its array minItems and uniqueItems"
+            )
         if self.items_per_answer is not None:
             check_integer("items_per_answer", self.items_per_answer, 1, MAX_ITEMS)
 

@@ -41,6 +41,9 @@ class Retriever:
       answer_prefix: text put before the answer, whatever the form of the prompt. By default, `id_prefix`.
       items_per_answer: each result is then a `list` of this many distinct items, written in one go. They stand apart
         as the IDs of a history do, but texts by default on lines of their own.
+      json_schema: each result is then JSON under this schema, in which a string that has `"x-catalog": true` is a name
+        from the index. It is a dictionary, or its text.
+      max_length: with `json_schema`, as in `grammar.from_json_schema`.
       reasoning_delimiter: lets the model write freely up to this text, and constrains only what follows.
       reasoning_budget: the most tokens before that delimiter.
       batch_size: requests a batch, rounded up to a multiple of the devices that split them. By default 2 each.

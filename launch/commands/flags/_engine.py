@@ -35,7 +35,7 @@ from static_dist.retrieval import (
 )
 from static_dist.sharding import MeshConfig, build_mesh, describe_mesh
 
-_GRAMMAR_MAKERS = {
+_GRAMMAR_MAKERS: dict[str, Callable[..., grammar.Grammar]] = {
     "regex": grammar.from_regex,
     "json_schema": grammar.from_json_schema,
     "grammar": grammar.from_lark,
@@ -131,7 +131,10 @@ def _define_search(values: flags.FlagValues) -> None:
 def _define_grammar(values: flags.FlagValues) -> None:
     kinds = _flags.Topic(values, "A grammar, in place of --index")
     kinds.string("regex", "A pattern that each answer must match in full.")
-    kinds.string("json_schema", "A file with a JSON Schema.")
+    kinds.string(
+        "json_schema",
+        'A file with a JSON Schema. With --index, a string that has "x-catalog": true is one of its names.',
+    )
     kinds.string("grammar", "A file with a Lark grammar.")
     kinds.integer("max_length", "The most tokens in an answer.", DEFAULT_LENGTH)
     kinds.choice("grammar_path", "Where masks are made.", "auto", enum_values=get_args(Where))
@@ -248,17 +251,22 @@ def _keywords(values: flags.FlagValues) -> dict[str, Any]:
         keywords[name] = _flags.one_or_each(values, name)
     for name, size in _flags.given(values, "rule_bytes", "device_bytes", "prompt_cache_bytes").items():
         keywords[name] = parse_size(f"--{name}", size)
+    if values.index is not None and values.json_schema is not None:
+        keywords |= {"json_schema": _read_text(values.json_schema), "max_length": values.max_length}
     return keywords
 
 
 def _read_allowed(values: flags.FlagValues) -> tuple[Index | grammar.Grammar, str]:
     """The index or the grammar, and its digest."""
     kinds = [kind for kind in _KINDS if values[kind].value is not None]
-    if len(kinds) != 1:
+    names_in_json = kinds == ["index", "json_schema"]
+    if len(kinds) != 1 and not names_in_json:
         raise flags.Error(f"{'give only one' if kinds else 'missing one'} of --{', --'.join(_KINDS)}")
-    if kinds != ["index"]:
+    if kinds[0] != "index":
         return _read_grammar(values, kinds[0])
-    if stray := list(_flags.given(values, "max_length", "grammar_path", "end_token")):
+    if stray := list(
+        _flags.given(values, *(() if names_in_json else ["max_length"]), "grammar_path", "end_token")
+    ):
         raise flags.Error(f"--{stray[0]} does not apply to --index")
     index = load_index(values.index)
     return index, index.loaded_as.digest
@@ -268,15 +276,18 @@ def _read_grammar(values: flags.FlagValues, kind: str) -> tuple[grammar.Grammar,
     tokenizer = values.tokenizer or values.checkpoint
     if not tokenizer:
         raise flags.Error(f"--{kind} needs --tokenizer or --checkpoint")
-    given = values[kind].value
-    try:
-        text = given if kind == "regex" else Path(given).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError(f"{given} is not UTF-8 text") from None
+    text = values.regex if kind == "regex" else _read_text(values[kind].value)
     options = {"max_length": values.max_length, "path": values.grammar_path, "end_token": values.end_token}
     allowed = _GRAMMAR_MAKERS[kind](text, tokenizer, **options)
     vocabulary = tokenizer_digest(load_tokenizer(tokenizer, values.end_token))
     return allowed, hashlib.sha256(f"{kind} {options} {text!a} {vocabulary}".encode()).hexdigest()
+
+
+def _read_text(file: str) -> str:
+    try:
+        return Path(file).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{file} is not UTF-8 text") from None
 
 
 def _import_factory(name: str) -> Callable[..., Model]:

@@ -6,6 +6,8 @@ Limits count work, not seconds, so that every machine of a job takes the same pa
 import collections
 import dataclasses
 import functools
+import heapq
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -67,11 +69,17 @@ class ByteAutomaton(NamedTuple):
         return ByteAutomaton(moves, accepting)
 
 
-def byte_automaton(language: Language) -> ByteAutomaton:
+def byte_automaton(language: Language, marks: str = "") -> ByteAutomaton:
+    """Where some part of the language takes one of the characters `marks`, every other part passes over it."""
     graph = _Graph()
     end = graph.connect(language, graph.new_state())
     class_of_character, classes_of_set = graph.character_classes()
-    moves, accepting = graph.determinize(end, classes_of_set, class_count=int(class_of_character.max()) + 1)
+    moves, accepting = graph.determinize(
+        end,
+        classes_of_set,
+        class_count=int(class_of_character.max()) + 1,
+        marks={int(class_of_character[ord(mark)]) for mark in marks},
+    )
     return ByteAutomaton(_Utf8Tree(class_of_character).over_bytes(moves), accepting)
 
 
@@ -156,7 +164,7 @@ class _Graph:
         return np.repeat(class_of_range, np.diff(bounds)), classes_of_set
 
     def determinize(
-        self, end: int, classes_of_set: list[list[int]], class_count: int
+        self, end: int, classes_of_set: list[list[int]], class_count: int, marks: set[int]
     ) -> tuple[np.ndarray, np.ndarray]:
         """The subset construction: the moves [states, classes], and the states that accept."""
         subsets: list[frozenset[int]] = [frozenset(), frozenset()]  # DEAD and FINISHED
@@ -180,6 +188,8 @@ class _Graph:
                     self._count_work(len(classes_of_set[chars]))
                     for character_class in classes_of_set[chars]:
                         targets[character_class].append(target)
+            for mark in marks.intersection(targets):
+                targets[mark] += sorted(subset)
             rows.append(np.zeros(class_count, np.uint16))
             rows[-1][list(targets)] = [number(tuple(states)) for states in targets.values()]
             if len(subsets) > MAX_STATES:
@@ -274,7 +284,9 @@ def token_table(automaton: ByteAutomaton, tokenizer: Tokenizer) -> TokenTable:
     table[[*accepting, FINISHED], end_class] = FINISHED
     class_of = np.zeros((mask_words(len(classes)), WORD_BITS), np.int32)
     class_of.reshape(-1)[: len(classes)] = classes
-    return TokenTable(next=table, class_of=class_of, tokens_needed=_tokens_needed(table))
+    return TokenTable(
+        next=table, class_of=class_of, tokens_needed=distances(token_moves(table), {FINISHED: 0}, len(table))
+    )
 
 
 def _power_of_two(size: int) -> int:
@@ -328,18 +340,26 @@ def _token_effects(
     return effects, effect_of
 
 
-def _tokens_needed(table: np.ndarray) -> np.ndarray:
-    """Searches back from the finish, over tokens and not bytes, since a vocabulary may lack some single bytes."""
+def token_moves(table: np.ndarray) -> list[tuple[int, int, int]]:
+    """For `distances`. They are over tokens and not bytes, since a vocabulary may lack some single bytes."""
+    return [
+        (state, target, 1)
+        for state, row in enumerate(table)
+        for target in np.unique(row[row != DEAD]).tolist()
+    ]
+
+
+def distances(moves: Iterable[tuple[int, int, int]], goals: Mapping[int, int], states: int) -> np.ndarray:
+    """int32 [states]: the least cost to a goal, with the goal's own, or NEVER. A move is (source, target, cost)."""
     sources = collections.defaultdict(list)
-    for state, row in enumerate(table):
-        for target in np.unique(row[row != DEAD]).tolist():
-            sources[target].append(state)
-    needed = [NEVER] * len(table)
-    needed[FINISHED] = 0
-    reached = [FINISHED]
-    for state in reached:  # which grows meanwhile
-        for source in sources[state]:
-            if needed[source] == NEVER:
-                needed[source] = needed[state] + 1
-                reached.append(source)
+    for source, target, cost in moves:
+        sources[target].append((cost, source))
+    needed = [NEVER] * states
+    reached = sorted((cost, goal) for goal, cost in goals.items())
+    while reached:
+        total, state = heapq.heappop(reached)
+        if total < needed[state]:
+            needed[state] = total
+            for cost, source in sources[state]:
+                heapq.heappush(reached, (total + cost, source))
     return np.array(needed, np.int32)

@@ -9,6 +9,7 @@ from typing import Any
 from static_dist._base import unique_keys
 
 MAX_DEPTH = 64
+CATALOG = "x-catalog"
 
 Keywords = dict[str, Any]  # a number with a fraction or an exponent is a Decimal, so that none is rounded
 Schema = Keywords | bool
@@ -65,9 +66,36 @@ def read_schema(text: str) -> Schema:
         raise ValueError(f"the schema is nested more than {MAX_DEPTH} deep")
     for schema in subschemas(root):
         for keyword in sorted(_REFUSED.intersection(schema)):
-            if keyword != "uniqueItems" or schema[keyword]:
+            if keyword != "uniqueItems":
                 raise ValueError(f"the schema has the keyword {keyword!r}, which cannot be enforced")
+            if schema[keyword] and not holds_names(schema, root):
+                raise ValueError(
+                    f"the schema has the keyword {keyword!r}, which cannot be enforced unless all items have {CATALOG}"
+                )
+        if not isinstance(schema.get(CATALOG, False), bool):
+            raise ValueError(f"{CATALOG} must be true or false, not {schema[CATALOG]!r:.60}")
     return root
+
+
+def holds_names(array: Keywords, root: Schema) -> bool:
+    """Whether the schema's `items` are names from the catalog, and nothing else."""
+    items = array.get("items")
+    is_marked = False
+    for _ in range(MAX_DEPTH):
+        if (
+            not isinstance(items, dict)
+            or "anyOf" in items
+            or items.get("type", "string") not in ("string", ["string"])
+        ):
+            break
+        is_marked |= items.get(CATALOG) is True
+        if "$ref" in items:
+            items = resolve(items["$ref"], root)
+        elif "allOf" in items:
+            items = next(iter(_children(items["allOf"])), None)
+        else:
+            return is_marked
+    return False
 
 
 def subschemas(root: Schema) -> Iterator[Keywords]:

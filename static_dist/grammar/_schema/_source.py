@@ -19,6 +19,7 @@ from static_dist.grammar._regular._language import Language
 from static_dist.grammar._schema import _ecma
 from static_dist.grammar._schema._document import (
     CALENDAR_PATTERNS,
+    CATALOG,
     Keywords,
     Schema,
     as_double,
@@ -42,20 +43,27 @@ _ENGINE_FORMATS = ("duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid
 class SchemaSource:
     """llguidance compiles the schema on either path, since that also checks each keyword's value."""
 
-    def __init__(self, text: str, tokenizer: Tokenizer):
-        self._schema = read_schema(text)
+    def __init__(self, text: str, tokenizer: Tokenizer, with_names: bool = False):
+        self.schema = read_schema(text)
+        if any(schema.get(CATALOG) for schema in subschemas(self.schema)) != with_names:
+            raise ValueError(
+                f'no string of the schema has "{CATALOG}": true, so the index would not be used'
+                if with_names
+                else f"the schema has {CATALOG}, which needs an index: give catalog=, or --index with --json_schema"
+            )
         self._tokenizer = tokenizer
-        keywords = {"allOf": [self._schema]} if isinstance(self._schema, bool) else self._schema
+        keywords = {"allOf": [self.schema]} if isinstance(self.schema, bool) else self.schema
         self._for_engine = copy.deepcopy(keywords)
         for schema in subschemas(self._for_engine):
             _respell_strings(schema)
+            schema.pop("uniqueItems", None)  # which is false, or on names
         try:
             self._matcher = self._compile()
         except ValueError as error:
             raise self._pattern_error() or error from None
 
     def language(self) -> Language:
-        return Translator(self._schema).language(self._schema)
+        return Translator(self.schema).language(self.schema)
 
     def matcher(self) -> Matcher:
         dropped = [number for schema in subschemas(self._for_engine) for number in _drop_rounded(schema)]
@@ -66,7 +74,7 @@ class SchemaSource:
                 f"the schema needs the number {dropped[0]} from a 'const' or an 'enum', which the host path "
                 "would round to 64 bits; give it as a string"
             ) from None
-        matcher.final_check = Validator(self._schema).accepts
+        matcher.final_check = Validator(self.schema).accepts
         return matcher
 
     def _compile(self) -> Matcher:
@@ -74,7 +82,7 @@ class SchemaSource:
         return Matcher(lark, self._tokenizer, "the schema")
 
     def _pattern_error(self) -> ValueError | None:
-        for schema in subschemas(self._schema):
+        for schema in subschemas(self.schema):
             keys = schema.get("patternProperties")
             for pattern in [schema.get("pattern"), *(keys if isinstance(keys, dict) else ())]:
                 if isinstance(pattern, str) and (feature := _ecma.unsupported_feature(pattern)):

@@ -112,14 +112,14 @@ class Translator:
             case "array":
                 if isinstance(items := schema.get("items", True), list):
                     raise HostOnlyError("the schema has a list under 'items'")
-                least, most = _counts(schema, "Items")
+                least, most = counts(schema, "Items")
                 return enclosed("[]", Repeat(self.language(items, ancestors), least, most, separator=_COMMA))
         return enclosed("{}", self._members(schema, ancestors))
 
     def _string(self, schema: Keywords) -> Language:
         shapes = schema.keys() & {"pattern", "format"}
         if not shapes:
-            return string(*_counts(schema, "Length"))
+            return string(*counts(schema, "Length"))
         if len(shapes) > 1 or _LENGTHS.intersection(schema):
             raise HostOnlyError("a string has more than one of a 'pattern', a 'format' and a length")
         if "format" in shapes:
@@ -143,7 +143,7 @@ class Translator:
         return Members(members, separator=_COMMA)
 
 
-def _counts(schema: Keywords, what: str) -> tuple[int, int | None]:
+def counts(schema: Keywords, what: str) -> tuple[int, int | None]:
     most = schema.get(f"max{what}")
     return int(schema.get(f"min{what}", 0)), None if most is None else int(most)
 
@@ -157,7 +157,7 @@ def _listed(schema: Keywords, types: list[str] | None) -> Language:
         raise HostOnlyError("the schema has an 'enum' or 'const' that is not a plain list of scalars")
     if types is not None and "number" not in types:  # to draft 4, 1.0 is no integer
         values = [int(v) if isinstance(v, Decimal) and v == int(v) else v for v in values]
-    least, most = _counts(schema, "Length")
+    least, most = counts(schema, "Length")
 
     def fits(value: Scalar) -> bool:
         if isinstance(value, str) and (len(value) < least or (most is not None and len(value) > most)):
@@ -176,6 +176,10 @@ def as_json(value: Scalar) -> Language:
 
 def enclosed(marks: str, inner: Language) -> Language:
     return Chain((literal(marks[0]), inner, literal(marks[1])))
+
+
+def separated(part: Language) -> Language:
+    return Chain((_COMMA, part))
 
 
 def string(least: int = 0, most: int | None = None) -> Language:
