@@ -33,7 +33,11 @@ def run(*arguments):
 def save(form, vectors):
     """`vectors` are lists, or None."""
     items = ITEMS[: len(vectors)]
-    cells = {"json.csv": json.dumps, "numpy.csv": lambda row: str(np.array(row)).replace(" ", "\n", 1)}
+    cells = {
+        "json.csv": json.dumps,
+        "bare.tsv": json.dumps,
+        "numpy.csv": lambda row: str(np.array(row)).replace(" ", "\n", 1),
+    }
     if form == "fixed.parquet":
         column = pyarrow.array(vectors, pyarrow.list_(pyarrow.float32(), 6))
         pyarrow.parquet.write_table(pyarrow.table({"item": items, "vector": column}), form)
@@ -48,12 +52,15 @@ def save(form, vectors):
             json.dump({item: {"vector": row} for item, row in zip(items, vectors, strict=True)}, file)
         elif form in cells:
             rows = ([item, row and cells[form](row)] for item, row in zip(items, vectors, strict=True))
-            csv.writer(file).writerows([["item", "vector"], *rows])
+            csv.writer(file, delimiter="\t" if form.endswith("tsv") else ",").writerows(
+                [["item", "vector"], *rows]
+            )
     return form
 
 
 @pytest.mark.parametrize(
-    "form", ["fixed.parquet", "json.csv", *slow("lists.parquet", "lines.jsonl", "map.json", "numpy.csv")]
+    "form",
+    ["fixed.parquet", "json.csv", *slow("lists.parquet", "lines.jsonl", "map.json", "numpy.csv", "bare.tsv")],
 )
 def test_every_format_gives_the_ids_of_the_same_vectors_in_memory(form):
     vectors = (VECTORS * 8).round() / 8  # which print exactly

@@ -54,7 +54,7 @@ def choose(table: Table, options: ReadOptions) -> ChosenColumns:
     is_text = options.encoder is not None and not (
         options.takes_numbers and _holds_numbers(table, ids, options)
     )
-    if options.has_content:
+    if options.content_columns:
         ids = _content.content_columns(table, options)
     elif is_text:
         ids = (_text_column(table, ids, item, options),)

@@ -74,9 +74,9 @@ class ReadOptions:
             check_integer("skip_lines", self.skip_lines, 0)
 
     @property
-    def has_content(self) -> bool:
-        """Whether the rows have vectors or texts in place of IDs."""
-        return bool(self.embedding_column or self.embed)
+    def content_columns(self) -> tuple[str, ...]:
+        """Those of the vectors or the texts, if the rows have such in place of IDs."""
+        return (self.embedding_column,) if self.embedding_column else self.embed
 
     @property
     def conditions(self) -> list[str]:

@@ -138,7 +138,7 @@ def _kind(file: OpenFile, options: ReadOptions, as_text: bool) -> _Kind:
         return kind
     if file.format not in ("csv", "text"):
         return file.format
-    if options.id_columns or options.item_column or options.has_content:
+    if options.id_columns or options.item_column or options.content_columns:
         return "csv"
     if as_text and file.format == "text":
         was_table = len(options.stored.columns) > 1 and options.item_first is None
@@ -150,9 +150,9 @@ def _with_conditions(
     parts: Iterator[Rows], file: OpenFile, options: ReadOptions, first_row: int, join: Join | None
 ) -> Iterator[Rows]:
     """Applies the options that a table's reader applies by itself."""
-    if options.has_content:
+    if options.content_columns:
         raise ValueError(
-            f"{file.path} has no columns, so it cannot give {options.embedding_column or ', '.join(options.embed)}; "
+            f"{file.path} has no columns, so it cannot give {', '.join(options.content_columns)}; "
             "save it as Parquet, CSV with a header, or JSON records"
         )
     if options.id_columns or options.item_column:

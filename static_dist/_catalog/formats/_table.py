@@ -128,7 +128,8 @@ def open_table(
             relation = connection.read_parquet(str(file.plain), hive_partitioning=False)
             types = _types(relation)
         elif kind == "csv":
-            question = ("dialect", options.header, options.skip_lines, options.id_columns, options.stored)
+            columns = (options.id_columns, options.content_columns)
+            question = ("dialect", options.header, options.skip_lines, columns, options.stored)
             dialect = file.original.remember(question, lambda: _find_dialect(connection, file, options))
             relation = _read_csv(connection, file, dialect)
             types = dialect.types
@@ -288,7 +289,9 @@ def _corrected_dialect(
     """DuckDB's reading of the whole file, corrected where it would lose rows."""
     tidied = False
     tolerant = False
-    delimiter = _delimiter_beside_tags(file.head)
+    if delimiter := _delimiter_of_header(file.head, options.content_columns):
+        options = dataclasses.replace(options, header=True)
+    delimiter = delimiter or _delimiter_beside_tags(file.head)
 
     def sniff(header: bool | None = options.header, skip: int | None = options.skip_lines) -> Dialect:
         settings = {"header": header, "skip": skip, "delim": delimiter, "ignore_errors": tolerant}
@@ -324,6 +327,15 @@ def _corrected_dialect(
     if options.header is None and (header := _known_header(file, found, options)) not in (None, found.header):
         return sniff(header=header, skip=found.skip)
     return found
+
+
+def _delimiter_of_header(head: bytes, names: tuple[str, ...]) -> str | None:
+    """If the first line has one of these columns. DuckDB would take the commas in vectors for delimiters."""
+    line = head.partition(b"\n")[0].decode(errors="replace").casefold()
+    for mark in filter(line.__contains__, "\t;,|"):
+        if {cell.strip(' "\r') for cell in line.split(mark)} & set(map(str.casefold, names)):
+            return mark
+    return None
 
 
 def _delimiter_beside_tags(head: bytes) -> str | None:

@@ -40,7 +40,7 @@ def read_rows(table: Table, options: ReadOptions, join: Join | None) -> Iterator
         return
     choice = _columns.choose(table, options)
     item = choice.item
-    if options.has_content:
+    if options.content_columns:
         selected = {} if options.without_content else _content.select_content(table, choice.ids, options)
     elif choice.is_text:
         selected = {"entries": select_text(table, choice.ids[0])}
@@ -53,7 +53,7 @@ def read_rows(table: Table, options: ReadOptions, join: Join | None) -> Iterator
         selected["item"] = select_item(table, item)
     layout = FileLayout(
         columns=tuple(table.types),
-        id_columns=() if options.has_content else choice.ids,
+        id_columns=() if options.content_columns else choice.ids,
         item_column="" if choice.numbers_rows else choice.item,
         header=options.header,
     )
@@ -81,7 +81,7 @@ def read_rows(table: Table, options: ReadOptions, join: Join | None) -> Iterator
         item_ids = item_array(batch["item"], name) if item else None
         if options.without_content:
             chunk = Chunk(np.empty((len(batch), 0), np.int64), item_ids, name)
-        elif options.has_content:
+        elif options.content_columns:
             chunk = Chunk.of_content(_content.content_of(batch, name, options), item_ids, name)
         elif options.lenient:
             chunk = Chunk(readable_ids(batch, options.encoder), item_ids, name)
