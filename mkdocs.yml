@@ -32,6 +32,7 @@ nav:
       - hardware.md
       - checkpoints.md
       - catalogs.md
+      - semantic-ids.md
       - requests.md
       - command-line.md
   - Search:
