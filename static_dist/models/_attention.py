@@ -21,6 +21,7 @@ from static_dist.models._layers import Layer, product, soft_cap
 _HIDDEN = -1e30
 # Queries of a long prompt attend in blocks of this many, which keeps memory linear in the prompt.
 _QUERY_BLOCK = 256
+_STEPS_READ = (32, 64, 128, 256, 1024, 4096)
 
 _T = TypeVar("_T")
 BiasAt = Callable[[jax.Array], jax.Array]  # gives the bias for the keys, or the queries, at some int32 places
@@ -117,16 +118,16 @@ class Cache:
 
         return Cache(written(self.keys, keys), written(self.values, values), self.ancestors)
 
-    def read(self, layer: Layer) -> tuple[jax.Array, jax.Array]:
-        """One layer's keys and values [B, G, S, K, D], from each beam's ancestors' slots.
+    def read(self, layer: Layer, steps: int) -> tuple[jax.Array, jax.Array]:
+        """One layer's keys and values [B, G, steps, K, D] of the first steps, from each beam's ancestors' slots.
 
         Attending to all slots under a mask would take work that grows with the square of the beams.
         """
-        keys = layer.pick(self.keys)
-        values = layer.pick(self.values)
+        keys = layer.pick(self.keys)[:, :, :steps]
+        values = layer.pick(self.values)[:, :, :steps]
         if keys.shape[3] == 1:
             return keys, values
-        slots = einops.rearrange(self.ancestors, "b k s -> b 1 s k 1")
+        slots = einops.rearrange(self.ancestors[..., :steps], "b k s -> b 1 s k 1")
         take = functools.partial(jnp.take_along_axis, indices=slots, axis=3, mode="clip")
         return take(keys), take(values)
 
@@ -187,14 +188,33 @@ def attend_with_cache(
     prefix_bias_at: BiasAt,
     cache: Cache,
     cache_bias: jax.Array,
+    written: Position,
     cap: float | None = None,
 ) -> jax.Array:
-    """`attend` over each beam's own tokens, whose bias is by step, and over the shared `prefix`."""
-    keys, values = cache.read(layer)
-    scores = soft_cap(product("bktghd,bgskd->bgkths", queries, keys), cap) + cache_bias[:, :, None]
-    peak = lax.stop_gradient(scores.max(-1, keepdims=True))
-    weights = jnp.exp(scores - peak)
-    own = _Softmax(peak, weights.sum(-1, keepdims=True), product("bgkths,bgskd->bgkthd", weights, values))
+    """`attend` over each beam's own tokens, whose bias is by step, and over the shared `prefix`.
+
+    The cache has room for the longest output, and most are far shorter. So it is read only a little beyond the steps
+    that are `written`, except on a GPU, which would have to wait for the host to choose how far.
+    """
+
+    def over_first(steps: int) -> _Softmax:
+        keys, values = cache.read(layer, steps)
+        scores = soft_cap(product("bktghd,bgskd->bgkths", queries, keys), cap)
+        scores += cache_bias[:, :, None, ..., :steps]
+        peak = lax.stop_gradient(scores.max(-1, keepdims=True))
+        weights = jnp.exp(scores - peak)
+        return _Softmax(
+            peak, weights.sum(-1, keepdims=True), product("bgkths,bgskd->bgkthd", weights, values)
+        )
+
+    def as_far_as_needed() -> _Softmax:
+        too_short = (jnp.array(stops, jnp.int32) < written).sum()
+        return lax.switch(too_short, [functools.partial(over_first, steps) for steps in (*stops, room)])
+
+    room = cache.ancestors.shape[2]
+    stops = [steps for steps in _STEPS_READ if 2 * steps <= room]
+    whole = functools.partial(over_first, room)
+    own = lax.platform_dependent(cuda=whole, rocm=whole, default=as_far_as_needed) if stops else whole()
     return _with_prefix(own, queries, layer, prefix, prefix_bias_at, cap)
 
 

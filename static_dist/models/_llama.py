@@ -263,6 +263,7 @@ class Llama:
                 prefix_bias_at=prompt_bias_at,
                 cache=cache,
                 cache_bias=bias_for(self._sees(layer, steps[None, :, None] - cached_steps)),
+                written=step + tokens.shape[2],
                 cap=self.attention_cap,
             )
             return (self._mix(layer, x, attended), cache), None

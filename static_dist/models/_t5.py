@@ -198,6 +198,7 @@ class T5:
                 prefix_bias_at=lambda _: bias[..., :starts],
                 cache=cache,
                 cache_bias=bias[..., starts:],
+                written=step + tokens.shape[2],
             )
             x += layer.linear("self_output", attended)
             x = self._read_prompt(layer, x, encoded, context.lengths)

@@ -7,6 +7,7 @@ from jax.sharding import AxisType
 
 import static_dist as sd
 from static_dist import grammar, models, sharding
+from static_dist._search import NoConstraint
 from static_dist.models import _weights
 from tests import checkpoints, support
 from tests.checkpoints import CODES, LENGTH, PROMPTS
@@ -203,3 +204,17 @@ def test_a_model_for_the_codes_alone_is_not_searched_over_the_vocabulary(checkpo
     ]:
         with pytest.raises(ValueError, match="the same normalize"):
             search(*arguments, reorder=model.reorder, **options)
+
+
+@pytest.mark.slow
+def test_a_long_output_is_scored_as_one_pass_scores_it(tmp_path):
+    """Its cache is read in growing stretches."""
+    folder = checkpoints.write_with_numpy(tmp_path)
+    checkpoint = models.load_checkpoint(folder)
+    outputs = np.random.default_rng(0).integers(0, checkpoint.vocab_size, (2, 140))
+    model = checkpoint.model(NoConstraint(checkpoint.vocab_size, 140))
+    logits, params, cache = jax.jit(model.prefill)(model.params, *checkpoints.padded([[5, 6]]))
+    result = sd.score(model.step, params, cache, None, logits, outputs[None], reorder=model.reorder)
+    whole = checkpoints.logits_after(checkpoints.NumpyLlama(folder), [5, 6], outputs)[:, :-1]
+    expected = np.take_along_axis(np.asarray(jax.nn.log_softmax(whole)), outputs[..., None], -1)[..., 0]
+    np.testing.assert_allclose(result.token_log_probs[0], expected, atol=1e-3)
