@@ -182,7 +182,11 @@ class ManyItems(PackedConstraint):
         Args:
           index: what `restrict` returns for the index that this was made from.
         """
-        return dataclasses.replace(self, _ids=DistinctIds.of(check_catalog("index", index), self._ids.room))
+        if check_catalog("index", index).index is not self._ids.index.index:
+            raise ValueError(
+                "over takes the same index under other rules; after an update, make the constraint again"
+            )
+        return dataclasses.replace(self, _ids=DistinctIds.of(index, self._ids.room))
 
     def items(self, tokens: ArrayLike) -> list[Any]:
         """For each output, the item ids of each ID in it, in the order written. Only allowed items are given.

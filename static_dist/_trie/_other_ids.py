@@ -16,6 +16,8 @@ from static_dist._index import Contents
 from static_dist._rules import PreparedRules, UsedItems
 from static_dist._trie.host_tier._registry import Ticket, look_up
 
+_NO_TICKET = Ticket(None)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +38,7 @@ class OtherIds:
         put: Callable[[np.ndarray], jax.Array],
     ) -> "OtherIds":
         """A single one of `requests` stands for a whole batch."""
-        ticket = Ticket([UsedItems(contents, rules) for rules in requests if has_any])
+        ticket = Ticket([UsedItems(contents, rules) for rules in requests]) if has_any else _NO_TICKET
         return cls(put(np.array([ticket.number, has_any], np.uint32).view(np.int32)), ticket)
 
     def ask(

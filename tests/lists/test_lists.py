@@ -95,6 +95,7 @@ def test_what_a_list_refuses():
         (lambda: sd.list_of(placed, 2, separator=[3]), "could be read in two ways"),
         (lambda: sd.list_of(placed, 2, separator=[4, 0]), "the separator must not hold"),
         (lambda: sd.list_of(placed, 2, end_token=3), "no code's token"),
+        (lambda: lists.over(place(sd.build_index([[1]]), None)), "the same index"),
         (lambda: sd.list_of(placed, 0), "count"),
         (lambda: sd.list_of(placed.index, 2), "sharding.place"),
         (lambda: sd.list_of(placed.restrict(boost=["bid"]), 2), "a boost cannot go with"),
