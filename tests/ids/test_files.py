@@ -12,6 +12,8 @@ import pytest
 
 import static_dist as sd
 from static_dist.launch import _cli
+from static_dist.retrieval import Retriever
+from tests import checkpoints
 from tests.ids.shop import clustered, ids_by_item, plain_codes, write
 from tests.support import slow
 
@@ -201,3 +203,16 @@ def test_processes_that_build_and_add_at_once_give_no_id_twice():
     assert [process.wait() for process in processes] == [0, 0, 0]
     ever = ids_by_item(sd.load_index("index"), [*ITEMS, "new"])
     assert first.items() <= ever.items() and len(set(map(tuple, ever.values()))) == 61
+
+
+@pytest.mark.slow
+def test_a_model_with_every_codes_token_answers_with_an_added_item():
+    checkpoints.write_with_numpy("model", np.arange(12)[:, None].repeat(4, 1))
+    write("items.parquet", [*ITEMS[:20], "i0"], VECTORS[:21])
+    run(*BUILD, "--vocab_size=12")
+    write("new.parquet", ["new"], VECTORS[:1])
+    run("update", "--index=index", "--add=new.parquet")
+    answer = Retriever("index", checkpoint="model", beam_size=32).answer(history=["i0", "new"], k=32)
+    assert sorted(item for result in answer["results"] for item in result["items"]) == sorted(
+        [*ITEMS[:20], "new"]
+    )
