@@ -4,7 +4,7 @@ An ID uses up all its allowed items, under their other IDs too.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,73 +19,94 @@ _LARGEST_BLOCK = 2**20
 Codes = tuple[int, ...]  # an ID with any end token, or a prefix of one
 
 
-class _Taken(NamedTuple):
-    ids: frozenset[Codes]  # all that some items have
-    positions: tuple[frozenset[int], ...]  # of their rows, in each trie
+class _Row(NamedTuple):
+    trie: int  # its number in `Contents.tries`
+    position: int
+    codes: Codes
 
 
 class UsedItems:
     """It speaks only of beams that have used an item with another ID. The devices know enough of the rest."""
 
     def __init__(self, contents: Contents, rules: PreparedRules):
-        self._end_token = contents.outline.end_token
-        self._length = contents.outline.length
-        remembering = functools.lru_cache(_REMEMBERED)
-        self._taken_by = remembering(functools.partial(_taken_by, contents, rules))
-        self._first_allowed = remembering(functools.partial(_first_allowed, contents, rules))
+        self._contents = contents
+        self._rules = rules
+        self._rows_of: Mapping[Codes, list[_Row]] = {}
+        self._first_allowed = functools.lru_cache(_REMEMBERED)(
+            functools.partial(_first_allowed, contents, rules)
+        )
 
-    def used_up(self, codes: Sequence[int]) -> list[int]:
-        """The codes that lead only to used items, after `codes`: whole IDs, and then the start of one more."""
-        ids, prefix = self._split(codes)
-        if (taken := self._taken(ids)) is None:
-            return []
-        following = {each[len(prefix)] for each in taken.ids if each[: len(prefix)] == prefix}
-        return [code for code in following if not self._has_more((*prefix, code), taken)]
+    def after(self, beams: Sequence[list[int]], may_end: Sequence[bool]) -> list[tuple[list[int], bool]]:
+        """For each beam, the codes that lead only to used items; and if it `may_end`, whether that leaves no item.
 
-    def leaves_none(self, codes: Sequence[int]) -> bool:
-        """Whether no item is left once the end token has followed `codes`."""
-        assert self._end_token is not None
-        taken = self._taken(self._split([*codes, self._end_token])[0])
-        return taken is not None and not self._has_more((), taken)
+        A beam's codes are whole IDs, and then the start of one more.
+        """
+        split = list(map(self._split, beams))
+        ending = [
+            [self._ended(prefix)] if ends else [] for (_, prefix), ends in zip(split, may_end, strict=True)
+        ]
+        rows_of = self._looked_up(
+            {each for (ids, _), last in zip(split, ending, strict=True) for each in ids + last}
+        )
+
+        def taken_by(ids: list[Codes]) -> list[_Row]:
+            rows = [row for each in ids for row in rows_of[each]]
+            return [] if {row.codes for row in rows}.issubset(ids) else rows
+
+        answers = []
+        for (ids, prefix), last in zip(split, ending, strict=True):
+            taken = taken_by(ids)
+            following = {row.codes[len(prefix)] for row in taken if row.codes[: len(prefix)] == prefix}
+            used_up = [code for code in following if not self._has_more((*prefix, code), taken)]
+            taken = taken_by(ids + last) if last else []
+            answers.append((used_up, bool(taken) and not self._has_more((), taken)))
+        return answers
 
     def _split(self, codes: Sequence[int]) -> tuple[list[Codes], Codes]:
+        outline = self._contents.outline
         ids = []
         start = 0
         for stop, code in enumerate(codes, 1):
-            if code == self._end_token or stop - start == self._length:
+            if code == outline.end_token or stop - start == outline.length:
                 ids.append(tuple(codes[start:stop]))
                 start = stop
         return ids, tuple(codes[start:])
 
-    def _taken(self, ids: list[Codes]) -> _Taken | None:
-        each = list(map(self._taken_by, ids))
-        if all(len(taken.ids) <= 1 for taken in each):
-            return None
-        by_trie = zip(*(taken.positions for taken in each), strict=True)
-        return _Taken(
-            frozenset().union(*(taken.ids for taken in each)),
-            tuple(frozenset().union(*own) for own in by_trie),
-        )
+    def _ended(self, codes: Sequence[int]) -> Codes:
+        """With one end token, if there is one."""
+        end = self._contents.outline.end_token
+        return tuple(codes) if end is None else (*(code for code in codes if code != end), end)
 
-    def _has_more(self, prefix: Codes, taken: _Taken) -> bool:
+    def _looked_up(self, ids: set[Codes]) -> Mapping[Codes, list[_Row]]:
+        """Every row of each ID's allowed items. Devices ask at the same time, so no mapping is ever changed."""
+        contents = self._contents
+        known = self._rows_of if len(self._rows_of) < _REMEMBERED else {}
+        if not (new := list(ids - known.keys())):
+            return known
+        padded = np.array(
+            [each + each[-1:] * (contents.outline.length - len(each)) for each in new], np.int64
+        )
+        found = allowed_rows(contents, [self._rules], padded)
+        owners = [each for each, rows in zip(new, found, strict=True) for _ in rows]
+        items = np.array([row.item for rows in found for row in rows], contents.item_id_dtype)
+        rows_of: dict[Codes, list[_Row]] = {each: [] for each in new}
+        for number, edited in enumerate(contents.tries):
+            places, positions = edited.present(items)
+            columns = places, positions, edited.trie.ids(positions)
+            for place, position, codes in zip(*(column.tolist() for column in columns), strict=True):
+                rows_of[owners[place]].append(_Row(number, position, self._ended(codes)))
+        self._rows_of = known = {**known, **rows_of}
+        return known
+
+    def _has_more(self, prefix: Codes, taken: list[_Row]) -> bool:
         """Of more allowed rows than are taken, one is left."""
+        places = {row[:2] for row in taken}
+        count = max(16, 2 ** len(places).bit_length())  # few different counts, so that answers are used again
         return any(
-            not positions.issuperset(self._first_allowed(number, prefix, 2 ** len(positions).bit_length()))
-            for number, positions in enumerate(taken.positions)
+            (number, position) not in places
+            for number in range(len(self._contents.tries))
+            for position in self._first_allowed(number, prefix, count)
         )
-
-
-def _taken_by(contents: Contents, rules: PreparedRules, one_id: Codes) -> _Taken:
-    outline = contents.outline
-    padded = np.array([one_id + one_id[-1:] * (outline.length - len(one_id))], np.int64)
-    items = np.array([row.item for row in allowed_rows(contents, [rules], padded)[0]], contents.item_id_dtype)
-    positions = tuple(frozenset(edited.present(items)[1].tolist()) for edited in contents.tries)
-    if sum(map(len, positions)) == len(items):
-        return _Taken(frozenset([one_id]), positions)
-    ending = [] if outline.end_token is None else [outline.end_token]
-    return _Taken(
-        frozenset(tuple(each + ending) for ids in contents.ids_of(items) for each in ids), positions
-    )
 
 
 def _first_allowed(

@@ -44,7 +44,7 @@ class OtherIds:
     def ask(
         self, index: PackedConstraint, codes: jax.Array, sizes: jax.Array, may_end: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """After the first `sizes` of `codes` [B, K, T]: `used_up` as masks and, where `may_end`, `leaves_none`."""
+        """`UsedItems.after` the first `sizes` of `codes` [B, K, T], as masks [B, K, W] and flags [B, K]."""
         words = mask_words(index.vocab_size)
 
         def on_device(_read: object, own: tuple[OtherIds], *columns: jax.Array) -> jax.Array:
@@ -66,12 +66,14 @@ class OtherIds:
 
 def _answer(message: np.ndarray, *, words: int) -> np.ndarray:
     requests = look_up(int(message.view(np.uint32)[0, 0]))
+    _, owners, sizes, may_end = message[:, :4].T
     answers = np.zeros((len(message), words + 1), np.uint32)
-    for answer, row in zip(answers, message, strict=True):
-        _, request, size, may_end = row[:4].tolist()
-        codes = row[4 : 4 + size].tolist()
-        used = requests[request % len(requests)]
-        for code in used.used_up(codes):
-            answer[code // WORD_BITS] |= 1 << code % WORD_BITS
-        answer[words] = may_end and used.leaves_none(codes)
+    for request in np.unique(owners).tolist():
+        beams = np.flatnonzero(owners == request)
+        codes = [message[beam, 4 : 4 + sizes[beam]].tolist() for beam in beams]
+        found = requests[request % len(requests)].after(codes, may_end[beams])
+        for beam, (used_up, leaves_none) in zip(beams, found, strict=True):
+            for code in used_up:
+                answers[beam, code // WORD_BITS] |= 1 << code % WORD_BITS
+            answers[beam, words] = leaves_none
     return answers
