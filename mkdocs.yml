@@ -42,6 +42,7 @@ nav:
       - scoring.md
       - rules.md
       - updates.md
+      - lists.md
       - constraints.md
   - Models:
       - models.md

@@ -14,7 +14,7 @@ from tests.launch.models import toy, toy_logits
 from tests.lists import catalogs
 
 SLOW = pytest.mark.slow
-BACKENDS = [pytest.param("jax", marks=SLOW), pytest.param("torch", marks=[SLOW, pytest.mark.torch])]
+BACKENDS = [pytest.param("jax", marks=SLOW), pytest.param("torch", marks=pytest.mark.torch)]
 ROWS = catalogs.random_rows(np.random.default_rng(0), list("abcdefghij"), varying=False, several_ids=True)
 
 
@@ -63,6 +63,7 @@ def test_what_cannot_go_with_a_list_is_refused_by_name(retriever):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_checkpoint_writes_a_list_as_it_reads_a_history(tmp_path, backend):
+    pytest.importorskip(backend)
     ids = checkpoints.catalog()
     folder = checkpoints.write_with_numpy(tmp_path / "model")
     (tmp_path / "items.json").write_text(json.dumps(dict(enumerate(map(checkpoints.spell, ids)))))

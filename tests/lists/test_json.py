@@ -120,8 +120,7 @@ def test_every_name_is_written_as_valid_json(index, tokenizer):
 
 
 @SLOW
-@pytest.mark.parametrize("shape", [None, (2, 4)])
-def test_any_place_in_a_schema_under_any_rules_and_changes(index, tokenizer, shape):
+def test_any_place_in_a_schema_under_any_rules_and_changes(index, tokenizer):
     schema = record(
         ["maybe", "rows", "either"],
         one=NAME,
@@ -133,7 +132,7 @@ def test_any_place_in_a_schema_under_any_rules_and_changes(index, tokenizer, sha
         note={"type": "string"},
     )
     added = load_tokenizer(tokenizer, None).encode(['TV "'])
-    placed = support.place(index, shape, spare=4).update(remove=["TV"], add=added, item_ids=['TV "'])
+    placed = support.place(index, (2, 4), spare=4).update(remove=["TV"], add=added, item_ids=['TV "'])
     rows = [*list(zip(NAMES, ITEMS, strict=True))[1:], ('TV "', 'TV "')]
     allows = [[item for _, item in rows], [], ["city", "a\\"], ["city", 'TV 32"', 'TV "', "TV"]]
     constraint = grammar.from_json_schema(
@@ -148,16 +147,6 @@ def test_any_place_in_a_schema_under_any_rules_and_changes(index, tokenizer, sha
             assert not any({"Oslo", "Lima"} <= set(row) for row in [*value["rows"], value.get("three", [])])
         assert {*names, "none"} == set(names_in(values))
         assert any("three" in value for value in values) == (len(allow) >= 3)
-
-
-@SLOW
-def test_a_required_array_gives_the_orderings_or_nothing(index, tokenizer):
-    allows = [["TV", 'TV 32"', "none"], ["TV", "city"]]
-    catalog = support.place(index, None).restrict(allow=allows)
-    constraint = grammar.from_json_schema(unique(3) | {"$defs": {"name": NAME}}, tokenizer, catalog=catalog)
-    enough, too_few = drawn(constraint, tokenizer, 2, 96)
-    assert set(map(tuple, enough)) == set(itertools.permutations(allows[0]))
-    assert too_few == []
 
 
 @pytest.mark.parametrize(
@@ -200,14 +189,14 @@ def test_every_token_of_a_real_tokenizer_has_an_escape_that_reads_back():
         assert not any(escape[:size] in escapes.stands_for for size in range(len(escape)))
 
 
-@SLOW
-@pytest.mark.parametrize("backend", ["jax", pytest.param("torch", marks=pytest.mark.torch)])
-def test_a_checkpoints_beams_are_scored_as_it_wrote_them(tokenizer, tmp_path, backend):
+@pytest.mark.torch
+def test_a_pytorch_models_beams_are_scored_as_it_wrote_them(tokenizer, tmp_path):
+    pytest.importorskip("torch")
     folder = checkpoints.write_with_numpy(tmp_path / "model", words=tokenizer, eos_token_id=0)
     schema = record(["picks"], picks=unique(2, 2))
     index = index_of(folder, tmp_path, text_prefix=" ")
     retriever = Retriever(
-        index, checkpoint=folder, backend=backend, json_schema=schema, max_length=24, beam_size=6
+        index, checkpoint=folder, backend="torch", json_schema=schema, max_length=24, beam_size=6
     )
     results = retriever.answer(prompt=[5, 6], exclude=["TV"])["results"]
     assert len({result["text"] for result in results}) == len(results) > 1

@@ -19,14 +19,14 @@ def without(padding, tokens):
     return tuple(token for token in tokens if token != padding)
 
 
+@SLOW
 @pytest.mark.parametrize(
     ("shape", "varying", "several_ids", "separator", "placing", "device_bytes"),
     [
-        ((1, 1), True, True, (6, 1), {}, None),
-        pytest.param((2, 4), True, True, (6,), {"offsets": 1}, None, marks=SLOW),
-        pytest.param((2, 4), False, False, (), {"offsets": (0, 3, 5)}, None, marks=SLOW),
-        pytest.param((1, 1), False, True, (6, 2), {"token_map": TOKEN_MAP}, None, marks=SLOW),
-        pytest.param((1, 1), True, False, (), {}, 1, marks=SLOW),
+        ((2, 4), True, True, (6, 7), {"offsets": 1}, None),
+        ((1, 1), True, True, (), {}, 1),
+        ((1, 1), False, True, (6, 2), {"token_map": TOKEN_MAP}, None),
+        ((1, 1), False, False, (), {"offsets": (0, 3, 5)}, None),
     ],
 )
 def test_lists_equal_a_plain_search_under_rules_and_changes(

@@ -142,9 +142,8 @@ def compile_with_names(text: str, tokenizer: Tokenizer) -> SchemaWithNames:
     for least in leasts:
         fresh.append(after[translator.fresh_marks[least]][fresh[-1]])
     begun = [states, *(after[_ANOTHER][each] for each in fresh[1:])]
-    if (
-        to_finish(begun[-2], 0)[ROOT] == NEVER
-    ):  # with fewer items there is no output, so they need no counting
+    # If fewer items than the most that an array needs leave no output at all, nothing is gained by counting them.
+    if to_finish(begun[-2], 0)[ROOT] == NEVER:
         leasts, fresh, begun = [1], [states, fresh[-1]], [states, begun[-1]]
     needed = np.array([to_finish(each, TOKENS_A_NAME) for each in begun])
     exhausted = []  # the next name must then be in another place, where every item is allowed again
