@@ -166,8 +166,8 @@ def from_json_schema(
       path: where masks are made. "device" refuses a source that needs the host, and "host" never uses the device.
       end_token: by default, the one that the files beside the tokenizer name.
       catalog: an index of this tokenizer's texts, placed and restricted as needed, but with no boost. A string that
-        has `"x-catalog": true` is then one of its names. The schema must run on the device, the end token is the
-        index's, and names may take the output beyond `max_length`.
+        has `"x-catalog": true` is then one of its names. The schema then runs on the device, where recursion has a
+        limit. The end token is the index's, and names may take the output beyond `max_length`.
     """
     if catalog is None:
         return _compile(SchemaSource, schema_text(schema), tokenizer, max_length, path, end_token)

@@ -98,7 +98,7 @@ def drawn(constraint, tokenizer, batch, count):
 
 def names_in(value):
     if isinstance(value, dict):
-        value = [each for key, each in value.items() if key != "note"]
+        value = [each for key, each in value.items() if key not in ("note", "n")]
     if isinstance(value, list):
         return [name for each in value for name in names_in(each)]
     return [value] if isinstance(value, str) else []
@@ -149,6 +149,32 @@ def test_any_place_in_a_schema_under_any_rules_and_changes(index, tokenizer):
         assert any("three" in value for value in values) == (len(allow) >= 3)
 
 
+@SLOW
+def test_a_tool_call_with_choices_free_values_and_a_tree(index, tokenizer):
+    price = {"type": "number", "exclusiveMinimum": 0, "maximum": 99.5}
+    calls = {
+        "buy": record(["item", "price"], item=NAME | {"type": ["string", "null"]}, price=price),
+        "compare": record(["both"], both=unique(2, 2), note={"type": "object"}),
+        "browse": record(["tree"], tree={"$ref": "#/$defs/tree"}),
+    }
+    tree = record(["item"], item=NAME, parts={"type": "array", "items": {"$ref": "#/$defs/tree"}})
+    schema = {
+        "oneOf": [{"$ref": f"#/$defs/{tool}"} for tool in calls],
+        "$defs": {"name": NAME, "tree": tree}
+        | {tool: {"allOf": [record(n={"const": tool[1]}), call]} for tool, call in calls.items()},
+    }
+    allows = [ITEMS, ["TV"]]
+    catalog = support.place(index, (2, 4)).restrict(allow=allows)
+    constraint = grammar.from_json_schema(schema, tokenizer, catalog=catalog, max_length=120)
+    every, one = drawn(constraint, tokenizer, 2, 96)
+    for values, names in ((every, NAMES), (one, ["TV"])):
+        assert len(values) == 96
+        for value in values:
+            jsonschema.Draft202012Validator(with_enum(schema, names)).validate(value)
+    assert {"price", "both", "note", "tree"} <= {key for value in every for key in value}
+    assert any(value.get("tree", {}).get("parts") for value in one)
+
+
 @pytest.mark.parametrize(
     ("schema", "message"),
     [
@@ -160,8 +186,9 @@ def test_any_place_in_a_schema_under_any_rules_and_changes(index, tokenizer):
         ({"type": "array", "items": {"type": "string"}, "x-catalog": True}, "belongs on a string"),
         ({"type": "integer", "x-catalog": True}, "belongs on a string"),
         ({"x-catalog": "yes"}, "true or false"),
-        ({"oneOf": [NAME, {"type": "null"}]}, "runs on the device, and the schema has the keyword 'oneOf'"),
-        (record(a=NAME, b={"$ref": "#"}), "is recursive"),
+        ({"oneOf": [NAME, {"const": "none"}]}, "tells the branches of a 'oneOf' apart"),
+        (record(a=NAME, b={"type": "integer", "multipleOf": 3}), "cannot go with this schema.*'multipleOf'"),
+        (record(["a", "b"], a=NAME, b={"$ref": "#"}), "no text that this tokenizer can write"),
         ({"items": NAME | {"type": ["string", "null"]}, "uniqueItems": True}, "'uniqueItems'"),
         ({"type": "string"}, "the index would not be used"),
     ],
@@ -169,6 +196,14 @@ def test_any_place_in_a_schema_under_any_rules_and_changes(index, tokenizer):
 def test_what_cannot_be_combined_is_refused_by_name(index, tokenizer, schema, message):
     with pytest.raises(ValueError, match=message):
         Retriever(index, model="untrained", tokenizer=tokenizer, json_schema=schema)
+
+
+@SLOW
+def test_a_schema_that_is_too_large_is_cut_further_with_a_warning(index, tokenizer, caplog):
+    schema = record(["a", "note"], a=NAME, note={"type": "string", "maxLength": 100_000})
+    constraint = grammar.from_json_schema(schema, tokenizer, catalog=support.place(index, None))
+    assert "a maxLength of 256" in caplog.text
+    assert len(drawn(constraint, tokenizer, 1, 8)[0]) == 8
 
 
 def test_a_schema_with_names_needs_an_index_of_text(tokenizer):

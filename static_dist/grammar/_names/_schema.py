@@ -6,11 +6,13 @@ the index begins a name, and when it has a whole one. Other branches of an `anyO
 
 import dataclasses
 import functools
+import logging
 
 import jax
 import numpy as np
 
 from static_dist._hub import Tokenizer
+from static_dist.grammar._names._narrow import Reach, narrowed
 from static_dist.grammar._regular import _language
 from static_dist.grammar._regular._automaton import (
     DEAD,
@@ -24,9 +26,17 @@ from static_dist.grammar._regular._automaton import (
     token_table,
 )
 from static_dist.grammar._regular._language import Chain, HostOnlyError, Language, Repeat, literal
-from static_dist.grammar._schema._document import CATALOG, Keywords, Schema, holds_names
+from static_dist.grammar._schema._document import CATALOG, Keywords, Schema
 from static_dist.grammar._schema._source import SchemaSource
-from static_dist.grammar._schema._translate import Ancestors, Translator, counts, enclosed, separated
+from static_dist.grammar._schema._translate import (
+    Ancestors,
+    Translator,
+    counts,
+    enclosed,
+    number,
+    separated,
+    short_number,
+)
 
 TOKENS_A_NAME = 32  # kept for each name that is yet to come
 
@@ -35,39 +45,42 @@ _WHOLE = "\x00"
 _ANOTHER = "\x01"  # begins a name that must differ from those before it in its array
 _FIRST_FRESH = 2  # the other marks begin any name, each where a request has enough items for some `minItems`
 _ANY_TEXT = _language.parse(r'([^"\\\x00-\x1f]|\\[ -~])*')
-_REFUSED = ("enum", "const", "pattern", "format", "minLength", "maxLength")
+# The first of these whose automaton fits the device is taken.
+_REACHES = (Reach(8, 2), Reach(4, 2, 256, 32), Reach(3, 1, 128, 16), Reach(2, 1, 64, 8))
 
 
 class _NameTranslator(Translator):
+    """For a narrowed schema."""
+
     def __init__(self, root: Schema):
         super().__init__(root)
         self.fresh_marks = {1: chr(_FIRST_FRESH)}  # by the items that must be there
         self.has_unique_items = False
 
-    def language(self, schema: Schema, ancestors: Ancestors = ()) -> Language:
-        if isinstance(schema, dict) and _is_marked((*ancestors, schema)):
-            if others := [keyword for keyword in _REFUSED if keyword in schema]:
-                raise ValueError(
-                    f"{CATALOG} cannot be combined with {others[0]!r}; choose the names with a request's where or allow"
-                )
-            types = schema.get("type", [])
-            if {"array", "object"} & set([types] if isinstance(types, str) else types) or "items" in schema:
-                raise ValueError(
-                    f"{CATALOG} belongs on a string, and not on the array or object that holds it"
-                )
-            if CATALOG in schema and types and "string" not in types:
-                raise ValueError(f"{CATALOG} belongs on a string, and not on the type {types!r}")
-            if not schema.keys() & {"type", "$ref", "anyOf", "allOf"}:
-                schema = schema | {"type": "string"}
-        return super().language(schema, ancestors)
-
     def _of_type(self, name: str, schema: Keywords, ancestors: Ancestors) -> Language:
-        if name == "string" and _is_marked(ancestors):
+        if schema.get(CATALOG):
             return _name(self.fresh_marks[1])
-        if name != "array" or not schema.get("uniqueItems"):
-            return super()._of_type(name, schema, ancestors)
-        assert holds_names(schema, self._root)
-        self.language(schema["items"], ancestors)  # for what that refuses
+        if name in ("integer", "number"):
+            try:
+                return number(schema, whole=name == "integer")
+            except HostOnlyError:
+                return short_number(schema, whole=name == "integer")
+        if "additionalItems" in schema:
+            return self._tuple(schema, ancestors)
+        if schema.get("uniqueItems"):
+            return self._distinct_names(schema)
+        return super()._of_type(name, schema, ancestors)
+
+    def _tuple(self, schema: Keywords, ancestors: Ancestors) -> Language:
+        least, most = counts(schema, "Items")
+        leading = [self.language(each, ancestors) for each in schema["items"][:most]]
+        other = separated(self.language(schema["additionalItems"], ancestors))
+        rest: Language = Repeat(other, max(0, least - len(leading)), most and most - len(leading))
+        for place, item in reversed(list(enumerate(leading))):
+            rest = Repeat(Chain((separated(item) if place else item, rest)), int(place < least), 1)
+        return enclosed("[]", rest)
+
+    def _distinct_names(self, schema: Keywords) -> Language:
         self.has_unique_items = True
         least, most = counts(schema, "Items")
         first = self.fresh_marks.setdefault(max(1, least), chr(_FIRST_FRESH + len(self.fresh_marks)))
@@ -77,11 +90,6 @@ class _NameTranslator(Translator):
             )
         others = Repeat(separated(_name(_ANOTHER)), max(0, least - 1), most and most - 1)
         return enclosed("[]", Repeat(Chain((_name(first), others)), min(1, least), int(most != 0)))
-
-
-def _is_marked(ancestors: Ancestors) -> bool:
-    """The keyword holds for the schemas that its own refers to. It is refused on one that has parts."""
-    return any(schema.get(CATALOG) for schema in ancestors)
 
 
 def _name(mark: str) -> Language:
@@ -113,17 +121,37 @@ class SchemaWithNames:
     kept: int  # the most tokens that are ever kept for names to come
 
 
+def _widest_automaton(root: Schema, tokenizer: Tokenizer) -> tuple[_NameTranslator, np.ndarray, TokenTable]:
+    """With its moves for the marks, [states, marks], and for the tokens."""
+    failed = None
+    for reach in _REACHES:
+        try:
+            if (schema := narrowed(root, reach)) == failed:
+                continue
+            failed = schema
+            translator = _NameTranslator(schema)
+            automaton = byte_automaton(translator.language(schema), _MARKS)
+            marked = automaton.moves[:, : len(_MARKS)].copy()
+            automaton.moves[:, : len(_MARKS)] = DEAD
+            tokens = token_table(automaton, tokenizer)
+        except HostOnlyError as error:
+            reason = str(error)
+            continue
+        if reach != _REACHES[0]:
+            logging.getLogger("static_dist").warning(
+                "To fit the device, the schema is held to %d levels of recursion, %d of nesting in a value of any "
+                "type, a maxLength of %d and a maxItems of %d.",
+                *reach,
+            )
+        return translator, marked, tokens
+    raise ValueError(f"{CATALOG} cannot go with this schema: {reason}")
+
+
 @functools.lru_cache(32)
 def compile_with_names(text: str, tokenizer: Tokenizer) -> SchemaWithNames:
-    source = SchemaSource(text, tokenizer, with_names=True)
-    translator = _NameTranslator(source.schema)
-    try:
-        automaton = byte_automaton(translator.language(source.schema), _MARKS)
-        marked = automaton.moves[:, : len(_MARKS)].copy()
-        automaton.moves[:, : len(_MARKS)] = DEAD
-        tokens = token_table(automaton, tokenizer)
-    except HostOnlyError as reason:
-        raise ValueError(f"{CATALOG} needs a schema that runs on the device, and {reason}") from None
+    translator, marked, tokens = _widest_automaton(
+        SchemaSource(text, tokenizer, with_names=True).schema, tokenizer
+    )
     states = np.arange(len(tokens.next), dtype=np.int32)
     marked = np.pad(marked, ((0, len(states) - len(marked)), (0, 0)))
     after = dict(zip(_MARKS, np.where(marked == DEAD, states[:, None], marked).T, strict=True))

@@ -135,6 +135,13 @@ def resolve(reference: object, root: Schema) -> Schema:
     return node
 
 
+def respell_bounds(schema: Keywords) -> None:
+    """Replaces draft 4's form, in which `exclusiveMinimum` is a flag on `minimum`."""
+    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
+            schema[exclusive] = schema[bound]
+
+
 def as_double(number: int | str | Decimal) -> Decimal:
     """The number as a program that holds it in 64 bits would print it."""
     return Decimal(repr(float(Decimal(number))))

@@ -24,12 +24,13 @@ from static_dist.grammar._schema._document import (
     Schema,
     as_double,
     read_schema,
+    respell_bounds,
     subschemas,
 )
 from static_dist.grammar._schema._translate import BOUNDS, COLON, COMMA, Translator
 
 # These replace any options of the schema's own, which could tell the engine to ignore keywords.
-_OPTIONS = {"x-guidance": {"whitespace_flexible": False, "item_separator": COMMA, "key_separator": COLON}}
+_OPTIONS = {"whitespace_flexible": False, "item_separator": COMMA, "key_separator": COLON}
 # The library's own types for these are private, and it is imported only when a schema needs it.
 Checker = Any
 Errors = Iterator[Exception]
@@ -52,6 +53,8 @@ class SchemaSource:
                 else f"the schema has {CATALOG}, which needs an index: give catalog=, or --index with --json_schema"
             )
         self._tokenizer = tokenizer
+        # With names the engine makes no masks, and a `oneOf` is judged when the schema is narrowed.
+        self._options = {"x-guidance": _OPTIONS | {"coerce_one_of": with_names}}
         keywords = {"allOf": [self.schema]} if isinstance(self.schema, bool) else self.schema
         self._for_engine = copy.deepcopy(keywords)
         for schema in subschemas(self._for_engine):
@@ -78,7 +81,7 @@ class SchemaSource:
         return matcher
 
     def _compile(self) -> Matcher:
-        lark = f"start: %json {json.dumps(self._for_engine | _OPTIONS, default=float)}"
+        lark = f"start: %json {json.dumps(self._for_engine | self._options, default=float)}"
         return Matcher(lark, self._tokenizer, "the schema")
 
     def _pattern_error(self) -> ValueError | None:
@@ -158,9 +161,7 @@ def _normalize(schema: Keywords) -> None:
     for key in ("$id", "id"):
         if key in schema and not isinstance(schema[key], str):
             del schema[key]
-    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
-        if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
-            schema[exclusive] = schema[bound]
+    respell_bounds(schema)
 
 
 def _is_integer(_types: object, value: object) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from decimal import Decimal
+from decimal import MAX_PREC, Context, Decimal
 
 from static_dist.grammar._regular import _language
 from static_dist.grammar._regular._language import (
@@ -24,6 +24,8 @@ BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _MAX_WORK = 400_000  # in characters of literal text, once references are replaced
 _WORK_PER_CHARACTER = {"enum": 1, "const": 1, "pattern": 20, **dict.fromkeys(BOUNDS, 100)}
 
+_EXACT_DIGITS = 15  # 64 bits tell any two such numbers apart
+
 _LENGTHS = {"minLength", "maxLength"}
 _ON_DEVICE = {
     *("type", "enum", "const", "$ref", "anyOf", "allOf", "pattern", "format", *_LENGTHS, *BOUNDS),
@@ -36,7 +38,7 @@ COMMA = ", ?"
 COLON = ": ?"
 _COMMA = _language.parse(COMMA)
 _COLON = _language.parse(COLON)
-_TYPES_OF = {
+TYPES_OF = {
     type(None): {"null"},
     bool: {"boolean"},
     int: {"integer", "number"},
@@ -75,7 +77,9 @@ class Translator:
         if joining := sorted(used & {"$ref", "anyOf", "allOf"}):
             if len(used) > 1 or len(schema.get("allOf", ())) > 1:
                 raise HostOnlyError(f"the schema intersects {joining[0]!r} with other keywords")
-            parts = [self._referred(schema["$ref"], ancestors)] if "$ref" in used else schema[joining[0]]
+            parts = (
+                [referred(schema["$ref"], ancestors, self._root)] if "$ref" in used else schema[joining[0]]
+            )
             return Either(tuple(self.language(part, ancestors) for part in parts))
         types = [schema["type"]] if isinstance(schema.get("type"), str) else schema.get("type")
         if used & {"enum", "const"}:
@@ -92,12 +96,6 @@ class Translator:
             self._work += _WORK_PER_CHARACTER[keyword] * len(str(schema[keyword]))
         if self._work > _MAX_WORK or depth > _document.MAX_DEPTH:
             raise HostOnlyError("the schema is too large for the device")
-
-    def _referred(self, reference: str, ancestors: Ancestors) -> Schema:
-        ids = [str(outer.get(key, "#")) for outer in ancestors[1:] for key in ("$id", "id")]
-        if not all(name.startswith("#") for name in ids):
-            raise HostOnlyError("a $ref stands under an id of its own")
-        return resolve(reference, self._root)
 
     def _of_type(self, name: str, schema: Keywords, ancestors: Ancestors) -> Language:
         match name:
@@ -137,10 +135,18 @@ class Translator:
         if set(required) - set(declared):
             raise HostOnlyError("an object requires keys that its 'properties' do not declare")
         if not declared:
-            any_member = member(string(), schema.get("additionalProperties", True))
+            any_key = self._string(schema.get("propertyNames", {}))  # which only a narrowed schema has
+            any_member = member(any_key, schema.get("additionalProperties", True))
             return Repeat(any_member, least=0, most=None, separator=_COMMA)
         members = tuple((member(as_json(key), value), key in required) for key, value in declared.items())
         return Members(members, separator=_COMMA)
+
+
+def referred(reference: str, ancestors: Ancestors, root: Schema) -> Schema:
+    ids = [str(outer.get(key, "#")) for outer in ancestors[1:] for key in ("$id", "id")]
+    if not all(name.startswith("#") for name in ids):
+        raise HostOnlyError("a $ref stands under an id of its own")
+    return resolve(reference, root)
 
 
 def counts(schema: Keywords, what: str) -> tuple[int, int | None]:
@@ -153,7 +159,7 @@ def _listed(schema: Keywords, types: list[str] | None) -> Language:
     values: list[Scalar] = schema["enum"] if "enum" in schema else [schema["const"]]
     if others := sorted(schema.keys() & {"pattern", "format", *BOUNDS}):
         raise HostOnlyError(f"the schema intersects an 'enum' or 'const' with {others[0]!r}")
-    if {"enum", "const"} <= schema.keys() or any(type(value) not in _TYPES_OF for value in values):
+    if {"enum", "const"} <= schema.keys() or any(type(value) not in TYPES_OF for value in values):
         raise HostOnlyError("the schema has an 'enum' or 'const' that is not a plain list of scalars")
     if types is not None and "number" not in types:  # to draft 4, 1.0 is no integer
         values = [int(v) if isinstance(v, Decimal) and v == int(v) else v for v in values]
@@ -162,7 +168,7 @@ def _listed(schema: Keywords, types: list[str] | None) -> Language:
     def fits(value: Scalar) -> bool:
         if isinstance(value, str) and (len(value) < least or (most is not None and len(value) > most)):
             return False
-        return types is None or not _TYPES_OF[type(value)].isdisjoint(types)
+        return types is None or not TYPES_OF[type(value)].isdisjoint(types)
 
     return Either(tuple(map(as_json, filter(fits, values))))
 
@@ -226,6 +232,48 @@ def number(schema: Keywords, *, whole: bool) -> Language:
         negatives = _magnitudes(max(0, -(high or 0)), None if low is None else -low, whole=whole)
         patterns += ["-" + pattern for pattern in negatives]
     return Either(tuple(map(_language.parse, patterns)))
+
+
+def short_number(schema: Keywords, *, whole: bool) -> Language:
+    """`number` for any bounds. Near a bound it has few enough digits that no reader rounds it past."""
+    lows = [
+        (Decimal(schema[key]), key != "minimum") for key in ("minimum", "exclusiveMinimum") if key in schema
+    ]
+    highs = [
+        (Decimal(schema[key]).copy_negate(), key != "maximum")
+        for key in ("maximum", "exclusiveMaximum")
+        if key in schema
+    ]
+
+    def least(bounds: list[tuple[Decimal, bool]], places: int) -> float:
+        """The least multiple of 10 ** -places that meets these lower bounds, in that unit."""
+        units = [-math.inf]
+        for bound, exclusive in bounds:
+            if bound >= 10**_EXACT_DIGITS:
+                raise HostOnlyError(f"a number must have over {_EXACT_DIGITS} digits to meet its bounds")
+            bound = max(bound, Decimal(-(10**_EXACT_DIGITS)))
+            for reading in (each.scaleb(places, Context(MAX_PREC)) for each in (bound, as_double(bound))):
+                units.append(math.floor(reading) + 1 if exclusive else math.ceil(reading))
+        return max(units)
+
+    inner = {"minimum": least(lows, 0), "maximum": -least(highs, 0)}
+    inner = {keyword: bound for keyword, bound in inner.items() if math.isfinite(bound)}
+    patterns = []
+    # Outside the whole bounds there are fractions, between `unit` and the whole number after it.
+    for unit in () if whole else {int(bound) - (key == "minimum") for key, bound in inner.items()}:
+        head = str(unit) if unit >= 0 else f"-{-unit - 1}"
+        finest = max(-int(bound.as_tuple().exponent) for bound, _ in lows + highs)
+        for places in range(1, 1 + min(max(6, finest + 1), _EXACT_DIGITS - len(head))):
+            one = 10**places
+            low = int(max(least(lows, places), unit * one)) - unit * one
+            high = int(min(-least(highs, places), (unit + 1) * one)) - unit * one
+            low, high = (low, high) if unit >= 0 else (one - high, one - low)
+            # The leading 1 keeps a fraction's zeros.
+            patterns += [
+                rf"{head}\.{digits[1:]}" for digits in _integers(one + low, one + min(high, one - 1))
+            ]
+    is_empty = inner.get("minimum", -math.inf) > inner.get("maximum", math.inf)
+    return Either((*(() if is_empty else [number(inner, whole=whole)]), *map(_language.parse, patterns)))
 
 
 def _whole_bounds(schema: Keywords, *, whole: bool) -> tuple[int | None, int | None]:
