@@ -91,7 +91,9 @@ def answering(retriever: Any) -> Callable[[dict[str, Any]], Any]:
 
 def by_whole_pass(retriever: Any) -> Callable[[dict[str, Any]], Any]:
     engine = retriever.engine
-    return lambda request: next(engine.run([engine.check(request, defers=False)])).answer
+    return lambda request: (
+        next(static_dist.retrieval.run_requests(engine, [engine.check(request, defers=False)])).answer
+    )
 
 
 def in_memory(folder: Path, counts: Sequence[int], commit: str, rounds: int) -> None:

@@ -10,7 +10,7 @@ from absl import flags
 from static_dist._base import Patience, progress_bar
 from static_dist.launch.cluster import _cluster, _start
 from static_dist.launch.commands.flags import _engine, _flags
-from static_dist.retrieval import AnswerFile, RequestFile
+from static_dist.retrieval import AnswerFile, RequestFile, run_requests
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -55,7 +55,7 @@ def _decode(given: _engine.EngineFlags, file: RequestFile) -> str | None:
         if done:
             _engine.tell(f"Resuming after {done:,} answers.")
         bar = stack.enter_context(progress_bar(writes, "decoding", len(requests), "requests", done))
-        for outcome in engine.run(requests, start=done, repeatable=True):
+        for outcome in run_requests(engine, requests, start=done, repeatable=True):
             if output:
                 output.append(outcome.answer)
                 bar.update(1)

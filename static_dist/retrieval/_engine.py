@@ -1,11 +1,9 @@
 """A placed index, a model and their compiled programs. Python, the files of `decode` and HTTP are fronts to it."""
 
-import collections
 import dataclasses
-import itertools
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +18,7 @@ from static_dist._rules import PreparedRules, RuleKinds
 from static_dist._trie import IndexConstraint
 from static_dist.grammar import Grammar
 from static_dist.retrieval._answers import AnswerWriter, Outcome, RunningBatch
-from static_dist.retrieval._batching import WINDOW_BATCHES, Batch, Batcher, ReadyRequest, Work, compiled_beams
+from static_dist.retrieval._batching import Batch, Batcher, ReadyRequest, Work, compiled_beams
 from static_dist.retrieval._code_tokens import CodeTokens
 from static_dist.retrieval._fit import Withheld, check_same_ids, check_same_vocabulary, withhold
 from static_dist.retrieval._forms import read_form
@@ -28,14 +26,14 @@ from static_dist.retrieval._options import EngineOptions, ModelOptions
 from static_dist.retrieval._prompts import PromptMaker, id_array, text_decoder
 from static_dist.retrieval._reasoning import Reasoning
 from static_dist.retrieval._request import MAX_PROMPT_TOKENS, Request, parse_request
-from static_dist.retrieval.backends._backend import IdScores, LoadedModel, Searched, Task, request_axes
+from static_dist.retrieval.backends._backend import LoadedModel, Searched, Task, request_axes
 from static_dist.retrieval.backends._loading import check_same_tokenizer, find_tokenizer, load_model
 
 _SERVED_BATCH_SIZE = 16
 
 
 class Engine:
-    """Takes requests through three stages: `check`, `dispatch` and `collect`. `run` does the last two for a list.
+    """Takes requests through three stages: `check`, `dispatch` and `collect`. `_running` does the last two for a list.
 
     No call changes an engine but for its caches, so a server may run the stages on different threads. Another index
     or another model is a new engine, which shares what it can with this one while this one keeps working.
@@ -269,7 +267,7 @@ class Engine:
             return False
         return self.placed.can_defer(max(beam, default=0))
 
-    def _for_whole_pass(self, ready: ReadyRequest) -> ReadyRequest:
+    def for_whole_pass(self, ready: ReadyRequest) -> ReadyRequest:
         """With no `rules`, if they were deferred. Preparing them again may refuse the request."""
         if self.placed is None or not ready.rule_kinds.deferred:
             return ready
@@ -338,129 +336,15 @@ class Engine:
         except ValueError:  # a deferred filter may fail for an item that its search had no need to read
             if not any(ready.rule_kinds.deferred for ready in requests):
                 raise
-            return [self._for_whole_pass(ready) for ready in requests]
+            return [self.for_whole_pass(ready) for ready in requests]
         return [self._again(outcome) or outcome for outcome in outcomes]
 
     def _again(self, outcome: Outcome) -> ReadyRequest | None:
         ready = outcome.ready
         if ready.rule_kinds.deferred and outcome.cutoffs is not None and outcome.cutoffs.max() == np.inf:
-            return self._for_whole_pass(ready)
+            return self.for_whole_pass(ready)
         wider = self.batcher.widened(ready) if ready.exact and not outcome.is_settled else None
-        return wider if wider is None or self._can_defer(wider.compiled_beam) else self._for_whole_pass(wider)
-
-    # Running a list of requests.
-
-    def run(
-        self,
-        requests: Sequence[ReadyRequest],
-        start: int = 0,
-        *,
-        repeatable: bool = False,
-        among: Sequence[ReadyRequest] = (),
-    ) -> Iterator[Outcome]:
-        """Those of `requests[start:]`, each as soon as all before it are known. The numbers must ascend.
-
-        Args:
-          requests: from `check`.
-          start: how many are answered already.
-          repeatable: makes even the scores' last digits independent of `start` and of earlier calls. The cache of
-            prompts, which affects them, then starts empty in each window.
-          among: a longer list that these are a part of, and whose programs they use.
-        """
-        batcher, rule_kinds = self._shapes_for(among or requests)
-        cache = self.model.prompt_cache
-        if cache and not cache.is_shared and not among:
-            cache.clear()  # numbers are about to be used again
-        for window in batcher.windows(requests, start):
-            if cache and repeatable:
-                cache.clear()
-            due = collections.deque(
-                ready.number for ready in window if ready.number >= requests[start].number
-            )
-            batches = batcher.batches(window, rule_kinds)
-            widens = any(ready.exact for ready in window)
-            # Answered requests decide who shares a wider search, and what is in the cache.
-            if not widens and not cache:
-                batches = [
-                    batch for batch in batches if any(ready.number >= due[0] for ready in batch.requests)
-                ]
-            known: dict[int, Outcome] = {}
-            for stretch in self._held_together(batches) if widens else [batches]:
-                for outcome in self._settle(stretch, batcher):
-                    known[outcome.ready.number] = dataclasses.replace(outcome, ready=outcome.ready.released())
-                    while due and due[0] in known:
-                        yield known.pop(due.popleft())
-
-    def stretches(self, requests: Sequence[ReadyRequest]) -> Iterator[list[ReadyRequest]]:
-        """Consecutive parts of a list, in each of which the requests can be run again with no prompt read twice."""
-        rows = self.batcher.rows()
-        size = rows * WINDOW_BATCHES
-        while requests:
-            count = len(requests)
-            if cache := self.model.prompt_cache:
-                held = cache.count_held(requests[:size], size)
-                count = count if held == count else max(rows, held // rows * rows)
-            yield list(requests[:count])
-            requests = requests[count:]
-
-    def _held_together(self, batches: list[Batch]) -> Iterator[list[Batch]]:
-        """As `stretches`, for batches."""
-        cache = self.model.prompt_cache
-        while batches:
-            requests = [ready for batch in batches for ready in batch.requests]
-            held = cache.count_held(requests, len(requests)) if cache else len(requests)
-            ends = itertools.accumulate(len(batch.requests) for batch in batches)
-            count = max(1, sum(end <= held for end in ends))
-            yield batches[:count]
-            batches = batches[count:]
-
-    def _settle(self, batches: list[Batch], batcher: Batcher) -> Iterator[Outcome]:
-        """The batches' outcomes, in any order. Requests that need a wider beam get it after the last."""
-        while batches:
-            unsettled = []
-            for running in self._in_turn(batches):
-                for each in self.collect(running):
-                    if isinstance(each, Outcome):
-                        yield each
-                    else:
-                        unsettled.append(each.released())
-            batches = batcher.batches(unsettled, batches[0].rule_kinds)
-
-    def _shapes_for(self, requests: Sequence[ReadyRequest]) -> tuple[Batcher, RuleKinds]:
-        """Every batch gets the rules that any request uses, so that one program serves them all."""
-        return self.batcher.for_count(len(requests)), RuleKinds.union(ready.rule_kinds for ready in requests)
-
-    def score(
-        self, requests: Sequence[ReadyRequest], ids: Sequence[np.ndarray], among: Sequence[ReadyRequest] = ()
-    ) -> Iterator[IdScores]:
-        """For each request in order, the scores of its own `ids` [count, length] under its rules."""
-        whole = map(self._for_whole_pass, requests)  # a prefix's score says whether any item is left below it
-        scored = [ready.scoring(Work.SCORE_IDS, own) for ready, own in zip(whole, ids, strict=True)]
-        batcher, rule_kinds = self._shapes_for(among or requests)
-        for window in batcher.windows(scored):
-            found: dict[int, IdScores] = {}
-            for running in self._in_turn(batcher.batches(window, rule_kinds)):
-                found |= dict(
-                    zip((ready.number for ready in running.batch.requests), running.scores(), strict=True)
-                )
-            yield from (found[ready.number] for ready in window)
-
-    def _in_turn(self, batches: Iterable[Batch]) -> Iterator[RunningBatch]:
-        """Each batch once the devices have finished it, and have been given the next."""
-        running = None
-        for batch in batches:
-            waiting = [self.prepared(ready) for ready in batch.requests]
-            while waiting:
-                count = self.count_fitting(waiting)
-                if running is not None:
-                    running.wait()  # two never run at once
-                following = self.dispatch(dataclasses.replace(batch, requests=waiting[:count]))
-                if running is not None:
-                    yield running
-                running = following
-                waiting = waiting[count:]
-        if running is not None:
-            yield running
+        return wider if wider is None or self._can_defer(wider.compiled_beam) else self.for_whole_pass(wider)
 
 
 def _mesh(options: EngineOptions) -> Mesh:

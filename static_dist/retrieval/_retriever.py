@@ -12,6 +12,7 @@ from static_dist.grammar import Grammar
 from static_dist.retrieval._batching import ReadyRequest
 from static_dist.retrieval._engine import Engine
 from static_dist.retrieval._options import EngineOptions, PathName
+from static_dist.retrieval._running import run_requests
 
 
 class Retriever:
@@ -74,7 +75,7 @@ class Retriever:
         """The answer to one request, whose keys are the keywords: `answer(history=["comb"], k=10)`."""
         with one_time(self.engine):
             ready = self.engine.check(request)
-        return next(self.engine.run([ready])).answer
+        return next(run_requests(self.engine, [ready])).answer
 
     def retrieve(self, requests: Iterable[Mapping[str, object]]) -> list[dict[str, Any]]:
         """An answer for each request, in order. Every request is checked before any is run.
@@ -91,7 +92,7 @@ class Retriever:
         """
         with one_time(self.engine):
             ready = check_each("retrieve", requests, self.engine.check)
-        return [outcome.answer for outcome in self.engine.run(ready)]
+        return [outcome.answer for outcome in run_requests(self.engine, ready)]
 
 
 def one_time(engine: Engine) -> contextlib.AbstractContextManager[None]:

@@ -9,6 +9,7 @@ import tokenizers
 import static_dist as sd
 from static_dist import grammar
 from static_dist.retrieval import Retriever
+from static_dist.retrieval._running import score_ids
 from tests import reference
 from tests.launch.models import prefill, toy, toy_logits
 from tests.retrieval.shop import Shop, comparable
@@ -36,7 +37,7 @@ def test_lists_of_any_length_share_one_program():
     assert len(traces) == 1
 
     ready = [retriever.engine.check({"prompt": [5], "exclude": ["item-3"], "k": 30})]
-    (scores,) = retriever.engine.score(ready, [np.array(shop.index.ids_of("item-7"), np.int32)])
+    (scores,) = score_ids(retriever.engine, ready, [np.array(shop.index.ids_of("item-7"), np.int32)])
     (expected,) = shop.ranked({"prompt": [5], "candidates": ["item-7"]})
     assert scores.scores[0] == scores.prefix_scores[0, -1] == expected["score"]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from static_dist.retrieval import Engine, Retriever
+from static_dist.retrieval import Engine, Retriever, run_requests
 from tests.launch.models import toy
 from tests.retrieval.shop import Shop, comparable
 
@@ -56,4 +56,4 @@ def test_only_the_requests_that_need_it_are_searched_again(monkeypatch):
     assert len(answer["results"]) == 12 > answer["certain"]
 
     ready = [retriever.engine.check(request, number) for number, request in enumerate(requests)]
-    assert [outcome.answer for outcome in retriever.engine.run(ready, start=13)] == answers[13:]
+    assert [outcome.answer for outcome in run_requests(retriever.engine, ready, start=13)] == answers[13:]

@@ -5,7 +5,7 @@ import pytest
 
 import static_dist as sd
 from static_dist._base import PageSlots, page_names
-from static_dist.retrieval import Engine, EngineOptions, Retriever, ServingLimits, evaluate
+from static_dist.retrieval import Engine, EngineOptions, Retriever, ServingLimits, evaluate, run_requests
 from tests import checkpoints, reference, support
 
 IDS = np.unique(checkpoints.catalog()[:, :2], axis=0)
@@ -31,7 +31,7 @@ def scores(answer):
 
 def answers_of(engine, prompts, **options):
     ready = [engine.check({"prompt": prompt}, number) for number, prompt in enumerate(prompts)]
-    return [outcome.answer for outcome in engine.run(ready, **options)]
+    return [outcome.answer for outcome in run_requests(engine, ready, **options)]
 
 
 def test_a_prompt_loses_its_last_pages_first():

@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 
 import static_dist as sd
 from static_dist import grammar
-from static_dist.retrieval import Retriever, untrained_model
+from static_dist.retrieval import Retriever, run_requests, untrained_model
 from tests import reference, support
 from tests.launch.models import toy, toy_logits
 
@@ -102,7 +102,7 @@ def test_exclude_history_adds_to_exclude():
 def test_another_model_shares_the_placed_index():
     engine = Retriever(INDEX, model="untrained", beam_size=4).engine
     other = engine.with_model(dataclasses.replace(engine.options.model, model=toy))
-    (outcome,) = other.run([other.check({"prompt": [4, 5]})])
+    (outcome,) = run_requests(other, [other.check({"prompt": [4, 5]})])
     assert outcome.answer["results"] == expected_results({"prompt": [4, 5]}, 4)
     assert max(jax.tree.leaves(other.constraint), key=np.size) is max(
         jax.tree.leaves(engine.constraint), key=np.size

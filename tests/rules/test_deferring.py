@@ -11,7 +11,7 @@ import pytest
 
 import static_dist as sd
 from static_dist._rules import RuleKinds, _deferring, _descent
-from static_dist.retrieval import Batch, Engine, Outcome, Retriever
+from static_dist.retrieval import Batch, Engine, Outcome, Retriever, run_requests
 from static_dist.retrieval._options import EngineOptions
 from tests import checkpoints
 from tests.launch.models import toy, toy_logits
@@ -211,7 +211,9 @@ def test_the_torch_back_end(tmp_path, monkeypatch):
     requests = [cheaper(5, boost="price / 4"), cheaper(50, beam_size=2)]
     ready = [engine.check(request, at, defers=at < 2) for at, request in enumerate(requests * 2)]
     assert [each.rule_kinds.deferred for each in ready] == [True, True, False, False]
-    found = [[result["items"] for result in outcome.answer["results"]] for outcome in engine.run(ready)]
+    found = [
+        [result["items"] for result in outcome.answer["results"]] for outcome in run_requests(engine, ready)
+    ]
     assert found[:2] == found[2:] and list(map(len, found[:2])) == [4, 2]
 
 

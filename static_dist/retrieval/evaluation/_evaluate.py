@@ -16,6 +16,7 @@ from static_dist.retrieval._engine import Engine
 from static_dist.retrieval._prompts import id_array
 from static_dist.retrieval._request import Request
 from static_dist.retrieval._retriever import Retriever, check_each, one_time
+from static_dist.retrieval._running import run_requests, stretches
 from static_dist.retrieval.evaluation._metrics import answer_metrics, estimate, ranked_items, share_found
 from static_dist.retrieval.evaluation._misses import DROPPED, REASONS, Miss, explain_misses, targets_of
 
@@ -135,9 +136,9 @@ class Evaluation:
         misses: list[Any] = []
         runs_again = self.search_error or self.explain
         with progress_bar(progress, "evaluating", len(requests), "requests") as bar:
-            for stretch in self.engine.stretches(requests) if runs_again else [requests]:
+            for stretch in stretches(self.engine, requests) if runs_again else [requests]:
                 done = len(outcomes)
-                for outcome in self.engine.run(stretch, among=requests):
+                for outcome in run_requests(self.engine, stretch, among=requests):
                     outcomes.append(outcome)
                     bar.update(1)
                 best += self._true_top(outcomes[done:], requests) if self.search_error else outcomes[done:]
@@ -196,7 +197,7 @@ class Evaluation:
         unproved = (outcome.ready for outcome in outcomes if not self._is_proved(outcome))
         exact = (dataclasses.replace(ready, exact=True, k=self._results_needed(ready)) for ready in unproved)
         wider = [ready for ready in map(self.engine.batcher.widened, exact) if ready is not None]
-        widened = self.engine.run(wider, among=among)
+        widened = run_requests(self.engine, wider, among=among)
         by_number = {outcome.ready.number: outcome for outcome in widened}
         return [by_number.get(outcome.ready.number, outcome) for outcome in outcomes]
 

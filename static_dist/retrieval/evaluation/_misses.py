@@ -13,6 +13,7 @@ from static_dist.retrieval._batching import ReadyRequest
 from static_dist.retrieval._engine import Engine
 from static_dist.retrieval._prompts import id_array
 from static_dist.retrieval._request import ItemId, Request
+from static_dist.retrieval._running import score_ids
 from static_dist.retrieval.backends._backend import IdScores
 from static_dist.retrieval.evaluation._metrics import ranked_items
 
@@ -63,8 +64,8 @@ def explain_misses(
     assert engine.placed is not None
     all_missed = [_Missed.find(engine.placed, *pair, k) for pair in zip(outcomes, best, strict=True)]
     to_score = [missed for missed in all_missed if len(missed.ids)]
-    all_scores = engine.score(
-        [missed.outcome.ready for missed in to_score], [missed.ids for missed in to_score], among
+    all_scores = score_ids(
+        engine, [missed.outcome.ready for missed in to_score], [missed.ids for missed in to_score], among
     )
     for missed in all_missed:
         if len(missed.ids):
