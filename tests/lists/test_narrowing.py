@@ -108,6 +108,12 @@ def test_branches_that_may_overlap_are_refused(schema):
         automaton_of(schema)
 
 
+def test_a_discriminator_is_written_though_other_keys_tell_the_branches_apart():
+    branches = [kind | {"required": [key]} for kind, key in zip(KINDS, "xy", strict=True)]
+    automaton = automaton_of({"oneOf": branches, "discriminator": {"propertyName": "kind"}})
+    assert accepts(automaton, '{"kind": "a", "x": 1}') and not accepts(automaton, '{"x": 1}')
+
+
 def test_numbers_meet_their_bounds_exactly():
     rng = np.random.default_rng(0)
     tests = {"minimum": operator.ge, "exclusiveMinimum": operator.gt}

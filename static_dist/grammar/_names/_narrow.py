@@ -90,6 +90,11 @@ class _Narrower:
         also = list(schema.get("allOf", ()))
         if "$ref" in schema:
             also.append(referred(schema["$ref"], (*part.ancestors, schema), self._root))
+        match schema:
+            case {
+                "discriminator": {"propertyName": str(key)}
+            }:  # OpenAPI's, without which Pydantic reads no branch
+                also.append({"required": [key]})
         one_of = schema.get("oneOf", [True])
         branches: list[Schema] = []
         for any_branch, place in itertools.product(schema.get("anyOf", [True]), range(len(one_of))):
