@@ -19,6 +19,7 @@ from static_dist.launch.commands import (
     _inspect,
     _plan,
     _serve,
+    _train,
     _update,
 )
 from static_dist.launch.commands.flags import _flags
@@ -28,6 +29,7 @@ COMMANDS: dict[str, ModuleType] = {
     "check": _check,
     "build": _build,
     "inspect": _inspect,
+    "train": _train,
     "decode": _decode,
     "serve": _serve,
     "evaluate": _evaluate,

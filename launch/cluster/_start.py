@@ -60,14 +60,15 @@ def start(
         )
     job = read(values)
     members = _cluster.members(values, job.config)
+    on_torch = "backend" in values and values.backend == "torch"
     if not members:
-        if values.backend == "torch" and values.checkpoint is not None:
+        if on_torch and values.checkpoint is not None:
             optional("static_dist.hf", "torch")  # before JAX starts, since it keeps JAX from filling the GPU
         select_platform(job.config, 1)
         if message := job.work():
             print(message)
         return
-    if values.backend == "torch" and any(member.num_processes != 1 for member in members):
+    if on_torch and any(member.num_processes != 1 for member in members):
         raise ValueError("--backend=torch runs in one process; for several, use --backend=jax")
     for name in shared_files:
         if not os.path.isfile(values[name].value):

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -59,18 +58,13 @@ def _read(values: flags.FlagValues) -> _start.Job:
 
 
 def _check_paths(values: flags.FlagValues) -> None:
-    """The files are written last, so a mistake in their names would otherwise cost the whole run."""
     paths = {name: Path(path) for name, path in _flags.given(values, "requests", "output", "report").items()}
     for (name, path), (later_name, later) in itertools.combinations(paths.items(), 2):
         if path.resolve() == later.resolve() or (path.exists() and later.exists() and path.samefile(later)):
             raise ValueError(f"--{later_name} would overwrite --{name}")
     for name, path in paths.items():
-        if name != "requests" and (
-            path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)
-        ):
-            raise ValueError(
-                f"--{name} must be a file that can be written, in a folder that exists, not {path}"
-            )
+        if name != "requests":
+            _flags.check_writable(name, path)
 
 
 def _evaluate(given: _engine.EngineFlags, file: RequestFile, ks: list[int]) -> str | None:

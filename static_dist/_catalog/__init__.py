@@ -17,6 +17,7 @@ from static_dist._catalog._source import (
     read_strings,
     with_given_fields,
 )
+from static_dist._catalog.formats import Interactions, find_files, read_interactions
 from static_dist._catalog.rows._chunks import Chunk, Subsets, as_chunks, join_chunks, sets_dtype
 from static_dist._catalog.rows._content import as_content, is_usable
 from static_dist._catalog.rows._fields import (

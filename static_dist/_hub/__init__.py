@@ -17,6 +17,7 @@ from static_dist._hub._files import (
     read_settings,
 )
 from static_dist._hub._prompts import (
+    TRAINED_FOR,
     PromptTokenizer,
     checkpoint_tokenizer,
     encode_setting,

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _Message = Mapping[str, Any]
 # The other arguments of `apply_chat_template` would replace the template, or change the form of the result.
+TRAINED_FOR = "semantic_ids"  # the key under which `static-dist train` adds to a tokenizer's settings
 _OPEN_ARGUMENTS = ("tools", "documents", "add_generation_prompt", "sanitize_control_tokens")
 _LOADING = (
     threading.Lock()
@@ -45,6 +46,7 @@ class PromptTokenizer:
       end_token: the `eos_token` of those settings.
       chat_template: the template's text, or "".
       stop_settings: the `eos_token_id` of generation_config.json and of config.json.
+      trained_for: if `static-dist train` wrote it, the `token_format` and `codebooks` of its index.
     """
 
     def __init__(self, source: str, file: Path):
@@ -63,6 +65,7 @@ class PromptTokenizer:
             read_settings(file.with_name(name)).get("eos_token_id")
             for name in ("generation_config.json", "config.json")
         ]
+        self.trained_for: Mapping[str, Any] = getattr(self._auto, "init_kwargs", {}).get(TRAINED_FOR, {})
 
     def __fspath__(self) -> str:
         return self.source

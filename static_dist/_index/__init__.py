@@ -49,7 +49,13 @@ from static_dist._index._index import (
     nested,
 )
 from static_dist._index._summary import IndexSummary
-from static_dist._index._token_map import MissingTokensError, check_offsets, make_token_map
+from static_dist._index._token_map import (
+    MissingTokensError,
+    check_offsets,
+    check_trained_for,
+    codebooks_digest,
+    make_token_map,
+)
 from static_dist._index.build._on_disk import build_index_on_disk
 from static_dist._index.changes._edits import SCOPE_SHIFT, EditedTrie, Overlay
 from static_dist._index.changes._stored import compact_index, update_index

@@ -4,8 +4,9 @@ import collections
 import os
 import re
 import string
+import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -82,6 +83,21 @@ def make_token_map(
         "the index does not say how its codes are spelled as tokens, so set token_format, "
         'such as "<{letter}_{code}>" for <a_12><b_7>'
     )
+
+
+def codebooks_digest(index: Index) -> str | None:
+    codebooks = index.codebooks
+    return None if codebooks is None else f"{zlib.crc32(codebooks.tobytes()):08x}"
+
+
+def check_trained_for(index: Index, trained_for: Mapping[str, Any]) -> None:
+    """After a refit, the same tokens name other items."""
+    learned = trained_for.get("codebooks")
+    if learned is not None and codebooks_digest(index) not in (None, learned):
+        raise ValueError(
+            "the model was trained on IDs from other codebooks than this index has, as after --refit or a build "
+            "into a new folder; train a new model on this index, or build it with --ids_from=THE_OLD_INDEX"
+        )
 
 
 def check_offsets(index: Index, tokenizer: _TokenizerSource, offsets: Sequence[int]) -> None:

@@ -13,7 +13,7 @@ from static_dist._base import TokenLayout
 from static_dist._catalog import Reading
 from static_dist._constraint import Constraint
 from static_dist._hub import PromptTokenizer, require_tokenizer
-from static_dist._index import Index, MissingTokensError, check_offsets, make_token_map
+from static_dist._index import Index, MissingTokensError, check_offsets, check_trained_for, make_token_map
 from static_dist.grammar import Grammar
 from static_dist.retrieval._options import ModelOptions
 
@@ -51,6 +51,10 @@ class CodeTokens:
                 )
             require_tokenizer(tokenizer, "a grammar or an index of text")
             return cls.make(allowed)
+        if tokenizer is not None:
+            check_trained_for(allowed, tokenizer.trained_for)
+            if token_format is None and level_offsets is None and reading.code_formats is None:
+                token_format = tokenizer.trained_for.get("token_format")
         if level_offsets is not None:
             if token_format is not None:
                 raise ValueError("give only one of token_format and level_offsets")

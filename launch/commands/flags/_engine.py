@@ -156,25 +156,7 @@ def _define_devices(values: flags.FlagValues) -> None:
         "The most that the keys of a checkpoint's recent prompts may take of each device; 0 reuses none. "
         "By default 1GB, or room for 65,536 tokens if that is less.",
     )
-    devices.string(
-        "compilation_cache",
-        "A folder for compiled programs, or '' for none. By default JAX_COMPILATION_CACHE_DIR, "
-        "or else static-dist/jax in your cache folder.",
-    )
-
-    job = _flags.Topic(values, "Several processes")
-    job.integer(
-        "local_processes", "Starts this many workers here, on loopback, sharing a CPU config's devices."
-    )
-    job.string("coordinator", "HOST:PORT of process 0, for starting by hand.")
-    job.integer("num_processes", "With --coordinator: how many processes there are.", lower_bound=1)
-    job.integer("process_id", "With --coordinator: this one's number, from 0.", lower_bound=0)
-    waiting = (
-        "Seconds to wait for all processes to arrive. The default is for a job on loopback; "
-        f"any other waits {_cluster.START_SECONDS_ACROSS_HOSTS}."
-    )
-    job.integer("start_timeout", waiting, _cluster.START_SECONDS_ON_ONE_HOST, lower_bound=1)
-    job.switch("detect_cluster", "Joins the other hosts of a TPU slice or a Slurm step.", True)
+    _flags.define_job(values)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -190,8 +172,6 @@ class EngineFlags:
     @classmethod
     def read(cls, values: flags.FlagValues) -> "EngineFlags":
         config = _flags.config(values)
-        if values.config is None and values.platform is None and values.local_processes is not None:
-            config = dataclasses.replace(config, platform="cpu")
         if values.backend == "torch":  # whose model runs on one device
             config = dataclasses.replace(config, takes_all=False)
         keywords = _keywords(values)

@@ -1,11 +1,15 @@
 """Defines flags by topic, lists them for `--help`, and reads those that several commands share."""
 
+import dataclasses
+import os
 import textwrap
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from absl import flags
 
+from static_dist.launch.cluster import _cluster
 from static_dist.sharding import (
     AXES,
     PLATFORMS,
@@ -59,6 +63,29 @@ def define_config(topic: Topic, default: str | None = None, *, otherwise: str = 
         topic.integer(f"mesh_{axis}", f"Overrides the config's mesh.{axis}.")
 
 
+def define_job(values: flags.FlagValues) -> None:
+    """The flags that `cluster.start` reads."""
+    Topic(values, "Devices").string(
+        "compilation_cache",
+        "A folder for compiled programs, or '' for none. By default JAX_COMPILATION_CACHE_DIR, "
+        "or else static-dist/jax in your cache folder.",
+    )
+
+    job = Topic(values, "Several processes")
+    job.integer(
+        "local_processes", "Starts this many workers here, on loopback, sharing a CPU config's devices."
+    )
+    job.string("coordinator", "HOST:PORT of process 0, for starting by hand.")
+    job.integer("num_processes", "With --coordinator: how many processes there are.", lower_bound=1)
+    job.integer("process_id", "With --coordinator: this one's number, from 0.", lower_bound=0)
+    waiting = (
+        "Seconds to wait for all processes to arrive. The default is for a job on loopback; "
+        f"any other waits {_cluster.START_SECONDS_ACROSS_HOSTS}."
+    )
+    job.integer("start_timeout", waiting, _cluster.START_SECONDS_ON_ONE_HOST, lower_bound=1)
+    job.switch("detect_cluster", "Joins the other hosts of a TPU slice or a Slurm step.", True)
+
+
 def define_memory_limit(topic: Topic) -> None:
     topic.string("memory_limit", "The most memory that the build may use.", "4GB")
 
@@ -69,7 +96,17 @@ def define_dtype(topic: Topic) -> None:
 
 def config(values: flags.FlagValues) -> MeshConfig:
     sizes = {axis: values[f"mesh_{axis}"].value for axis in AXES}
-    return read_config(values.config, platform=values.platform, **sizes)
+    found = read_config(values.config, platform=values.platform, **sizes)
+    is_local_job = "local_processes" in values and values.local_processes is not None
+    if is_local_job and values.config is None and values.platform is None:
+        return dataclasses.replace(found, platform="cpu")
+    return found
+
+
+def check_writable(name: str, path: Path) -> None:
+    """Before the work, which a mistake in the name would otherwise waste."""
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(f"--{name} must be a file that can be written, in a folder that exists, not {path}")
 
 
 def require(values: flags.FlagValues, *names: str) -> None:
