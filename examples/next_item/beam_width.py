@@ -2,17 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from pathlib import Path
 
+import duckdb
 import numpy as np
 
-from examples.next_item import data, study
-from examples.next_item.data import Folder, Request
-from examples.next_item.study import K
+import static_dist as sd
+from examples.next_item import study
+from examples.next_item.study import Folder, K
 from static_dist.retrieval import Retriever
-
-_CANDIDATES_PER_REQUEST = 4096
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,23 +23,11 @@ class Measured:
 
 def every_prefix_once(folder: Folder) -> Retriever:
     """Scores the whole catalog with no work repeated: each level's beam has room for all of its prefixes."""
-    ids = list(data.read_spellings(folder).values())
+    items = duckdb.read_parquet(str(folder.catalog)).select("item").fetchnumpy()["item"]
+    ids = [one_id for [one_id] in sd.load_index(folder.index).ids_of_batch(items)]
     prefixes = [len({tuple(one_id[:length]) for one_id in ids}) for length in range(1, len(ids[0]) + 1)]
     beam_size = [*prefixes[:-1], K]
     return Retriever(folder.index, checkpoint=folder.checkpoint, beam_size=beam_size, batch_size=1)
-
-
-def as_candidates(retriever: Retriever, items: Sequence[int], requests: list[Request]) -> list[study.Ranking]:
-    """Scores the whole catalog item by item, in a few lists of candidates for each request."""
-    parts = [part.tolist() for part in np.array_split(items, -(-len(items) // _CANDIDATES_PER_REQUEST))]
-    ranked = []
-    for request in requests:
-        answers = retriever.retrieve([request | {"candidates": part} for part in parts])
-        results = sorted(
-            (result for answer in answers for result in answer["results"]), key=lambda r: -r["score"]
-        )
-        ranked += study.rankings([{"results": results[:K]}])
-    return ranked
 
 
 def plot(beams: dict[int, Measured], exact: Measured, catalog_milliseconds: float, path: Path) -> None:
@@ -78,7 +64,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="a PNG file to write; it needs matplotlib")
     flags = parser.parse_args()
     folder = flags.folder
-    requests = study.with_keys(study.read_requests(flags), k=K)
+    requests = study.with_keys(study.read_requests(folder)[: flags.users], k=K)
     retriever_with = functools.partial(
         Retriever, folder.index, checkpoint=folder.checkpoint, batch_size=study.BATCH_SIZE
     )
@@ -102,21 +88,10 @@ def main() -> None:
     beams = {width: measure(retriever_with(beam_size=width)) for width in flags.beam_sizes}
     of_exact = measure(exact)
 
-    widest = every_prefix_once(folder)
-    whole_catalog = {
-        "Whole catalog, each prefix once": lambda some: study.rankings(widest.retrieve(some)),
-        "Whole catalog, as candidates": functools.partial(
-            as_candidates, exact, list(data.read_spellings(folder))
-        ),
-    }
-    # The prompt is a negligible part of this work, so it is enough to compile for prompts of one padded width.
-    few = [number for number, request in enumerate(requests) if 4 <= len(request["history"]) < 8]
-    few = few[: flags.catalog_users]
-    catalog_times = {}
-    for name, rank in whole_catalog.items():
-        ranked, catalog_times[name] = study.timed(rank, [requests[number] for number in few], warm_up=1)
-        if study.share_found(ranked, [true_top[number] for number in few]) < 1:
-            raise SystemExit(f"{name}: the top {K} is not that of the exact search")
+    few = requests[: flags.catalog_users]
+    answers, catalog_milliseconds = study.timed(every_prefix_once(folder).retrieve, few, warm_up=1)
+    if study.share_found(study.rankings(answers), true_top[: len(few)]) < 1:
+        raise SystemExit(f"the whole catalog's top {K} is not that of the exact search")
 
     searches = {f"Beam {width}": each for width, each in beams.items()} | {"`--exact`": of_exact}
     rows = [
@@ -129,14 +104,12 @@ def main() -> None:
         }
         for name, each in searches.items()
     ]
-    rows += [{"": name, "ms a request": f"{each:.0f}"} for name, each in catalog_times.items()]
-    print(f"{len(requests):,} users of the {flags.split} split:\n")
+    rows.append({"": "Scoring the whole catalog", "ms a request": f"{catalog_milliseconds:.0f}"})
+    print(f"{len(requests):,} users:\n")
     study.print_table(rows)
-    fastest = min(catalog_times.values())
-    print(f"For {len(few)} users, both ways of scoring the whole catalog gave the exact search's top {K}.")
-    print(f"The exact search is {fastest / of_exact.milliseconds:.1f} times as fast as the faster of them.")
+    print(f"For {len(few)} users, scoring the whole catalog gave the exact search's top {K}.")
     if flags.plot:
-        plot(beams, of_exact, fastest, flags.plot)
+        plot(beams, of_exact, catalog_milliseconds, flags.plot)
 
 
 if __name__ == "__main__":

@@ -9,10 +9,8 @@ from pathlib import Path
 import duckdb
 import numpy as np
 
-import static_dist as sd
 from examples.next_item import study
-from examples.next_item.data import Request
-from examples.next_item.study import K, Ranking
+from examples.next_item.study import K, Ranking, Request
 from static_dist.retrieval import Retriever
 
 _FILTER = "first_review >= $since"
@@ -153,19 +151,14 @@ def main() -> None:
     flags = parser.parse_args()
     folder = flags.folder
 
-    catalog = sd.read_catalog(
-        folder.catalog, id_columns="semantic_id", item_column="item", fields=["first_review"]
-    )
     first_reviews = dict(duckdb.read_parquet(str(folder.catalog)).select("item, first_review").fetchall())
     retriever_with = functools.partial(
-        Retriever, sd.build_index(catalog), checkpoint=folder.checkpoint, batch_size=study.BATCH_SIZE
+        Retriever, folder.index, checkpoint=folder.checkpoint, batch_size=study.BATCH_SIZE
     )
-    requests = study.read_requests(flags)
+    requests = study.read_requests(folder)[: flags.users]
     comparison = Comparison(retriever_with, requests, timed_users=flags.timed_users)
 
-    print(
-        f"{len(requests):,} users of the {flags.split} split. The share of the true top {K} found, and the time:\n"
-    )
+    print(f"{len(requests):,} users. The share of the true top {K} found, and the time:\n")
     filters = {
         share: comparison.measure(only_newest(first_reviews, share), in_search=[20], after=[20, 200])
         for share in flags.shares

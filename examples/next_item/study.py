@@ -1,34 +1,77 @@
-"""What the three studies share: their flags, timing, and tables."""
+"""What the studies share: their flags and files, the commands, timing, and tables."""
 
 import argparse
-import itertools
 import json
+import random
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import duckdb
 import numpy as np
-
-from examples.next_item.data import HELD_OUT, Folder, Request
 
 K = 10
 BATCH_SIZE = 16
+Request = dict[str, Any]
 Ranking = list[int]  # item ids, best first
 Answers = TypeVar("Answers")
+_Z = 1.96
+
+
+class Folder:
+    """Where training leaves its results."""
+
+    def __init__(self, path: str | Path):
+        self.path = Path(path)
+        self.catalog = self.path / "catalog.parquet"
+        self.index = self.path / "index"
+        self.checkpoint = self.path / "checkpoint"
+        self.requests = self.path / "test.jsonl"
+
+
+def training_parser(description: str | None) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(description=description)
+    made.add_argument("--interactions", required=True, help="Parquet: user, position, item and time")
+    made.add_argument("--items", required=True, help="Parquet: item, and its text")
+    made.add_argument("--text_columns", default="title,categories", help="default: title,categories")
+    made.add_argument("--minutes", type=float, help="as for static-dist train")
+    made.add_argument("--validation", action="store_true", help="leaves the test unseen, to choose settings")
+    return made
 
 
 def parser(description: str | None, *, users: int | None) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description)
-    made.add_argument("--folder", required=True, type=lambda path: Folder(Path(path)), help="as for train")
-    made.add_argument("--split", choices=HELD_OUT, default="test", help="default: test")
+    made.add_argument("--folder", required=True, type=Folder, help="as for train")
     made.add_argument("--users", type=int, default=users, help=f"default: {users or 'all'}")
     return made
 
 
-def read_requests(flags: argparse.Namespace) -> list[Request]:
-    with flags.folder.requests(flags.split).open() as file:
-        return [json.loads(line) for line in itertools.islice(file, flags.users)]
+def run(command: str, **flags: object) -> None:
+    """A command of `static-dist`, with the flags that are not None."""
+    given = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+    if status := subprocess.run([sys.executable, "-m", "static_dist.launch", command, *given]).returncode:
+        sys.exit(status)
+
+
+def read_events(path: str) -> duckdb.DuckDBPyRelation:
+    return duckdb.read_parquet(path).select("user, position, item, time")
+
+
+def train(folder: Folder, events: duckdb.DuckDBPyRelation, **flags: object) -> None:
+    """Items of one day keep the order of their `position`."""
+    path = folder.path / "interactions.parquet"
+    events.order("user, position").write_parquet(str(path))
+    run("train", index=folder.index, interactions=path, output=folder.checkpoint, **flags)
+
+
+def read_requests(folder: Folder) -> list[Request]:
+    """They are shuffled, so that the first few are a fair sample."""
+    requests = [json.loads(line) for line in folder.requests.read_text().splitlines()]
+    random.Random(0).shuffle(requests)
+    return requests
 
 
 def with_keys(requests: Iterable[Request], **keys: object) -> list[Request]:
@@ -47,6 +90,15 @@ def target_ranks(ranked: Sequence[Sequence[int | None]], requests: Sequence[Requ
             for items, request in zip(ranked, requests, strict=True)
         ]
     )
+
+
+def with_interval(hits: np.ndarray, form: str, scale: float = 1) -> str:
+    """The share of the hits, and its 95% Wilson interval."""
+    mean = hits.mean()
+    spread = _Z**2 / len(hits)
+    reach = np.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
+    ends = [abs(mean + spread / 2 + sign * reach) / (1 + spread) for sign in (-1, 1)]
+    return f"{form} ({form}-{form})".format(*(scale * figure for figure in (mean, *ends)))
 
 
 def share_found(found: Sequence[Ranking], true_top: Sequence[Ranking]) -> float:

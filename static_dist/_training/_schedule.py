@@ -18,6 +18,7 @@ _EPOCHS = 20
 _EPOCHS_TO_GO_ON = 5
 _FEWEST_STEPS = 300
 _WARM_UP = 0.02
+_IN_ORDER_FROM = 0.7  # of the schedule
 _ROUND_SECONDS = 5
 
 
@@ -83,3 +84,7 @@ class Schedule:
 
     def rate(self, share: float) -> float:
         return self.peak_rate * min(share / _WARM_UP, (1 - share) / (1 - _WARM_UP))
+
+    def disorder(self, share: float) -> float:
+        """It fades, so that the model ends on the true order."""
+        return max(0, 1 - share / _IN_ORDER_FROM)

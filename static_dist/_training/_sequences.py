@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from static_dist._base import spans
 from static_dist._catalog import Interactions
 from static_dist._index import Index, ItemId
 
@@ -17,6 +18,8 @@ _MOST_LEVELS = 26  # each has a letter
 _MOST_TOKENS = 2**17
 _LONGEST_HISTORY = 1000  # in a request. What the model cannot read still counts for `exclude_history`
 _LEFT_OUT = 0.1  # of the interactions, at random in each epoch
+_MOVED_BY = 3  # places: the standard deviation, in full disorder
+_REVERSED = 0.3  # of the users, in full disorder
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -85,27 +88,50 @@ class Sequences:
         )
         return rest, requests()
 
-    def epoch(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """The users in a random order, end to end: their items, and whether each is its user's first."""
-        rows = np.flatnonzero(rng.random(len(self)) >= _LEFT_OUT)
-        rows = rows[np.argsort(rng.permutation(len(self.user_ids))[self.users[rows]], kind="stable")]
-        return self.items[rows], np.diff(self.users[rows], prepend=-1) != 0
 
-    def batches(self, rows: int, rng: np.random.Generator) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Codes [rows, ROW_ITEMS, L], and bool [rows, ROW_ITEMS] where a sequence starts, without end.
+class Batches:
+    """Users end to end, in another order each epoch, cut wherever a row is full. So there is no padding."""
 
-        Rows are cut wherever they are full. So there is no padding, and each epoch cuts long sequences elsewhere.
+    def __init__(self, sequences: Sequences, rows: int, rng: np.random.Generator):
+        self._sequences = sequences
+        self._rows = rows
+        self._rng = rng
+        self._counts = sequences.counts()
+        self._ends = np.cumsum(self._counts)
+        self._groups = self._groups_of_users()
+        self._items = np.empty(0, int)
+        self._starts = np.empty(0, bool)
+
+    def take(self, disorder: float) -> tuple[np.ndarray, np.ndarray]:
+        """Codes [rows, ROW_ITEMS, L], and bool [rows, ROW_ITEMS] where a sequence starts.
+
+        With a `disorder`, up to 1, items trade places with near ones, and some users' run backwards. So the model
+        learns which items go together, from many more pairs than stand side by side.
         """
-        size = rows * ROW_ITEMS
+        size = self._rows * ROW_ITEMS
+        while len(self._items) < size:
+            self._append(next(self._groups), disorder)
+        items, self._items = np.split(self._items, [size])
+        starts, self._starts = np.split(self._starts, [size])
+        starts = starts.reshape(-1, ROW_ITEMS) | (np.arange(ROW_ITEMS) == 0)
+        return self._sequences.codes[items.reshape(starts.shape)], starts
+
+    def _groups_of_users(self) -> Iterator[np.ndarray]:
+        """Each has items for about one batch."""
+        groups = max(1, len(self._sequences) // (self._rows * ROW_ITEMS))
         while True:
-            epochs = [self.epoch(rng)]
-            while sum(len(items) for items, _ in epochs) < size:
-                epochs.append(self.epoch(rng))
-            items, starts = (np.concatenate(parts) for parts in zip(*epochs, strict=True))
-            shuffled = rng.permutation(len(items) // size * rows).reshape(-1, rows, 1)
-            for batch in shuffled:
-                places = batch * ROW_ITEMS + np.arange(ROW_ITEMS)
-                yield self.codes[items[places]], starts[places] | (places % ROW_ITEMS == 0)
+            yield from np.array_split(self._rng.permutation(len(self._counts)), groups)
+
+    def _append(self, users: np.ndarray, disorder: float) -> None:
+        rng = self._rng
+        rows = spans(self._ends[users] - self._counts[users], self._ends[users])
+        owners = np.repeat(np.arange(len(users)), self._counts[users])
+        kept = rng.random(len(rows)) >= _LEFT_OUT
+        rows, owners = rows[kept], owners[kept]
+        directions = np.where(rng.random(len(users)) < disorder * _REVERSED, -1, 1)
+        places = directions[owners] * np.arange(len(rows)) + rng.normal(0, disorder * _MOVED_BY, len(rows))
+        self._items = np.concatenate([self._items, self._sequences.items[rows[np.lexsort((places, owners))]]])
+        self._starts = np.concatenate([self._starts, np.diff(owners, prepend=-1) != 0])
 
 
 def _check_index(index: Index) -> None:

@@ -27,7 +27,7 @@ from static_dist._training import _network, _schedule
 from static_dist._training._folder import Earlier, Output, Vocabulary, write_model
 from static_dist._training._network import Shape, Weights
 from static_dist._training._schedule import Progress, Schedule
-from static_dist._training._sequences import ROW_ITEMS, Request, Sequences
+from static_dist._training._sequences import ROW_ITEMS, Batches, Request, Sequences
 from static_dist.retrieval import Retriever, evaluate
 
 _WEIGHT_DECAY = 0.15
@@ -169,7 +169,7 @@ class _State:
         schedule = Schedule.of(
             self.shape, items=len(sequences), rows=rows, minutes=job.minutes, goes_on=goes_on
         )
-        batches = sequences.batches(rows, np.random.default_rng([job.seed, self.done.steps]))
+        batches = Batches(sequences, rows, np.random.default_rng([job.seed, self.done.steps]))
         token_map = _placed(job.vocabulary.token_map, mesh)
         step_seconds = None
         while self.done.share < 1:
@@ -177,7 +177,8 @@ class _State:
             losses: list[jax.Array] = []
             began = time.perf_counter()
             for number, share in enumerate(shares.tolist(), self.done.steps):
-                codes, starts = (_placed(part, mesh, mesh.axis_names) for part in next(batches))
+                batch = batches.take(schedule.disorder(share))
+                codes, starts = (_placed(part, mesh, mesh.axis_names) for part in batch)
                 settings = (np.int32(number % ROW_ITEMS), np.float32(schedule.rate(share)))
                 self.weights, self.moments, loss = _step(
                     self.weights, self.moments, token_map, codes, starts, *settings
