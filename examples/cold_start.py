@@ -103,7 +103,7 @@ def main() -> None:
         for user, (*history, target) in sequences.items()
         if history and target in cold
     ]
-    folder.requests.write_text("".join(json.dumps(request) + "\n" for request in requests))
+    (folder.path / "requests.jsonl").write_text("".join(json.dumps(request) + "\n" for request in requests))
 
     vectors = dict(zip(table["item"].to_pylist(), table["vector"].to_numpy(), strict=True))
     print(f"{len(cold):,} cold items and {len(requests):,} test users. Percent, with 95% intervals:\n")

@@ -37,6 +37,7 @@ def test_the_core_imports_no_extra():
         "jsonschema",
         "safetensors",
         "llguidance",
+        "optax",
         "pyarrow",
         "tokenizers",
         "torch",

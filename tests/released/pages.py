@@ -18,6 +18,7 @@ COMMITS = {"0.1.0": "9b1716f", "0.2.0": "e4a8fcf"}
 UPGRADES = [
     (r"--tokenizer=(\S+) +--model=examples.language.smollm:factory", r"--checkpoint=\1"),
     (r"(?m) decode (?!.*--(checkpoint|model)=)(?=--.*$)", " decode --model=untrained "),
+    (r"--model=examples.cold_start.serve:factory", "--checkpoint=cold-start/checkpoint"),
     (r"--set=prices.csv", r"\g<0> --empty=clear"),
     (r"(summary.format_version, .*) == \(2,", r"\1 == (3,"),
 ]

@@ -369,9 +369,11 @@ def test_serve_starts_with_a_token_or_in_two_processes(script, port):
     assert (response.status_code == 401) == ("--token_file" in serve)
 
 
+@pytest.mark.torch
 @each("0.1.0 cold-start 0 1", "0.2.0 cold-start 0 1")
 def test_the_cold_start_experiment_and_its_model(script):
-    support.hub_model("Xenova/all-MiniLM-L6-v2")
+    pytest.importorskip("sentence_transformers")
+    support.hub_model("sentence-transformers/all-MiniLM-L6-v2")
     rng, kinds = np.random.default_rng(0), ["lipstick", "soap", "comb", "perfume", "mirror"]
     write_table(
         "beauty_items.parquet",
@@ -382,5 +384,5 @@ def test_the_cold_start_experiment_and_its_model(script):
     bought = np.concatenate([np.sort(rng.choice(range(user % 5, 100, 5), 4, False)) for user in range(300)])
     users, positions = np.divmod(np.arange(len(bought)), 4)
     write_table("beauty_interactions.parquet", user=users, position=positions, item=bought, time=bought)
-    shell(script.replace("--cold=0.02", "--cold=0.02 --rqvae_steps=20 --steps=40"))  # train briefly
+    shell(script.replace("--cold=0.02", "--cold=0.02 --minutes=0.02"))  # train briefly
     assert results("answers.jsonl") and set(items_in(results("answers.jsonl"))) <= {98, 99}
