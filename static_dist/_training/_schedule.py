@@ -14,6 +14,7 @@ _SHAPES = (Shape(64, 2), Shape(128, 2), Shape(192, 3), Shape(256, 4), Shape(384,
 _WEIGHTS_PER_TOKEN = 1.0  # of the data. A larger model learns it by heart
 _TOKENS_PER_WEIGHT = 5  # that the time must allow. Otherwise a smaller model gets further
 _SHARE_OF_PEAK = 0.4  # of a large product's speed, that a step reaches
+_ROWS = 32  # of a batch, up to a width of 128
 _EPOCHS = 20
 _EPOCHS_TO_GO_ON = 5
 _FEWEST_STEPS = 300
@@ -44,7 +45,7 @@ def operations_per_second(device: jax.Device) -> float:
 
 
 def batch_rows(shape: Shape, devices: int) -> int:
-    return math.ceil(32 * max(1, shape.width / 128) ** 2 / devices) * devices
+    return math.ceil(_ROWS * max(1, shape.width / 128) ** 2 / devices) * devices
 
 
 @dataclasses.dataclass(frozen=True)

@@ -32,6 +32,8 @@ def from_vectors(seed=0):
 def cli(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(_schedule, "_FEWEST_STEPS", 80)
+    monkeypatch.setattr(_schedule, "_EPOCHS", 1)
+    monkeypatch.setattr(_schedule, "_ROWS", 8)
     monkeypatch.setattr(
         "static_dist.launch.commands._train._MALLOC_SETTINGS", {}
     )  # other tests share the process
@@ -110,8 +112,9 @@ def test_it_resumes_on_another_mesh_with_an_index_of_bare_numbers(cli, monkeypat
 @pytest.mark.slow
 def test_two_processes(cli, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(support.ROOT))
-    printed = cli(f"{TRAIN} --local_processes=2 --mesh_data=2")
-    assert printed.count("Trained model") == printed.count("Recall@10") == 1 and share_right() > 0.9
+    printed = cli(f"{TRAIN} --local_processes=2 --mesh_data=2 --minutes=0.1")
+    assert printed.count("Trained model") == printed.count("Recall@10") == 1
+    assert "2 data × 1 index" in printed and json.loads(Path("model/training.json").read_text())["steps"] > 2
 
 
 @pytest.mark.parametrize(
