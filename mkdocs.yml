@@ -33,6 +33,7 @@ nav:
       - checkpoints.md
       - catalogs.md
       - semantic-ids.md
+      - training.md
       - requests.md
       - command-line.md
   - Search:
@@ -61,4 +62,3 @@ nav:
       - format.md
       - benchmarks.md
       - next-item.md
-      - cold-start.md
