@@ -52,7 +52,8 @@ def nearest(vectors: dict, cold: list, history: list, excludes: bool) -> study.R
 
 
 def compare(folder: study.Folder, requests: list, vectors: dict, cold: list) -> list[dict[str, str]]:
-    retriever = Retriever(folder.index, checkpoint=folder.checkpoint, batch_size=32)
+    # The model finds any new ID unlikely, by amounts that say little. So only the allowed codes compete.
+    retriever = Retriever(folder.index, checkpoint=folder.checkpoint, normalize="allowed", batch_size=32)
     rankings = {
         "All items allowed": study.rankings(retriever.retrieve(study.with_keys(requests, subset=None)))
     }
