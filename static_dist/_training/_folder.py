@@ -151,13 +151,13 @@ class Output:
     def locked(self) -> Iterator[None]:
         self._folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self._folder, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with contextlib.ExitStack() as stack:
+            stack.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ValueError(f"another run is training {self._folder}") from None
             yield
-        except BlockingIOError:
-            raise ValueError(f"another run is training {self._folder}") from None
-        finally:
-            os.close(descriptor)
 
     def is_finished(self, minutes: float) -> bool:
         """Whether the folder holds what this job would make."""
