@@ -71,7 +71,7 @@ def train(job: Job, mesh: Mesh) -> str | None:
     output = Output(job.output, job.digest) if jax.process_index() == 0 else None
     with output.locked() if output else contextlib.nullcontext():
         if broadcast_one_to_all(np.bool_(output and output.is_finished(job.minutes))):
-            return output and f"{job.output} is trained on just this already."
+            return f"{job.output} is trained on just this already." if output else None
         rng = np.random.default_rng(job.seed)
         sequences, requests = _with_validation(job.sequences, rng)
         validation = list(requests)
@@ -100,10 +100,11 @@ def train(job: Job, mesh: Mesh) -> str | None:
                     _validate(job, state, validation)
                     validated = done
         recall = _validate(job, state, validation) if validation else None
-        if output:
-            record = {"minutes": job.minutes, "steps": done.steps, "validation_recall@10": recall}
-            output.finish(jax.device_get(state.weights), state.shape, job.vocabulary, record)
-        return output and f"Trained {job.output}: {done.steps:,} steps in {done.seconds / 60:.1f} minutes."
+        if not output:
+            return None
+        record = {"minutes": job.minutes, "steps": done.steps, "validation_recall@10": recall}
+        output.finish(jax.device_get(state.weights), state.shape, job.vocabulary, record)
+        return f"Trained {job.output}: {done.steps:,} steps in {done.seconds / 60:.1f} minutes."
 
 
 def _with_validation(sequences: Sequences, rng: np.random.Generator) -> tuple[Sequences, Iterable[Request]]:
@@ -154,7 +155,7 @@ class _State:
         weights = job.earlier.weights if job.earlier else _network.initial_weights(shape, tokens, rng)
         arrays, structure = jax.tree.flatten((weights, _optimizer().init(weights)))
         arrays = broadcast_one_to_all(stored[1:] or jax.device_get(arrays))
-        placed = structure.unflatten([_placed(array, mesh) for array in arrays])
+        placed = jax.tree.unflatten(structure, [_placed(array, mesh) for array in arrays])
         return cls(mesh, shape, Progress(share, int(steps), seconds), *placed)
 
     def arrays(self) -> list[np.ndarray]:

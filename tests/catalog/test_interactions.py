@@ -41,6 +41,7 @@ def test_three_formats_together_equal_a_stable_sort(tmp_path, as_dates):
     (tmp_path / "1.csv").write_text("Timestamp;Customer ID;product_id\n" + "".join(lines) + ";;\n")
     (tmp_path / "2.jsonl").write_text("".join(json.dumps(each, default=str) + "\n" for each in records[200:]))
     (tmp_path / "3.csv").write_text("user,item,time\n")
+    (tmp_path / "4.csv").touch()
     assert sequences(f"{tmp_path}/*") == expected
 
 

@@ -54,6 +54,8 @@ def read_interactions(
     parts = []
     by_kind: dict[str, CatalogFile] = {}
     for file in find_files(paths):
+        if not file.path.stat().st_size:  # such as the log of a quiet day
+            continue
         with open_keyed_table(file, ReadOptions(header=True, skip_lines=skip_lines)) as (table, _):
             if any(table.sample.values()):
                 names = {role: _column(table, role, columns.get(role)) for role in _USUAL_NAMES}
