@@ -1,1 +1,1 @@
-"""Trains a small Llama-like recommender on Amazon reviews, and studies how well a search finds its best items."""
+"""Runs `build` and `train` on Amazon reviews, and studies how well a search finds the model's best items."""
