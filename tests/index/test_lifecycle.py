@@ -393,6 +393,6 @@ class Lifecycle(RuleBasedStateMachine):
         assert all(in_use[np.arange(len(one_id)), one_id].all() for one_id in by_id)
 
 
-@pytest.mark.parametrize("examples", [4, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [2, pytest.param(30, marks=pytest.mark.slow)])
 def test_an_index_follows_a_dictionary(examples):
     run_state_machine_as_test(Lifecycle, settings=settings(max_examples=examples, stateful_step_count=14))

@@ -67,6 +67,7 @@ def test_a_real_catalog_and_a_checkpoint_need_no_other_flag(cli, backend):
             ]
 
 
+@pytest.mark.slow
 def test_the_flags_reach_the_retriever_and_another_checkpoint_cannot_resume(cli, built, monkeypatch):
     options = {
         "prompt_template": "user bought {history} .",

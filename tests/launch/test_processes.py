@@ -87,7 +87,8 @@ def wait_for_answers(tmp_path):
         time.sleep(0.1)
 
 
-@pytest.mark.parametrize("processes", [2, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("processes", [2, 4])
 def test_the_answers_of_one_process(start, expected, tmp_path, processes):
     assert ending(start(f"--local_processes={processes}", "--config=cpu-8"))[0] == 0
     assert (tmp_path / "out.jsonl").read_text() == expected

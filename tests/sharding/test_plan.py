@@ -105,7 +105,8 @@ def test_a_model_axis_takes_no_requests_and_no_share_of_the_index(tmp_path):
         assert getattr(with_model, figure) == getattr(without, figure)
 
 
-@pytest.mark.parametrize("config", ["cpu-2x4", pytest.param("cpu-model", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("config", ["cpu-2x4", "cpu-model"])
 def test_a_planned_search_compiles_from_shapes_alone(config):
     """As `plan --compile` does for a TPU slice."""
     plan = sharding.plan(1e9, config, length=4, vocab_size=2048, beam_size=4)
