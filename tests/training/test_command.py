@@ -31,7 +31,7 @@ def from_vectors(seed=0):
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_schedule, "_FEWEST_STEPS", 80)
+    monkeypatch.setattr(_schedule, "_FEWEST_STEPS", 160)
     monkeypatch.setattr(_schedule, "_EPOCHS", 1)
     monkeypatch.setattr(_schedule, "_ROWS", 8)
     monkeypatch.setattr(
@@ -106,7 +106,7 @@ def test_it_resumes_on_another_mesh_with_an_index_of_bare_numbers(cli, monkeypat
         assert "Resuming" not in cli(f"{TRAIN} --seed=1", fails=True)
     printed = cli(f"{TRAIN} --config=cpu-2x4")
     assert "Resuming at" in printed and "on 8 simulated" in printed
-    assert json.loads(Path("model/training.json").read_text())["steps"] in (80, 81) and share_right() > 0.9
+    assert json.loads(Path("model/training.json").read_text())["steps"] in (160, 161) and share_right() > 0.9
 
 
 @pytest.mark.slow
